@@ -1,0 +1,1 @@
+//! Internal to Forebay: a connector for each broker.

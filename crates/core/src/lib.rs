@@ -1,0 +1,1 @@
+//! Internal to Forebay: messages, connector traits, the engine and the publisher.

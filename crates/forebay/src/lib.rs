@@ -1,0 +1,1 @@
+//! A message consumer that encrypts every message to disk before it acknowledges it.

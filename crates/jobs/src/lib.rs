@@ -1,0 +1,1 @@
+//! Internal to Forebay: projects, job graphs and the run ledger.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: schemas and the decoders that turn payloads into rows.

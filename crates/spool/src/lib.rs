@@ -1,0 +1,1 @@
+//! Internal to Forebay: the encrypted log on disk.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the change log, files, Postgres and HTTP.
