@@ -1,0 +1,31 @@
+"""Real servers on loopback, each described by `FOREBAY_TEST_<NAME>_*` variables."""
+
+import os
+
+from testbed.services.base import Service
+from testbed.services.kafka import KafkaService
+from testbed.services.moto import MotoService
+from testbed.services.postgres import PostgresService
+from testbed.services.pubsub import PubSubService
+from testbed.services.rabbitmq import RabbitMqService
+
+__all__ = ["SERVICES", "Service", "settings_from_environment"]
+
+_KINDS: list[type[Service]] = [
+    RabbitMqService,
+    PubSubService,
+    KafkaService,
+    MotoService,
+    PostgresService,
+]
+SERVICES = {kind.name: kind for kind in _KINDS}
+
+
+def settings_from_environment(name: str) -> dict[str, str]:
+    """The settings of a service that is already running, or nothing."""
+    prefix = SERVICES[name].prefix()
+    return {
+        variable.removeprefix(prefix): value
+        for variable, value in os.environ.items()
+        if variable.startswith(prefix)
+    }

@@ -1,0 +1,136 @@
+"""Apache Kafka from Maven: one KRaft node, with a listener for each kind of security."""
+
+import base64
+import subprocess
+import uuid
+from pathlib import Path
+
+from testbed.certificates import Certificates, make_certificates
+from testbed.host import LOOPBACK, cached, free_port, require
+from testbed.services.base import Service, java
+
+VERSION = "4.4.0"
+USER, PASSWORD = "forebay", "kafka-test-password"
+SECURED = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"]
+# A client goes where the broker tells it to, so each of these advertises a port that is left
+# for a test's proxy. There are several because tests run side by side.
+PROXIED = [f"PROXIED{number}" for number in range(4)]
+SCRAM = ["SCRAM-SHA-256", "SCRAM-SHA-512"]
+
+POM = f"""<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>forebay</groupId><artifactId>testbed</artifactId><version>0</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId>
+      <version>{VERSION}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>
+"""
+
+ONE_SMALL_NODE = """
+process.roles=broker,controller
+node.id=1
+controller.listener.names=CONTROLLER
+inter.broker.listener.name=PLAINTEXT
+auto.create.topics.enable=false
+group.initial.rebalance.delay.ms=0
+group.min.session.timeout.ms=1000
+offsets.topic.replication.factor=1
+offsets.topic.num.partitions=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+transaction.state.log.num.partitions=1
+share.coordinator.state.topic.replication.factor=1
+share.coordinator.state.topic.min.isr=1
+num.network.threads=1
+num.io.threads=2
+background.threads=2
+log.cleaner.dedupe.buffer.size=8388608
+log.index.size.max.bytes=1048576
+metadata.max.idle.interval.ms=0
+"""
+
+
+def install(folder: Path) -> None:
+    maven = require("mvn", "install Maven to get Apache Kafka")
+    folder.mkdir()
+    (folder / "pom.xml").write_text(POM)
+    goal = ["dependency:copy-dependencies", "-DoutputDirectory=libs"]
+    subprocess.run([maven, "-q", "-B", *goal], cwd=folder, check=True)
+
+
+class KafkaService(Service):
+    name = "kafka"
+
+    def prepare(self) -> dict[str, str]:
+        home = cached("kafka", f"libs/kafka_2.13-{VERSION}.jar", install)
+        self.java = [*java("768m"), "-cp", f"{home}/libs/*"]
+        ports = {name: free_port() for name in ["PLAINTEXT", "CONTROLLER", *SECURED, *PROXIED]}
+        advertised = ports | {name: free_port() for name in PROXIED}
+        certificates = make_certificates(self.folder / "tls")
+        self.properties = self.folder / "server.properties"
+        self.properties.write_text(
+            ONE_SMALL_NODE
+            + f"log.dirs={self.folder / 'data'}\n"
+            + _listeners(ports, advertised)
+            + _security(certificates)
+        )
+        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        users = [f"--add-scram={kind}=[name={USER},password={PASSWORD}]" for kind in SCRAM]
+        storage = ["kafka.tools.StorageTool", "format", "--standalone", f"--cluster-id={cluster}"]
+        self.run([*self.java, *storage, "--config", self.properties, *users])
+        return {
+            "BROKERS": f"{LOOPBACK}:{ports['PLAINTEXT']}",
+            **{f"{name}_BROKERS": f"{LOOPBACK}:{ports[name]}" for name in SECURED},
+            "USERNAME": USER,
+            "PASSWORD": PASSWORD,
+            "PROXY_PORTS": ",".join(f"{advertised[name]}:{ports[name]}" for name in PROXIED),
+            **certificates.variables(),
+        }
+
+    def launch(self) -> None:
+        self.log_start = self.log.stat().st_size
+        self.spawn([*self.java, "kafka.Kafka", self.properties])
+
+    def is_ready(self) -> bool:
+        return b"Kafka Server started" in self.log.read_bytes()[self.log_start :]
+
+
+def _listeners(ports: dict[str, int], advertised: dict[str, int]) -> str:
+    def addresses(chosen: dict[str, int]) -> str:
+        return ",".join(f"{name}://{LOOPBACK}:{port}" for name, port in chosen.items())
+
+    protocols = ",".join(f"{name}:{name if name in SECURED else 'PLAINTEXT'}" for name in ports)
+    return (
+        f"listeners={addresses(ports)}\n"
+        f"advertised.listeners={addresses(advertised)}\n"
+        f"listener.security.protocol.map={protocols}\n"
+        f"controller.quorum.bootstrap.servers={LOOPBACK}:{ports['CONTROLLER']}\n"
+    )
+
+
+def _security(certificates: Certificates) -> str:
+    keystore = certificates.ca.with_name("keystore.pem")
+    keystore.write_text(certificates.server_key.read_text() + certificates.server_cert.read_text())
+    lines = [
+        "ssl.keystore.type=PEM",
+        f"ssl.keystore.location={keystore}",
+        "ssl.truststore.type=PEM",
+        f"ssl.truststore.location={certificates.ca}",
+        "ssl.client.auth=requested",
+        f"sasl.enabled.mechanisms=PLAIN,{','.join(SCRAM)}",
+    ]
+    package = "org.apache.kafka.common.security"
+    logins = {
+        "plain": f'{package}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
+        **{kind.lower(): f"{package}.scram.ScramLoginModule required;" for kind in SCRAM},
+    }
+    for listener in ["sasl_plaintext", "sasl_ssl"]:
+        for mechanism, login in logins.items():
+            lines.append(f"listener.name.{listener}.{mechanism}.sasl.jaas.config={login}")
+    return "\n".join(lines) + "\n"
