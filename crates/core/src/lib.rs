@@ -1,1 +1,37 @@
 //! Internal to Forebay: messages, connector traits, the engine and the publisher.
+//!
+//! Nothing here is a promised API; applications use the `forebay` crate.
+//!
+//! A connector is only its protocol. The engine owns reconnection, retry, batching and counting.
+
+mod batch;
+mod connection;
+mod fault;
+mod form;
+mod link;
+mod mark;
+mod message;
+mod screen;
+pub mod settings;
+mod source;
+mod target;
+mod time;
+pub mod units;
+mod value;
+
+pub use batch::{Batch, Chunks, Record};
+pub use connection::Connection;
+pub use fault::{Cause, Fault, FaultKind, Rejection};
+pub use form::{MessageForm, MessageStream, Passthrough};
+pub use link::{Assurance, Confirmation, Destination, Limits, Link, Origin, Outgoing, SendError};
+pub use mark::{LaneId, Mark, SpoolId};
+pub use message::{Header, Message};
+pub use screen::{DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Screen};
+pub use source::{
+    Ack, Delivery, Durable, Identity, Incoming, Probe, Receiver, Room, Source, SourceContext,
+};
+pub use target::{
+    BatchPolicy, Guarantee, LaneContext, Outcome, Pending, Target, TargetTraits, Writer,
+};
+pub use time::{Backoff, Timestamp, blocking};
+pub use value::Value;

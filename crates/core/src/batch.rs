@@ -1,0 +1,154 @@
+//! A batch is a range of stored messages, not their bytes: it is read in small chunks, as often as
+//! a target likes, so memory does not grow with the batch's size.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::{Fault, Mark, Message, Rejection, Screen, Timestamp, blocking};
+
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// A message as the spool holds it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Record {
+    /// Its place in the spool. A replayed dead letter keeps the one it had.
+    pub seq: u64,
+    pub received_at: Timestamp,
+    pub message: Message,
+    /// Why its source could not use it. A target never sees such a record.
+    pub defect: Option<String>,
+}
+
+/// Stored records in order, a frame's worth at a time.
+pub(crate) type Frames = Box<dyn Iterator<Item = Result<Vec<Record>, Fault>> + Send>;
+
+/// Starts reading the same records again each time that it is called.
+pub(crate) type Feed = Arc<dyn Fn() -> Frames + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Batch {
+    pub(crate) mark: Mark,
+    pub(crate) planned_at: Timestamp,
+    pub(crate) state: Bytes,
+    pub(crate) feed: Feed,
+    pub(crate) screen: Screen,
+    pub(crate) screened: Arc<Mutex<Screened>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Screened {
+    pub(crate) rejections: BTreeMap<u64, Rejection>,
+    pub(crate) read_to_end: bool,
+}
+
+impl Batch {
+    /// A batch that no spool backs, for previews and tests. Messages are numbered from
+    /// `mark.next_seq` minus their count, or from 0.
+    pub fn in_memory(mark: Mark, messages: Vec<Message>) -> Self {
+        let received_at = Timestamp::now();
+        let first_seq = mark.next_seq.saturating_sub(messages.len() as u64);
+        let number = |(seq, message)| Record { seq, received_at, message, defect: None };
+        Self::of_records(mark, (first_seq..).zip(messages).map(number).collect())
+    }
+
+    /// Like [`in_memory`](Self::in_memory), for messages that are numbered already.
+    pub fn of_records(mark: Mark, records: Vec<Record>) -> Self {
+        Self {
+            mark,
+            planned_at: Timestamp::now(),
+            state: Bytes::new(),
+            feed: Arc::new(move || Box::new(std::iter::once(Ok(records.clone())))),
+            screen: Screen::default(),
+            screened: Arc::default(),
+        }
+    }
+
+    #[must_use]
+    pub fn with_state(mut self, state: impl Into<Bytes>) -> Self {
+        self.state = state.into();
+        self
+    }
+
+    #[must_use]
+    pub fn with_screen(mut self, screen: Screen) -> Self {
+        self.screen = screen;
+        self
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.mark
+    }
+
+    /// The batch's processing time. It is the same when the batch is prepared again.
+    pub fn planned_at(&self) -> Timestamp {
+        self.planned_at
+    }
+
+    /// The last committed [`Outcome::state`](crate::Outcome::state); empty at first.
+    pub fn state(&self) -> &Bytes {
+        &self.state
+    }
+
+    /// Reads the batch from its start. Messages that fail the [`Screen`] are left out, and the
+    /// lane makes their dead letters.
+    pub fn read(&self) -> Chunks {
+        Chunks { frames: (self.feed)(), unread: VecDeque::new(), batch: self.clone() }
+    }
+
+    /// The messages that reading has left out so far.
+    pub fn screened_out(&self) -> Vec<(u64, Rejection)> {
+        self.screened.lock().rejections.clone().into_iter().collect()
+    }
+}
+
+/// Gives a batch's records about a mebibyte at a time. It may be used in async code: it reads the
+/// disk through [`blocking`].
+pub struct Chunks {
+    frames: Frames,
+    unread: VecDeque<Record>,
+    batch: Batch,
+}
+
+impl Chunks {
+    fn fill(&mut self) -> Result<Vec<Record>, Fault> {
+        let (mut chunk, mut size_bytes) = (Vec::new(), 0);
+        while size_bytes < CHUNK_BYTES {
+            let Some(mut record) = self.unread.pop_front() else {
+                let Some(frame) = self.frames.next() else {
+                    self.batch.screened.lock().read_to_end = true;
+                    break;
+                };
+                self.unread = frame?.into();
+                chunk.reserve(self.unread.len());
+                continue;
+            };
+            let verdict = match record.defect.take() {
+                Some(defect) => Err(Rejection::new(defect)),
+                None => self.batch.screen.apply(&mut record.message),
+            };
+            match verdict {
+                Ok(()) => {
+                    size_bytes += size_of::<Record>() + record.message.size_bytes();
+                    chunk.push(record);
+                }
+                Err(rejection) => {
+                    self.batch.screened.lock().rejections.insert(record.seq, rejection);
+                }
+            }
+        }
+        Ok(chunk)
+    }
+}
+
+impl Iterator for Chunks {
+    type Item = Result<Vec<Record>, Fault>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        // Frames see to their own blocking, which spares a small batch the change of thread.
+        let chunk = if self.batch.screen.gunzip { blocking(|| self.fill()) } else { self.fill() };
+        chunk.map(|chunk| (!chunk.is_empty()).then_some(chunk)).transpose()
+    }
+}

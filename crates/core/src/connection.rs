@@ -1,0 +1,26 @@
+//! A named broker with its credentials.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::settings::{SettingError, Settings};
+use crate::{Destination, Fault, Source};
+
+/// Gives a broker's addresses. Only `test` does I/O.
+///
+/// `name` is what follows the colon in an address, and `options` are the keys beside `address`
+/// that the engine does not use itself. An unknown one is an error.
+#[async_trait]
+pub trait Connection: Send + Sync {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError>;
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError>;
+
+    /// Checks that the broker can be reached and takes the credentials.
+    async fn test(&self) -> Result<(), Fault>;
+}

@@ -1,0 +1,113 @@
+//! What went wrong, named by what the engine should do about it.
+//!
+//! A [`Fault`] is about the service and never makes a dead letter. A [`Rejection`] is about one
+//! message and always does. Neither may hold a secret.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FaultKind {
+    /// An outage that should pass by itself.
+    Retry,
+    /// Someone has to act. The engine pauses, says why, and still tries again now and then.
+    Halt,
+}
+
+/// Which step of reaching a service failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// The host's name does not resolve, or the queue, topic or table does not exist.
+    Name,
+    Network,
+    Tls,
+    Credentials,
+    Permissions,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Name => "name",
+            Self::Network => "network",
+            Self::Tls => "TLS",
+            Self::Credentials => "credentials",
+            Self::Permissions => "permissions",
+        })
+    }
+}
+
+/// A service, or the disk, cannot be used at the moment.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub cause: Option<Cause>,
+    /// The object, what happened to it and, for a halt, the remedy.
+    pub message: String,
+    /// The least wait that the service asked for.
+    pub retry_after: Option<Duration>,
+}
+
+impl Fault {
+    pub fn retry(message: impl Into<String>) -> Self {
+        Self { kind: FaultKind::Retry, cause: None, message: message.into(), retry_after: None }
+    }
+
+    pub fn halt(message: impl Into<String>) -> Self {
+        Self { kind: FaultKind::Halt, ..Self::retry(message) }
+    }
+
+    #[must_use]
+    pub fn because(mut self, cause: Cause) -> Self {
+        self.cause = Some(cause);
+        self
+    }
+
+    #[must_use]
+    pub fn after(mut self, wait: Duration) -> Self {
+        self.retry_after = Some(wait);
+        self
+    }
+}
+
+/// Why one message can never be delivered as it is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{reason}")]
+#[non_exhaustive]
+pub struct Rejection {
+    pub reason: String,
+    pub column: Option<String>,
+    /// Where in the body the trouble starts.
+    pub byte_offset: Option<u64>,
+}
+
+impl Rejection {
+    /// A reason may quote the message, and a batch holds all its reasons in memory.
+    const MAX_REASON_BYTES: usize = 1024;
+
+    pub fn new(reason: impl Into<String>) -> Self {
+        let mut reason = reason.into();
+        if reason.len() > Self::MAX_REASON_BYTES {
+            reason = format!("{}…", &reason[..reason.floor_char_boundary(Self::MAX_REASON_BYTES)]);
+        }
+        Self { reason, column: None, byte_offset: None }
+    }
+
+    #[must_use]
+    pub fn in_column(mut self, column: impl Into<String>) -> Self {
+        self.column = Some(column.into());
+        self
+    }
+
+    #[must_use]
+    pub fn at_byte(mut self, offset: usize) -> Self {
+        self.byte_offset = Some(offset as u64);
+        self
+    }
+}

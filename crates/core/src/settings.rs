@@ -1,0 +1,207 @@
+//! How a part reads its own table of the config.
+//!
+//! Each part declares a plain struct with `deny_unknown_fields` (no `flatten`, `tag` or
+//! `untagged`: they lose the key). An error carries the path to the key at fault, from which the
+//! config loader finds the line.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use serde_path_to_error::Segment;
+
+/// One table, with its `env`, `file` and `secret` references already replaced by their text.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub table: Map<String, Value>,
+    /// Where relative paths start.
+    pub base_dir: PathBuf,
+}
+
+impl Settings {
+    /// Anything but an object gives an empty table.
+    pub fn from_json(table: Value) -> Self {
+        let table = if let Value::Object(table) = table { table } else { Map::new() };
+        Self { table, base_dir: PathBuf::new() }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, SettingError> {
+        parse(&Value::Object(self.table.clone()))
+    }
+
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.base_dir.join(path)
+    }
+}
+
+/// Shows the keys alone, since any value may be a secret.
+impl fmt::Debug for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_set().entries(self.table.keys()).finish()
+    }
+}
+
+/// Reads any value of the config. An error never quotes a string of the wrong type.
+pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T, SettingError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let path = error.path().iter().filter_map(|segment| match segment {
+            Segment::Map { key } => Some(key.clone()),
+            Segment::Seq { index } => Some(index.to_string()),
+            Segment::Enum { .. } | Segment::Unknown => None,
+        });
+        SettingError { path: path.collect(), ..explain(&error.inner().to_string()) }
+    })
+}
+
+/// Rewords serde's fixed phrases for someone who is editing TOML.
+fn explain(error: &str) -> SettingError {
+    for (prefix, noun) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        if let Some((found, known)) = error.strip_prefix(prefix).and_then(|it| it.split_once("`, "))
+        {
+            let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
+            return SettingError::unknown(noun, found, &known);
+        }
+    }
+    if let Some(key) = error.strip_prefix("missing field ") {
+        return SettingError::new(format!("the key {key} is missing"))
+            .help(format!("add {key} to this table"));
+    }
+    let mistyped = error.strip_prefix("invalid type: ");
+    if let Some((found, expected)) = mistyped.and_then(|it| it.rsplit_once(", expected ")) {
+        return SettingError::new(format!("this is {}", toml_word(found)))
+            .help(format!("write {} here", toml_word(expected)));
+    }
+    SettingError::new(error)
+}
+
+fn toml_word(serde_word: &str) -> &str {
+    match serde_word.trim_start_matches("a ").split([' ', '`']).next().unwrap_or("") {
+        "string" | "path" => "a string",
+        "integer" | "i32" | "i64" | "u8" | "u16" | "u32" | "u64" | "usize" => "a whole number",
+        "floating" | "f64" => "a number with a fraction",
+        "boolean" => "true or false",
+        "sequence" => "a list",
+        "map" | "struct" => "a table",
+        _ => serde_word,
+    }
+}
+
+/// The known name that `found` most likely misspells.
+pub fn nearest<'a>(found: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let found = found.to_lowercase();
+    known
+        .into_iter()
+        .map(|name| (strsim::jaro_winkler(&found, &name.to_lowercase()), name))
+        .filter(|(likeness, _)| *likeness > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SettingError {
+    /// Keys and list indexes from the table that was parsed; empty for the table itself.
+    pub path: Vec<String>,
+    pub message: String,
+    /// The remedy.
+    pub help: Option<String>,
+}
+
+impl SettingError {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { path: Vec::new(), message: message.into(), help: None }
+    }
+
+    /// "unknown {noun} `{found}`", with the nearest known name or else all of them.
+    pub fn unknown(noun: &str, found: &str, known: &[&str]) -> Self {
+        let help = match nearest(found, known.iter().copied()) {
+            Some(name) => format!("did you mean `{name}`?"),
+            None if known.is_empty() => format!("no {noun} is known here"),
+            None => format!("known here: `{}`", known.join("`, `")),
+        };
+        Self::new(format!("unknown {noun} `{found}`")).help(help)
+    }
+
+    /// Places the error under `key`. Call it from the innermost key outwards.
+    #[must_use]
+    pub fn at(mut self, key: impl ToString) -> Self {
+        self.path.insert(0, key.to_string());
+        self
+    }
+
+    #[must_use]
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+}
+
+impl fmt::Display for SettingError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.path.is_empty() {
+            write!(out, "{}: ", self.path.join("."))?;
+        }
+        out.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(out, "; {help}"))
+    }
+}
+
+impl std::error::Error for SettingError {}
+
+/// Text that must never be shown: it has no `Display`, and `Debug` hides it.
+#[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("<secret>")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[derive(Debug, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    #[allow(dead_code)]
+    struct Example {
+        endpoint: String,
+        ports: Option<Vec<u16>>,
+    }
+
+    fn error(table: Value) -> String {
+        Settings::from_json(table).parse::<Example>().unwrap_err().to_string()
+    }
+
+    #[test]
+    fn an_unknown_key_names_the_nearest_known_one() {
+        assert_eq!(
+            error(json!({"endpont": "x"})),
+            "endpont: unknown key `endpont`; did you mean `endpoint`?"
+        );
+    }
+
+    #[test]
+    fn a_mistyped_value_is_located_and_not_quoted() {
+        assert_eq!(
+            error(json!({"endpoint": "x", "ports": [1, "hunter2"]})),
+            "ports.1: this is a string; write a whole number here"
+        );
+    }
+}

@@ -1,0 +1,170 @@
+//! What a connector implements to be listened to.
+//!
+//! The engine opens a [`Receiver`], takes [`Delivery`]s from it, writes them to the spool, and
+//! only then acknowledges them. After any fault it closes the receiver and opens another, so a
+//! connector never reconnects by itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use async_trait::async_trait;
+
+use crate::{DEFAULT_MAX_MESSAGE_BYTES, Fault, Message};
+
+/// An address that can be listened to. Making one does no I/O.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// Whether every message comes with an [`Identity`], so that redeliveries are recognised.
+    fn identifies_messages(&self) -> bool;
+
+    /// Connects. It returns once messages could flow; the engine gives up on it after a minute.
+    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault>;
+
+    /// Checks that the address exists and may be read, and takes no message.
+    async fn test(&self) -> Result<(), Fault>;
+
+    /// Up to `count` waiting messages, none of them acknowledged.
+    async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault>;
+
+    /// Whether the broker counts a peek as a delivery.
+    fn peek_is_a_delivery(&self) -> bool {
+        false
+    }
+}
+
+/// One connection's stream of messages.
+#[async_trait]
+pub trait Receiver: Send {
+    /// Waits for a message, and returns it with all that are ready behind it, within `room`.
+    ///
+    /// It must be cancel-safe: the engine drops the call to probe, pause or stop. An empty
+    /// delivery says "more is on its way", which holds off `--until-idle`.
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault>;
+
+    /// Called after a long silence, to tell an idle source from a stuck one.
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        Ok(Probe::Reopen)
+    }
+
+    /// Sends acknowledgements that are still queued, and gives back all other messages.
+    ///
+    /// The engine first acknowledges or drops every [`Ack`]. It waits five seconds at most.
+    async fn close(self: Box<Self>) {}
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Probe {
+    /// The broker answers and has nothing for us.
+    Idle,
+    /// It is stuck, or there is no telling. Reopening is routine and is not reported as an error.
+    Reopen,
+}
+
+/// The most that one delivery may hold. The message that crosses `bytes` still belongs to it.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+pub struct Delivery {
+    pub messages: Vec<Incoming>,
+    /// `None` when there is nobody to tell, as with a file.
+    pub ack: Option<Box<dyn Ack>>,
+    /// Streams whose stored position is no longer needed, such as a deleted file's.
+    pub ended_streams: Vec<String>,
+}
+
+impl Delivery {
+    pub fn new(messages: Vec<Incoming>, ack: impl Ack + 'static) -> Self {
+        Self { ack: Some(Box::new(ack)), ..Self::unacknowledged(messages) }
+    }
+
+    pub fn unacknowledged(messages: Vec<Incoming>) -> Self {
+        Self { messages, ack: None, ended_streams: Vec::new() }
+    }
+}
+
+/// Acknowledges one whole delivery. Dropping it acknowledges nothing.
+///
+/// It belongs to the channel or assignment that made it, and must do nothing to a later one.
+#[async_trait]
+pub trait Ack: Send {
+    /// Called in the order of the deliveries, one at a time, and never after an earlier one was
+    /// dropped, so cumulative acknowledgement is safe. It should queue a slow call, not await it.
+    async fn ack(self: Box<Self>, proof: Durable) -> Result<(), Fault>;
+}
+
+/// Proof that a delivery is safe. Only the engine makes one.
+#[derive(Debug)]
+pub struct Durable(pub(crate) ());
+
+impl Durable {
+    /// For tests of a connector that run without the engine.
+    #[doc(hidden)]
+    pub fn assumed_for_test() -> Self {
+        Self(())
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Incoming {
+    pub message: Message,
+    pub identity: Identity,
+    /// Why the source knows that it is unusable. It is stored, and every lane dead-letters it.
+    pub defect: Option<String>,
+}
+
+impl Incoming {
+    pub fn new(message: Message, identity: Identity) -> Self {
+        Self { message, identity, defect: None }
+    }
+}
+
+/// How a redelivery is recognised. Never a delivery tag, and never a hash of the body.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Identity {
+    None,
+    /// Unique within the address, also across its deletion and re-creation.
+    Id(String),
+    /// Rises within `stream`. A message at or below the stored position is a duplicate.
+    Position {
+        stream: Arc<str>,
+        position: u64,
+    },
+}
+
+/// What a receiver needs to know of its consumer.
+#[derive(Debug, Clone)]
+pub struct SourceContext {
+    pub consumer: String,
+    /// The most messages not yet acknowledged: the prefetch, credit or flow control to ask for.
+    pub max_in_flight: usize,
+    /// The same in bytes. A connector's own buffers must stay near it.
+    pub max_in_flight_bytes: usize,
+    pub max_message_bytes: usize,
+    /// The highest [`Identity::Position`] in the spool for each stream.
+    pub positions: BTreeMap<String, u64>,
+    pub(crate) spool_full: Arc<AtomicBool>,
+}
+
+impl SourceContext {
+    pub const DEFAULT_MAX_IN_FLIGHT: usize = 10_000;
+
+    pub fn new(consumer: impl Into<String>) -> Self {
+        Self {
+            consumer: consumer.into(),
+            max_in_flight: Self::DEFAULT_MAX_IN_FLIGHT,
+            max_in_flight_bytes: 16 << 20,
+            max_message_bytes: DEFAULT_MAX_MESSAGE_BYTES,
+            positions: BTreeMap::new(),
+            spool_full: Arc::default(),
+        }
+    }
+
+    /// While this holds, `receive` is not called. A source that is pushed to should refuse.
+    pub fn spool_is_full(&self) -> bool {
+        self.spool_full.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,114 @@
+//! What a connector implements to be delivered to.
+//!
+//! A lane takes each batch through three steps:
+//!
+//! 1. [`Writer::prepare`] does the work and says what came of it.
+//! 2. The lane stores that [`Outcome`] and its dead letters. For an exactly-once target they are
+//!    on disk before the next step.
+//! 3. [`Writer::commit`] makes the batch visible, together with its mark.
+//!
+//! After a crash or any fault the lane drops the writer, opens another and asks
+//! [`Writer::recover`] which mark the target holds. If that is the pending batch's, the stored
+//! outcome counts. If not, the same messages are prepared again under the same mark.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::{Batch, Fault, LaneId, Mark, Rejection, SpoolId, Timestamp};
+
+/// An address that can be delivered to. Making one does no I/O.
+#[async_trait]
+pub trait Target: Send + Sync {
+    fn traits(&self) -> TargetTraits;
+
+    async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault>;
+
+    /// Checks that the address can be written, and delivers nothing.
+    async fn test(&self) -> Result<(), Fault>;
+}
+
+/// One connection to a target. Any call may be dropped half way, and the writer with it. The
+/// engine sets no time limit on them: a connector must notice its own silent connection.
+#[async_trait]
+pub trait Writer: Send {
+    /// Called once, first. Fences older writers of this lane, finishes or undoes a half-made
+    /// commit of `pending`, and returns the newest mark that the target holds for this spool and
+    /// lane. A target that stores no marks returns `None`.
+    async fn recover(&mut self, _pending: Option<&Pending>) -> Result<Option<Mark>, Fault> {
+        Ok(None)
+    }
+
+    /// Reads the batch to its end, and writes it where no reader sees it yet. An at-least-once
+    /// target simply delivers it here.
+    async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault>;
+
+    /// Makes the prepared batch visible and durable. It cannot reject a message any more.
+    async fn commit(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Guarantee {
+    /// The target stores the mark with the batch.
+    ExactlyOnce,
+    /// At least once, and a repeat is the same messages under the same mark, which can serve as
+    /// an idempotency key. It costs a sync before each batch.
+    RepeatsWholeBatches,
+    AtLeastOnce,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct TargetTraits {
+    pub guarantee: Guarantee,
+    /// Used when the config has no `batch`.
+    pub default_batch: BatchPolicy,
+}
+
+/// A batch is due when it has `messages` or `bytes`, or its oldest message is `ttl` old.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchPolicy {
+    pub messages: u64,
+    pub bytes: u64,
+    pub ttl: Duration,
+}
+
+impl BatchPolicy {
+    pub const AS_SOON_AS_POSSIBLE: Self =
+        Self { messages: 20_000, bytes: 16 << 20, ttl: Duration::ZERO };
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct LaneContext {
+    pub consumer: String,
+    pub lane_name: String,
+    pub spool: SpoolId,
+    pub lane: LaneId,
+    /// The last batch that the lane knows to be committed.
+    pub last_mark: Option<Mark>,
+}
+
+/// A batch that was prepared, and may or may not have been committed.
+#[derive(Debug, Clone)]
+pub struct Pending {
+    pub mark: Mark,
+    /// The [`Outcome::intent`] that `prepare` returned.
+    pub intent: Vec<u8>,
+}
+
+/// What came of a batch. Every message that is not rejected counts as delivered.
+#[derive(Debug, Clone, Default)]
+pub struct Outcome {
+    /// By sequence number. The first reason for a message is kept.
+    pub rejections: Vec<(u64, Rejection)>,
+    pub rows: u64,
+    pub rescued: u64,
+    pub late_rows: u64,
+    /// Replaces [`Batch::state`] once the batch is committed; `None` keeps it. Stored encrypted.
+    pub state: Option<Vec<u8>>,
+    /// What `recover` needs to finish or undo this commit, such as the staged files' names.
+    pub intent: Vec<u8>,
+    /// Asks for a batch at this time even if it would be empty.
+    pub wake_at: Option<Timestamp>,
+}
