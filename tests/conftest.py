@@ -1,0 +1,133 @@
+"""The fixtures of the end-to-end tests; docs/testing.md describes them.
+
+A vendor's client is imported by its fixture, since loading them all takes seconds.
+"""
+
+import os
+from contextlib import closing, contextmanager
+from pkgutil import resolve_name
+
+import pytest
+
+from testbed.forebay import Forebay, find_binary
+from testbed.host import CHECKOUT, MissingToolError
+from testbed.services.pool import Pool, private_service
+from testbed.slow_disk import SlowDisk
+
+BROKERS = ["rabbitmq", "pubsub", "kafka", "sqs"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed:
+        for node in item.stash.get(NODES, []):
+            report.sections.append(("forebay", node.report()))
+    return report
+
+
+NODES = pytest.StashKey[list[Forebay]]()
+
+
+@pytest.fixture
+def new_forebay(request, tmp_path):
+    """Makes nodes, each with a folder of its own."""
+    binary = find_binary()
+    if not binary.is_file():
+        pytest.fail(f"{binary} is missing: run `cargo build`, or set FOREBAY_BIN", pytrace=False)
+    nodes = request.node.stash.setdefault(NODES, [])
+
+    def new():
+        nodes.append(Forebay(binary, tmp_path / f"node{len(nodes)}"))
+        request.addfinalizer(nodes[-1].close)
+        return nodes[-1]
+
+    return new
+
+
+@pytest.fixture
+def forebay(new_forebay):
+    return new_forebay()
+
+
+@pytest.fixture
+def slow_disk(forebay, tmp_path):
+    """Controls the syncs of every command that `forebay` starts."""
+    disk = SlowDisk(tmp_path)
+    forebay.env.update(disk.env)
+    yield disk
+    disk.resume()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = CHECKOUT.parent / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the public sample data is not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def service_pool():
+    with Pool() as pool:
+        yield pool
+
+
+@contextmanager
+def skipped_if_not_installed():
+    try:
+        yield
+    except MissingToolError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))
+
+
+def shared_fixture(client):
+    @pytest.fixture
+    def fixture(service_pool):
+        kind = resolve_name(client)
+        with skipped_if_not_installed():
+            settings = service_pool.settings(kind.service_name)
+        with closing(kind(settings)) as endpoint:
+            yield endpoint
+
+    return fixture
+
+
+def private_fixture(client):
+    @pytest.fixture
+    def fixture():
+        kind = resolve_name(client)
+        with (
+            skipped_if_not_installed(),
+            private_service(kind.service_name) as service,
+            closing(kind(service.settings, service)) as endpoint,
+        ):
+            yield endpoint
+
+    return fixture
+
+
+rabbitmq = shared_fixture("testbed.brokers.rabbitmq:RabbitMq")
+pubsub = shared_fixture("testbed.brokers.pubsub:PubSub")
+kafka = shared_fixture("testbed.brokers.kafka:Kafka")
+sqs = shared_fixture("testbed.brokers.sqs:Sqs")
+s3 = shared_fixture("testbed.s3:S3")
+postgres = shared_fixture("testbed.postgres:Postgres")
+
+private_rabbitmq = private_fixture("testbed.brokers.rabbitmq:RabbitMq")
+private_kafka = private_fixture("testbed.brokers.kafka:Kafka")
+private_postgres = private_fixture("testbed.postgres:Postgres")
+
+
+@pytest.fixture(params=BROKERS)
+def broker(request):
+    """Each broker in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=BROKERS)
+def other_broker(request):
+    """With `broker`, each pair of brokers in turn."""
+    return request.getfixturevalue(request.param)

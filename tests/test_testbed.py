@@ -1,0 +1,84 @@
+"""The harness itself: a fault that it fails to inject would let other tests pass for nothing."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import tomllib
+
+import pytest
+
+from testbed import Message, Proxy, toml, wait_until
+from testbed.forebay import check_counts
+from testbed.slow_disk import SlowDisk
+
+
+def test_each_vendor_client_reads_back_what_it_published(broker):
+    queue = broker.create(fifo=True) if broker.type == "sqs" else broker.create()
+    sent = [Message(f"é{n}".encode(), "key", {"n": str(n)}) for n in range(12)]
+    broker.publish(queue, sent)
+    assert broker.count(queue) == 12
+    received = broker.drain(queue, 12)
+    assert sorted(received, key=lambda message: int(message.headers["n"])) == sent
+    assert broker.count(queue) == 0
+
+
+def test_a_config_written_from_values_parses_to_the_same_values():
+    config = {
+        "data_dir": 'a "b"\n大阪',
+        "server": {},
+        "consumers": {"a.b": {"to": ["x", {"address": "y", "batch": {"messages": 1}}], "z": True}},
+    }
+    assert tomllib.loads(toml.document(config)) == config
+
+
+def test_a_status_whose_counts_do_not_add_up_is_caught():
+    lane = {"delivered": 1, "dead_letters": 1, "discarded": 1, "lost": 1, "pending": 1}
+    check_counts({"consumers": {"c": {"targets": [lane | {"accepted": 5}]}}})
+    with pytest.raises(AssertionError):
+        check_counts({"consumers": {"c": {"targets": [lane | {"accepted": 6}]}}})
+
+
+def test_the_proxy_holds_bytes_while_frozen_and_resets_when_cut():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        Proxy(listener.getsockname()[1]) as proxy,
+        socket.create_connection(("127.0.0.1", proxy.port)) as client,
+        listener.accept()[0] as server,
+    ):
+        proxy.freeze()
+        client.sendall(b"a")
+        server.settimeout(0.2)
+        with pytest.raises(TimeoutError):
+            server.recv(1)
+        proxy.thaw()
+        server.settimeout(None)
+        assert server.recv(1) == b"a"
+        proxy.refuse()
+        with pytest.raises(ConnectionResetError):
+            client.recv(1)
+        with (
+            pytest.raises(ConnectionResetError),
+            socket.create_connection(("127.0.0.1", proxy.port)) as refused,
+        ):
+            refused.recv(1)
+
+
+def test_a_stalled_disk_holds_a_sync_until_it_resumes(tmp_path):
+    disk = SlowDisk(tmp_path)
+    disk.stall()
+    program = "import os; os.fdatasync(os.open('.', os.O_RDONLY))"
+    process = subprocess.Popen([sys.executable, "-c", program], env=os.environ | disk.env)
+    disk.wait_until_held()
+    time.sleep(0.2)
+    held = process.poll() is None
+    disk.resume()
+    assert (held, process.wait(), disk.syncs) == (True, 0, 1)
+
+
+def test_a_kafka_client_that_starts_at_a_proxy_stays_behind_it(kafka):
+    queue, proxy = kafka.create(), kafka.proxy()
+    proxied = type(kafka)({**kafka.settings, "BROKERS": kafka.connection(proxy)["brokers"]})
+    proxied.publish(queue, [os.urandom(100_000)])
+    wait_until(lambda: proxy.bytes_up > 100_000)

@@ -1,0 +1,96 @@
+"""RabbitMQ through pika. A message's key is its routing key, so only an exchange can carry one."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pika
+
+from testbed.brokers.base import Broker, Message, Queue
+from testbed.host import unique
+from testbed.proxy import Proxy
+
+
+class RabbitMq(Broker):
+    type = service_name = "rabbitmq"
+    url_setting = "URL"
+
+    def connection(self, via: Proxy | None = None) -> dict[str, Any]:
+        return {"type": self.type, "url": self.url_via(via)}
+
+    @contextmanager
+    def channel(self) -> Iterator[Any]:
+        """A pika channel on a new connection, which survives neither a restart nor a thread."""
+        with pika.BlockingConnection(pika.URLParameters(f"{self.url}?heartbeat=0")) as connection:
+            yield connection.channel()
+
+    def ctl(self, *args: str) -> str:
+        """Run `rabbitmqctl`. It takes a second of CPU, so do not poll with it."""
+        command = [self.settings["CTL"], "--quiet", *args]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def memory_alarm(self, raised: bool) -> None:
+        """Block or unblock every publisher."""
+        assert self.service
+        self.ctl("set_vm_memory_high_watermark", "0" if raised else "0.6")
+
+    def create(
+        self,
+        name: str | None = None,
+        *,
+        quorum: bool = False,
+        arguments: dict[str, Any] | None = None,
+    ) -> Queue:
+        queue = self._queue(name or unique("q"))
+        kind = {"x-queue-type": "quorum" if quorum else "classic"}
+        with self.channel() as channel:
+            channel.queue_declare(queue.name, durable=True, arguments=kind | (arguments or {}))
+        if not self._private:
+            self.cleanup.callback(self.delete, queue)
+        return queue
+
+    def delete(self, queue: Queue) -> None:
+        with self.channel() as channel:
+            channel.queue_delete(queue.name)
+
+    def send(self, queue: Queue, messages: list[Message]) -> None:
+        with self.channel() as channel:
+            keyed = f"{queue.name}.keyed"
+            if any(message.key for message in messages):
+                channel.exchange_declare(keyed, "fanout", durable=True, auto_delete=True)
+                channel.queue_bind(queue.name, keyed)
+            # pika waits for each confirm in turn; a transaction is as safe and far quicker.
+            channel.tx_select()
+            for number, message in enumerate(messages, 1):
+                route = (keyed, message.key) if message.key else ("", queue.name)
+                properties = pika.BasicProperties(headers=message.headers or None, delivery_mode=2)
+                channel.basic_publish(*route, message.body or b"", properties)
+                if number % 2000 == 0:
+                    channel.tx_commit()
+            channel.tx_commit()
+
+    def receive(self, queue: Queue) -> list[Message]:
+        taken: list[Message] = []
+        with self.channel() as channel:
+            ready = channel.queue_declare(queue.name, passive=True).method.message_count
+            if not ready:
+                return []
+            channel.basic_qos(prefetch_count=min(ready, 2000))
+            for method, properties, body in channel.consume(queue.name, inactivity_timeout=2):
+                if method is None:
+                    break
+                key = None if method.routing_key == queue.name else method.routing_key
+                taken.append(Message(body, key, dict(properties.headers or {}), properties))
+                last_tag = method.delivery_tag
+                if len(taken) == min(ready, 2000):
+                    break
+            # Cancelled first, so that the acknowledgement does not bring more deliveries.
+            channel.cancel()
+            if taken:
+                channel.basic_ack(last_tag, multiple=True)
+        return taken
+
+    def count(self, queue: Queue) -> int:
+        with self.channel() as channel:
+            return int(channel.queue_declare(queue.name, passive=True).method.message_count)
