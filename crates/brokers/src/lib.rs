@@ -1,1 +1,42 @@
 //! Internal to Forebay: a connector for each broker.
+//!
+//! Each protocol is a module and a feature, and each feature compiles alone.
+
+pub mod network;
+pub mod tls;
+
+use std::sync::Arc;
+
+use forebay_core::Connection;
+use forebay_core::settings::{SettingError, Settings};
+use schemars::{Schema, SchemaGenerator};
+
+/// One `type` of connection.
+struct Connector {
+    kind: &'static str,
+    connection: fn(&Settings) -> Result<Arc<dyn Connection>, SettingError>,
+    schema: fn(&mut SchemaGenerator) -> Schema,
+}
+
+const CONNECTORS: &[Connector] = &[];
+
+/// The types of connection in this build.
+pub fn kinds() -> Vec<&'static str> {
+    CONNECTORS.iter().map(|connector| connector.kind).collect()
+}
+
+/// Reads a connection's table, less its `type`, which is `kind`. It reads the files that the
+/// table names, and reaches no broker.
+pub fn connection(kind: &str, settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let unknown = || SettingError::unknown("connection type", kind, &kinds()).at("type");
+    (connector(kind).ok_or_else(unknown)?.connection)(settings)
+}
+
+/// The JSON Schema of a connection's table, less its `type`.
+pub fn connection_schema(kind: &str, generator: &mut SchemaGenerator) -> Option<Schema> {
+    connector(kind).map(|connector| (connector.schema)(generator))
+}
+
+fn connector(kind: &str) -> Option<&'static Connector> {
+    CONNECTORS.iter().find(|connector| connector.kind == kind)
+}

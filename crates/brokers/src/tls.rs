@@ -1,0 +1,117 @@
+//! The `tls` table that connections share. The server's certificate is always verified.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_core::settings::{SettingError, Settings};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// PEM files for TLS.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TlsSettings {
+    /// The authorities to trust in place of the system's.
+    pub ca_file: Option<PathBuf>,
+    /// The client's certificate, followed by its chain.
+    pub cert_file: Option<PathBuf>,
+    /// The unencrypted key of `cert_file`.
+    pub key_file: Option<PathBuf>,
+}
+
+impl TlsSettings {
+    /// The same files by paths that no longer depend on the config's folder.
+    #[must_use]
+    pub fn resolved(&self, settings: &Settings) -> Self {
+        let resolve = |path: &Option<PathBuf>| path.as_ref().map(|path| settings.resolve(path));
+        Self {
+            ca_file: resolve(&self.ca_file),
+            cert_file: resolve(&self.cert_file),
+            key_file: resolve(&self.key_file),
+        }
+    }
+
+    /// Reads the files. Call it for each new connection, so that renewed certificates are used.
+    pub fn client_config(&self) -> Result<ClientConfig, SettingError> {
+        self.read().map_err(|error| error.at("tls"))
+    }
+
+    fn read(&self) -> Result<ClientConfig, SettingError> {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| SettingError::new(error.to_string()))?
+            .with_root_certificates(self.roots().map_err(|error| error.at("ca_file"))?);
+        match (&self.cert_file, &self.key_file) {
+            (None, None) => Ok(builder.with_no_client_auth()),
+            (Some(cert_file), Some(key_file)) => {
+                let chain = certificates(cert_file).map_err(|error| error.at("cert_file"))?;
+                let key = PrivateKeyDer::from_pem_file(key_file)
+                    .map_err(|error| unreadable(key_file, "private key", &error).at("key_file"))?;
+                builder.with_client_auth_cert(chain, key).map_err(|error| {
+                    SettingError::new(format!("this key cannot be used with `cert_file`: {error}"))
+                        .help("name the key that the certificate was issued for")
+                        .at("key_file")
+                })
+            }
+            _ => Err(SettingError::new("`cert_file` and `key_file` go together")
+                .help("give both, or neither")),
+        }
+    }
+
+    fn roots(&self) -> Result<RootCertStore, SettingError> {
+        let mut roots = RootCertStore::empty();
+        let Some(path) = &self.ca_file else {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            return Ok(roots);
+        };
+        for certificate in certificates(path)? {
+            roots.add(certificate).map_err(|error| {
+                SettingError::new(format!("{} has a bad certificate: {error}", path.display()))
+            })?;
+        }
+        Ok(roots)
+    }
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, SettingError> {
+    CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
+        .map_err(|error| unreadable(path, "certificate", &error))
+}
+
+/// A parser's error may quote the file, which may be a key, so only I/O errors are passed on.
+fn unreadable(path: &Path, wanted: &str, error: &pem::Error) -> SettingError {
+    let path = path.display();
+    match error {
+        pem::Error::Io(error) => SettingError::new(format!("cannot read {path}: {error}")),
+        _ => SettingError::new(format!("{path} holds no readable {wanted}"))
+            .help("give an unencrypted PEM file, which has a line that starts -----BEGIN"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(tls: &TlsSettings) -> String {
+        tls.client_config().unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_missing_or_wrong_file_is_named_with_its_key() {
+        let with_ca = |path: &str| TlsSettings { ca_file: Some(path.into()), ..Default::default() };
+        assert!(error(&with_ca("absent.pem")).starts_with("tls.ca_file: cannot read absent.pem"));
+        assert!(error(&with_ca("Cargo.toml")).contains("Cargo.toml holds no readable certificate"));
+    }
+
+    #[test]
+    fn a_certificate_without_its_key_is_refused() {
+        let tls = TlsSettings { cert_file: Some("client.pem".into()), ..Default::default() };
+        assert!(error(&tls).contains("go together"));
+    }
+}
