@@ -1,0 +1,52 @@
+//! Why a command ended early, and the exit code that says so.
+
+use std::fmt::{self, Display};
+use std::process::ExitCode;
+
+use forebay_core::Fault;
+
+use crate::output;
+
+#[derive(Debug, Clone)]
+pub enum Failure {
+    /// A wrong call or config.
+    Usage(String),
+    Runtime(String),
+    /// Whoever read the output has seen enough, as `head` does. It is no error.
+    ClosedPipe,
+}
+
+impl Failure {
+    pub fn usage(message: impl Display) -> Self {
+        Self::Usage(message.to_string())
+    }
+
+    pub fn runtime(message: impl Display) -> Self {
+        Self::Runtime(message.to_string())
+    }
+
+    pub fn report(&self) -> ExitCode {
+        let code = match self {
+            Self::Usage(_) => 2,
+            Self::Runtime(_) => 1,
+            Self::ClosedPipe => return ExitCode::SUCCESS,
+        };
+        output::note(format_args!("error: {self}"));
+        ExitCode::from(code)
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Usage(message) | Self::Runtime(message) => out.write_str(message),
+            Self::ClosedPipe => out.write_str("the output was closed"),
+        }
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::runtime(fault)
+    }
+}
