@@ -100,7 +100,8 @@ class Kafka(Broker):
         """The records from where `receive` left off to the end of each partition."""
         reading = {"group.id": "testbed", "enable.auto.commit": False, "enable.partition.eof": True}
         quick = {"fetch.wait.max.ms": 10, "auto.offset.reset": "earliest"}
-        unfinished, records = set(self._partitions(queue)), []
+        unfinished = set(self._partitions(queue))
+        records: list[Any] = []
 
         def at_end() -> bool:
             while unfinished and (record := consumer.poll(0.1)) is not None:

@@ -71,7 +71,7 @@ def _entry(message: Message, *, fifo: bool) -> dict[str, Any]:
         for name, value in message.headers.items()
     }
     body = (message.body or b"").decode()
-    entry = {"Id": unique(), "MessageBody": body, "MessageAttributes": attributes}
+    entry: dict[str, Any] = {"Id": unique(), "MessageBody": body, "MessageAttributes": attributes}
     if fifo:
         entry["MessageDeduplicationId"] = unique()
     if fifo or message.key:
