@@ -1,0 +1,1 @@
+"""Forebay beside its peers; docs/performance.md gives the method."""

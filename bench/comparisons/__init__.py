@@ -1,0 +1,1 @@
+"""One module a comparison. Each has `compare(bench: Bench) -> Comparison`."""

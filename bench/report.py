@@ -1,0 +1,57 @@
+"""Medians, spreads and goals as Markdown, ready for docs/performance.md."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+
+from bench.harness import Comparison, Goal, Measurement
+
+Results = Mapping[str, Sequence[Measurement]]
+
+
+def report(comparison: Comparison, results: Results) -> str:
+    lines = [
+        f"### {comparison.title}",
+        "",
+        "| | A second | Wall s | CPU s | Peak MiB |",
+        "|---|---|---|---|---|",
+    ]
+    for name, runs in results.items():
+        cells = [
+            name,
+            f"{_median(comparison, runs, 'rate'):,.0f}",
+            _spread((run.wall_s for run in runs), 2),
+            _spread((run.cpu_s for run in runs), 2),
+            _spread((run.peak_mib for run in runs), 0),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines += ["", "| Measure | Result | Goal | |", "|---|---|---|---|"]
+    for goal in comparison.goals:
+        if goal.subject in results and (goal.peer is None or goal.peer in results):
+            lines.append(_verdict(comparison, results, goal))
+    return "\n".join(lines) + "\n"
+
+
+def _spread(values: Iterable[float | None], digits: int) -> str:
+    known = sorted(value for value in values if value is not None)
+    if not known:
+        return "in the server"
+    return f"{median(known):.{digits}f} ({known[0]:.{digits}f}–{known[-1]:.{digits}f})"
+
+
+def _median(comparison: Comparison, runs: Sequence[Measurement], metric: str) -> float:
+    if metric == "rate":
+        return comparison.items / median(run.wall_s for run in runs)
+    values = (run.cpu_s if metric == "cpu" else run.peak_mib for run in runs)
+    return median(value for value in values if value is not None)
+
+
+def _verdict(comparison: Comparison, results: Results, goal: Goal) -> str:
+    value = _median(comparison, results[goal.subject], goal.metric)
+    what = f"{'CPU' if goal.metric == 'cpu' else goal.metric.capitalize()} of {goal.subject}"
+    if goal.peer:
+        value /= _median(comparison, results[goal.peer], goal.metric)
+        what, shown = f"{what} ÷ {goal.peer}", f"{value:.2f}"
+    else:
+        shown = f"{value:,.1f}" + {"rate": " a second", "cpu": " s", "memory": " MiB"}[goal.metric]
+    sign, met = ("≥", value >= goal.bound) if goal.metric == "rate" else ("≤", value <= goal.bound)
+    return f"| {what} | {shown} | {sign} {goal.bound:g} | {'met' if met else '**missed**'} |"
