@@ -1,0 +1,151 @@
+//! The `file:` source: one file, or the files of one folder.
+//!
+//! It keeps no state of its own. Every message carries its file's stream and its position, so the
+//! spool's frame that holds a message also records that it was taken. Files are never written.
+
+mod split;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod tracked;
+mod watch;
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use forebay_core::{
+    Cause, Delivery, Fault, Incoming, Message, Probe, Receiver, Room, Source, SourceContext,
+    blocking,
+};
+
+use self::watch::{Step, Watch};
+
+/// How often a file is looked at while it settles.
+const SETTLING_POLL: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Clone)]
+pub struct FileSource {
+    path: PathBuf,
+}
+
+impl FileSource {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into() }
+    }
+
+    fn watch(&self, context: &SourceContext) -> Result<Watch, Fault> {
+        blocking(|| Watch::new(&self.path, context))
+    }
+}
+
+#[async_trait]
+impl Source for FileSource {
+    fn identifies_messages(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let watch = self.watch(&context)?;
+        Ok(Box::new(FileReceiver { watch, ready: VecDeque::new(), rest_until: None }))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        self.watch(&SourceContext::new("test")).map(drop)
+    }
+
+    async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
+        let mut watch = self.watch(&SourceContext::new("peek"))?.without_settling();
+        let mut messages = Vec::new();
+        while messages.len() < count {
+            match blocking(|| watch.step(Instant::now()))? {
+                Step::Read(read) => {
+                    for incoming in read.into_iter().take(count - messages.len()) {
+                        match incoming.defect {
+                            None => messages.push(incoming.message),
+                            Some(defect) if messages.is_empty() => return Err(Fault::halt(defect)),
+                            Some(_) => {}
+                        }
+                    }
+                }
+                Step::Ended(_) | Step::Settling | Step::Idle(_) => break,
+            }
+        }
+        Ok(messages)
+    }
+}
+
+struct FileReceiver {
+    watch: Watch,
+    /// What the last read gave and no delivery has had room for.
+    ready: VecDeque<Incoming>,
+    rest_until: Option<tokio::time::Instant>,
+}
+
+impl FileReceiver {
+    fn take(&mut self, room: Room) -> Vec<Incoming> {
+        let mut size_bytes = 0;
+        let fits = |incoming: &&Incoming| {
+            let had_room = size_bytes == 0 || size_bytes < room.bytes;
+            size_bytes += incoming.message.size_bytes();
+            had_room
+        };
+        let count = self.ready.iter().take(room.messages.max(1)).take_while(fits).count();
+        if count == self.ready.len() {
+            return std::mem::take(&mut self.ready).into();
+        }
+        self.ready.drain(..count).collect()
+    }
+
+    fn rest(&mut self, span: Duration) {
+        self.rest_until = Some(tokio::time::Instant::now() + span);
+    }
+}
+
+#[async_trait]
+impl Receiver for FileReceiver {
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        while self.ready.is_empty() {
+            if let Some(until) = self.rest_until {
+                tokio::time::sleep_until(until).await;
+                self.rest_until = None;
+            }
+            match blocking(|| self.watch.step(Instant::now()))? {
+                Step::Read(read) => {
+                    self.ready = read.into();
+                    break;
+                }
+                Step::Ended(ended_streams) => {
+                    return Ok(Delivery { ended_streams, ..Delivery::unacknowledged(Vec::new()) });
+                }
+                Step::Settling => {
+                    self.rest(SETTLING_POLL);
+                    break;
+                }
+                Step::Idle(span) => self.rest(span),
+            }
+        }
+        Ok(Delivery::unacknowledged(self.take(room)))
+    }
+
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        Ok(Probe::Idle)
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Fault {
+    let path = path.display();
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            Fault::halt(format!("{path} does not exist; create it, or correct the address"))
+                .because(Cause::Name)
+        }
+        io::ErrorKind::PermissionDenied => {
+            Fault::halt(format!("{path} may not be read; give Forebay's user read access to it"))
+                .because(Cause::Permissions)
+        }
+        _ => Fault::retry(format!("cannot read {path}: {error}")),
+    }
+}

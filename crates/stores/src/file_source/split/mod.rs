@@ -1,0 +1,73 @@
+//! Cuts a file's bytes into messages.
+//!
+//! Positions rise, and reading from the position of any piece gives exactly the pieces after it.
+//! Memory is bounded by the size limit, whatever the file holds. Nothing here knows of paths or
+//! clocks, so the fuzz targets compile this module as it is.
+
+mod array;
+mod document;
+mod lines;
+mod text;
+
+use std::io;
+
+use bytes::Bytes;
+use forebay_core::units::ByteSize;
+
+pub use self::document::Document;
+pub use self::lines::{Lines, read_lines};
+
+/// Tests read little at a time, so that small files cross many reads.
+const READ_BYTES: usize = if cfg!(test) { 64 } else { 1 << 20 };
+const MAX_PIECES_PER_READ: usize = 8192;
+/// How much of something unusable its dead letter keeps. The file still has the rest.
+const EXCERPT_BYTES: usize = 64 << 10;
+
+pub trait Content {
+    /// Fails with `UnexpectedEof` if fewer bytes are there.
+    fn read_exactly(&self, offset: u64, length: usize) -> io::Result<Bytes>;
+}
+
+/// A file as it was at one moment.
+pub struct View<'a> {
+    pub content: &'a dyn Content,
+    pub name: &'a str,
+    pub size_bytes: u64,
+    /// Whether its writer seems to have finished.
+    pub is_settled: bool,
+    pub max_message_bytes: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Piece {
+    pub body: Bytes,
+    pub position: u64,
+    pub defect: Option<String>,
+}
+
+impl View<'_> {
+    fn read_up_to(&self, offset: u64, length: usize) -> io::Result<Bytes> {
+        let left_bytes = self.size_bytes.saturating_sub(offset);
+        self.content.read_exactly(offset, left_bytes.min(length as u64) as usize)
+    }
+
+    /// A dead letter for the bytes from `start` to `end`, which holds the first of them.
+    fn excerpt(&self, start: u64, end: u64, position: u64, reason: &str) -> io::Result<Piece> {
+        let length = (end - start).min(EXCERPT_BYTES.min(self.max_message_bytes) as u64);
+        let mut defect = format!("{}: {reason}", self.name);
+        if length < end - start {
+            defect += &format!(" (only its first {length} bytes are kept here)");
+        }
+        Ok(Piece { body: self.read_up_to(start, length as usize)?, position, defect: Some(defect) })
+    }
+
+    fn too_large(&self, what: &str, start: u64, end: u64, position: u64) -> io::Result<Piece> {
+        let reason = format!(
+            "{what} has {} bytes, more than the size limit of {}; raise `max_message_size` and \
+             put it in a new file",
+            end - start,
+            ByteSize(self.max_message_bytes as u64)
+        );
+        self.excerpt(start, end, position, &reason)
+    }
+}

@@ -1,0 +1,215 @@
+//! One file, and how far it has been read.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use forebay_core::{Identity, Incoming, Message};
+
+use super::split::{Content, Document, Lines, Piece, View, read_lines};
+use super::stream::{FileId, Reading, Stamp, Stream};
+
+pub enum Progress {
+    Read(Vec<Incoming>),
+    /// The rest cannot be taken until the file has been unchanged for a while.
+    Settling,
+    /// It was rewritten in place, and is now read from its start under a new stream.
+    Restarted {
+        ended: String,
+    },
+    /// Nothing more can be read in this pass.
+    Done,
+}
+
+pub struct Tracked {
+    pub path: PathBuf,
+    pub is_listed: bool,
+    /// When its present stamp was first seen.
+    pub changed_at: Instant,
+    /// When it was last listed, or seen to change.
+    pub active_at: Instant,
+    stamp: Stamp,
+    stream: Stream,
+    position: u64,
+    /// Whether all that it held at `stamp` has been taken.
+    is_exhausted: bool,
+    file: Option<File>,
+    document: Option<Document>,
+}
+
+impl Tracked {
+    /// Goes on from the one of the `stored` positions that still applies, and ends the others.
+    pub fn new(
+        path: &Path,
+        metadata: &Metadata,
+        stored: &[(Stream, u64)],
+        ended: &mut Vec<String>,
+        now: Instant,
+    ) -> Self {
+        let stamp = Stamp::of(metadata);
+        let rank = |stream: &Stream| match stream.reading {
+            Reading::Lines { generation } => Some((true, generation)),
+            Reading::Whole(read) => (read == stamp).then_some((false, 0)),
+        };
+        let latest = stored.iter().filter(|it| rank(&it.0).is_some()).max_by_key(|it| rank(&it.0));
+        let fresh = Stream { file: FileId::of(metadata), reading: first_reading(path, stamp) };
+        let (stream, position) = latest.copied().unwrap_or((fresh, 0));
+        ended.extend(stored.iter().filter(|it| it.0 != stream).map(|it| it.0.to_string()));
+        Self {
+            path: path.to_owned(),
+            is_listed: true,
+            changed_at: now,
+            active_at: now,
+            stamp,
+            stream,
+            position,
+            is_exhausted: matches!(stream.reading, Reading::Whole(_)) && position == Document::END,
+            file: None,
+            document: None,
+        }
+    }
+
+    /// Takes note of a listing. If that makes it a new file, gives the stream that has ended.
+    pub fn listed(&mut self, path: PathBuf, metadata: &Metadata, now: Instant) -> Option<String> {
+        (self.path, self.is_listed, self.active_at) = (path, true, now);
+        self.restamp(Stamp::of(metadata), now);
+        // A tailed file stays one under any name: rotation turns `a.jsonl` into `a.jsonl.1`.
+        let reading = first_reading(&self.path, self.stamp);
+        (!self.is_tailed() && reading != self.stream.reading).then(|| self.restart(reading))
+    }
+
+    /// Takes note of a listing that lacks it. While it is open, it can still be read.
+    pub fn unlisted(&mut self, now: Instant) {
+        if let Some(Ok(metadata)) = self.file.as_ref().map(File::metadata) {
+            self.restamp(Stamp::of(&metadata), now);
+        }
+    }
+
+    fn restamp(&mut self, stamp: Stamp, now: Instant) {
+        if stamp != self.stamp {
+            (self.stamp, self.changed_at, self.active_at) = (stamp, now, now);
+            self.is_exhausted = false;
+        }
+    }
+
+    fn restart(&mut self, reading: Reading) -> String {
+        let ended = self.stream_name();
+        self.stream.reading = reading;
+        (self.position, self.is_exhausted, self.document) = (0, false, None);
+        ended
+    }
+
+    pub fn stream_name(&self) -> String {
+        self.stream.to_string()
+    }
+
+    pub fn is_tailed(&self) -> bool {
+        matches!(self.stream.reading, Reading::Lines { .. })
+    }
+
+    pub fn has_more(&self) -> bool {
+        !self.is_exhausted && (self.is_listed || self.file.is_some())
+    }
+
+    pub fn close(&mut self) {
+        (self.file, self.document) = (None, None);
+    }
+
+    pub fn read(&mut self, is_settled: bool, max_message_bytes: usize) -> io::Result<Progress> {
+        use io::ErrorKind::{NotFound, UnexpectedEof};
+        match self.try_read(is_settled, max_message_bytes) {
+            // It was removed or cut short since the listing; the next one shows what became of it.
+            Err(error) if matches!(error.kind(), NotFound | UnexpectedEof) => Ok(Progress::Done),
+            progress => progress,
+        }
+    }
+
+    fn try_read(&mut self, is_settled: bool, max_message_bytes: usize) -> io::Result<Progress> {
+        let file = match &self.file {
+            Some(file) => file,
+            None => {
+                let file = File::open(&self.path)?;
+                if FileId::of(&file.metadata()?) != self.stream.file {
+                    return Ok(Progress::Done);
+                }
+                self.file.insert(file)
+            }
+        };
+        let is_unchanged = || file.metadata().map(|it| Stamp::of(&it) == self.stamp);
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let view = View {
+            content: file,
+            name: &name,
+            size_bytes: self.stamp.size_bytes,
+            is_settled: is_settled && is_unchanged()?,
+            max_message_bytes,
+        };
+        let (pieces, position) = match self.stream.reading {
+            Reading::Lines { generation } => match read_lines(&view, self.position)? {
+                Lines::Read(pieces, position) => (pieces, position),
+                Lines::Unfinished if is_unchanged()? => return Ok(Progress::Settling),
+                Lines::Unfinished => return Ok(Progress::Done),
+                Lines::Exhausted => {
+                    self.is_exhausted = true;
+                    return Ok(Progress::Done);
+                }
+                Lines::Rewritten => {
+                    let ended = self.restart(Reading::Lines { generation: generation + 1 });
+                    return Ok(Progress::Restarted { ended });
+                }
+            },
+            Reading::Whole(_) if !is_unchanged()? || self.is_exhausted => {
+                return Ok(Progress::Done);
+            }
+            Reading::Whole(_) if !is_settled => return Ok(Progress::Settling),
+            Reading::Whole(_) => {
+                let document = self.document.get_or_insert_with(|| Document::after(self.position));
+                let pieces = document.read(&view)?;
+                if !is_unchanged()? {
+                    return Ok(Progress::Done);
+                }
+                self.is_exhausted = document.is_exhausted();
+                let position = pieces.last().map_or(self.position, |piece| piece.position);
+                (pieces, position)
+            }
+        };
+        self.position = position;
+        Ok(Progress::Read(self.messages(pieces, &name)))
+    }
+
+    fn messages(&self, pieces: Vec<Piece>, file_name: &str) -> Vec<Incoming> {
+        let stream: Arc<str> = self.stream_name().into();
+        let incoming = |Piece { body, position, defect }| {
+            let mut message = Message::new(body);
+            // On every line, this would cost more than reading the line does.
+            if !self.is_tailed() {
+                message = message.with_property("file", file_name);
+            }
+            let identity = Identity::Position { stream: Arc::clone(&stream), position };
+            Incoming { message, identity, defect }
+        };
+        pieces.into_iter().map(incoming).collect()
+    }
+}
+
+fn first_reading(path: &Path, stamp: Stamp) -> Reading {
+    let has_lines = path
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("jsonl") || it.eq_ignore_ascii_case("ndjson"));
+    if has_lines { Reading::Lines { generation: 0 } } else { Reading::Whole(stamp) }
+}
+
+impl Content for File {
+    fn read_exactly(&self, offset: u64, length: usize) -> io::Result<Bytes> {
+        // Unlike `read_exact_at`, this does not zero the buffer first.
+        let (mut file, mut bytes) = (self, Vec::with_capacity(length));
+        file.seek(SeekFrom::Start(offset))?;
+        if file.take(length as u64).read_to_end(&mut bytes)? < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(bytes.into())
+    }
+}

@@ -1,0 +1,228 @@
+//! Finds the files and decides which is read next.
+//!
+//! Work goes in passes. A pass lists the files and reads them in name order, each up to the size
+//! that it had in the listing, and waits at most one settling time in all. So neither a file that
+//! keeps growing nor a steady arrival of new ones can hold back the rest.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs::{self, Metadata};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use forebay_core::{Fault, Incoming, SourceContext};
+
+use super::stream::{FileId, Stream};
+use super::tracked::{Progress, Tracked};
+use super::unreadable;
+
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A listing can miss a file that is being renamed, so one absence does not end its stream.
+const ABSENCE: Duration = Duration::from_secs(1);
+const SHORTEST_REST: Duration = Duration::from_millis(100);
+const LONGEST_REST: Duration = Duration::from_secs(5);
+/// An idle watch rests this many times as long as its listing took.
+const REST_PER_LISTING: u32 = 200;
+/// Tailed files stay open, so that their last lines are read also after they are moved or deleted.
+const MAX_OPEN_FILES: usize = 32;
+
+pub enum Step {
+    /// May be empty, after a stretch of blank lines.
+    Read(Vec<Incoming>),
+    Ended(Vec<String>),
+    Settling,
+    /// Nothing is left. Step again after this long.
+    Idle(Duration),
+}
+
+pub struct Watch {
+    path: PathBuf,
+    max_message_bytes: usize,
+    settling_time: Duration,
+    files: HashMap<FileId, Tracked>,
+    /// The spool's positions for files that no listing has shown yet.
+    stored: HashMap<FileId, Vec<(Stream, u64)>>,
+    /// Tailed files that are open, the longest unread first.
+    open: VecDeque<FileId>,
+    pass: VecDeque<FileId>,
+    /// Whether a pass has begun and `Idle` has not yet been returned for it.
+    in_pass: bool,
+    first_listed_at: Option<Instant>,
+    listing_time: Duration,
+    ended: Vec<String>,
+    /// Held until the pass is over, so that one unreadable file does not stop the others.
+    fault: Option<Fault>,
+}
+
+impl Watch {
+    pub fn new(path: &Path, context: &SourceContext) -> Result<Self, Fault> {
+        let fault = |error| unreadable(path, &error);
+        let metadata = fs::metadata(path).map_err(fault)?;
+        if metadata.is_dir() {
+            fs::read_dir(path).map_err(fault)?;
+        } else if metadata.is_file() {
+            fs::File::open(path).map_err(fault)?;
+        } else {
+            return Err(Fault::halt(format!(
+                "{} is a pipe or a device, which cannot be read again after a crash; name a file \
+                 or a folder",
+                path.display()
+            )));
+        }
+        let mut stored = HashMap::<_, Vec<_>>::new();
+        for (name, position) in &context.positions {
+            if let Some(stream) = Stream::parse(name) {
+                stored.entry(stream.file).or_default().push((stream, *position));
+            } else if Stream::is_of_a_newer_version(name) {
+                return Err(Fault::halt(format!(
+                    "a newer version of Forebay recorded how much of {} was read; upgrade Forebay",
+                    path.display()
+                )));
+            }
+        }
+        Ok(Self {
+            path: path.to_owned(),
+            max_message_bytes: context.max_message_bytes,
+            settling_time: SETTLING_TIME,
+            files: HashMap::new(),
+            stored,
+            open: VecDeque::new(),
+            pass: VecDeque::new(),
+            in_pass: false,
+            first_listed_at: None,
+            listing_time: Duration::ZERO,
+            ended: Vec::new(),
+            fault: None,
+        })
+    }
+
+    /// Takes files as they are at the moment.
+    pub fn without_settling(self) -> Self {
+        Self { settling_time: Duration::ZERO, ..self }
+    }
+
+    /// Does one read's worth of work.
+    pub fn step(&mut self, now: Instant) -> Result<Step, Fault> {
+        let mut has_listed = false;
+        loop {
+            if !self.ended.is_empty() {
+                return Ok(Step::Ended(std::mem::take(&mut self.ended)));
+            }
+            if let Some(&id) = self.pass.front() {
+                match self.read(id, now) {
+                    Some(step) => return Ok(step),
+                    None => continue,
+                }
+            }
+            if let Some(fault) = self.fault.take() {
+                return Err(fault);
+            }
+            if has_listed && self.files.values().any(Tracked::has_more) {
+                return Ok(Step::Settling);
+            }
+            // Resting after a pass lets a slow writer's lines gather.
+            if std::mem::take(&mut self.in_pass) && !self.files.values().any(Tracked::has_more) {
+                let rest = self.listing_time * REST_PER_LISTING;
+                return Ok(Step::Idle(rest.clamp(SHORTEST_REST, LONGEST_REST)));
+            }
+            self.begin_pass(now)?;
+            has_listed = true;
+        }
+    }
+
+    /// Reads from the first file of the pass. `None` means that there is nothing to report yet.
+    fn read(&mut self, id: FileId, now: Instant) -> Option<Step> {
+        let file = self.files.get_mut(&id)?;
+        let is_settled = now.duration_since(file.changed_at) >= self.settling_time;
+        match file.read(is_settled, self.max_message_bytes) {
+            Ok(Progress::Read(read)) => return Some(Step::Read(read)),
+            Ok(Progress::Settling) => return Some(Step::Settling),
+            Ok(Progress::Restarted { ended }) => {
+                self.ended.push(ended);
+                return None;
+            }
+            Ok(Progress::Done) => {}
+            Err(error) => {
+                self.fault.get_or_insert(unreadable(&file.path, &error));
+            }
+        }
+        self.pass.pop_front();
+        self.open.retain(|open| *open != id);
+        if file.is_tailed() {
+            self.open.push_back(id);
+        } else {
+            file.close();
+        }
+        if self.open.len() > MAX_OPEN_FILES {
+            self.files.get_mut(&self.open.pop_front()?)?.close();
+        }
+        None
+    }
+
+    fn begin_pass(&mut self, now: Instant) -> Result<(), Fault> {
+        let started = Instant::now();
+        let listed = list(&self.path).map_err(|error| unreadable(&self.path, &error))?;
+        // An empty folder may be a volume that is not mounted, so it ends no stream.
+        let may_end_streams = !listed.is_empty();
+        self.files.values_mut().for_each(|file| file.is_listed = false);
+        for (path, metadata) in listed {
+            let id = FileId::of(&metadata);
+            let file = self.files.entry(id).or_insert_with(|| {
+                let stored = self.stored.remove(&id).unwrap_or_default();
+                Tracked::new(&path, &metadata, &stored, &mut self.ended, now)
+            });
+            self.ended.extend(file.listed(path, &metadata, now));
+        }
+        self.files.retain(|_, file| {
+            if file.is_listed {
+                return true;
+            }
+            file.unlisted(now);
+            if file.has_more() || now.duration_since(file.active_at) < ABSENCE {
+                return true;
+            }
+            file.close();
+            self.ended.extend(may_end_streams.then(|| file.stream_name()));
+            !may_end_streams
+        });
+        let first_listed_at = *self.first_listed_at.get_or_insert(now);
+        if may_end_streams && now.duration_since(first_listed_at) >= ABSENCE {
+            let gone = self.stored.drain().flat_map(|(_, streams)| streams);
+            self.ended.extend(gone.map(|(stream, _)| stream.to_string()));
+        }
+        let mut due: Vec<_> = self.files.iter().filter(|(_, file)| file.has_more()).collect();
+        // A file that was moved away is older than the one that took its name.
+        due.sort_by(|(_, a), (_, b)| (a.is_listed, &a.path).cmp(&(b.is_listed, &b.path)));
+        self.pass = due.into_iter().map(|(id, _)| *id).collect();
+        self.in_pass = true;
+        self.listing_time = started.elapsed();
+        Ok(())
+    }
+}
+
+/// The file at `path`, or the files directly in it. A path may be missing for a while, as during
+/// the rotation of a log.
+fn list(path: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+    let Some(metadata) = metadata_if_present(path)? else { return Ok(Vec::new()) };
+    if metadata.is_file() {
+        return Ok(vec![(path.to_owned(), metadata)]);
+    }
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_ascii_lowercase();
+        if name.starts_with('.') || name.ends_with(".tmp") {
+            continue;
+        }
+        let path = entry.path();
+        files.extend(metadata_if_present(&path)?.filter(Metadata::is_file).map(|it| (path, it)));
+    }
+    Ok(files)
+}
+
+fn metadata_if_present(path: &Path) -> io::Result<Option<Metadata>> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
