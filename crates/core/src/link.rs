@@ -9,7 +9,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-use crate::{Fault, Message, MessageForm, Rejection, SpoolId, Target};
+use crate::{Fault, Limits, Message, MessageForm, Rejection, SpoolId, Target};
 
 /// A queue or topic that can be published to. Making one does no I/O.
 #[async_trait]
@@ -77,20 +77,5 @@ pub struct Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}-{}-{}", self.spool, self.seq, self.row)
-    }
-}
-
-/// What a broker can carry.
-#[derive(Debug, Clone)]
-pub struct Limits {
-    /// The broker's name, for errors.
-    pub broker: &'static str,
-    pub max_message_bytes: usize,
-}
-
-impl Limits {
-    /// A broker that carries any message of up to this size.
-    pub fn new(broker: &'static str, max_message_bytes: usize) -> Self {
-        Self { broker, max_message_bytes }
     }
 }
