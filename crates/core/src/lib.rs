@@ -12,6 +12,7 @@ mod limits;
 mod link;
 mod mark;
 mod message;
+pub mod publisher;
 mod screen;
 pub mod settings;
 mod source;

@@ -95,13 +95,17 @@ impl Limits {
     ///
     /// Properties that are not [`forwarded`](Self::forwards) stay on it, for the link to ignore.
     pub fn adapt(&self, message: &mut Message) -> Result<(), Rejection> {
-        if self.fits(message) {
-            return self.check_size(message, message);
+        if let Some(encoded) = self.adapted(message)? {
+            *message = encoded;
         }
-        let encoded = self.encode(message)?;
-        self.check_size(&encoded, message)?;
-        *message = encoded;
         Ok(())
+    }
+
+    /// The form in which the message has to go; `None` if it fits as it is.
+    pub(crate) fn adapted(&self, message: &Message) -> Result<Option<Message>, Rejection> {
+        let encoded = if self.fits(message) { None } else { Some(self.encode(message)?) };
+        self.check_size(encoded.as_ref().unwrap_or(message), message)?;
+        Ok(encoded)
     }
 
     /// Whether this property reaches the broker, in a field or in the note.
