@@ -3,11 +3,15 @@
 //! Results go to standard output, logs and progress to standard error. Exit 0 is success, 1 a
 //! failure at run time, and 2 a wrong call or config.
 
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 mod commands;
+mod config;
 mod failure;
+mod node;
 mod output;
+mod server;
+mod wiring;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -1,5 +1,6 @@
 //! One module a command.
 
+mod check;
 mod init;
 
 use std::path::Path;
@@ -12,12 +13,15 @@ use crate::failure::Failure;
 pub enum Command {
     /// Write a starter config
     Init,
+    /// Validate the config and print each lane's guarantee
+    Check(check::Args),
 }
 
 impl Command {
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         match self {
             Self::Init => init::run(config_path),
+            Self::Check(args) => check::run(args, config_path).await,
         }
     }
 }

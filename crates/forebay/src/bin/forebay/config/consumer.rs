@@ -1,0 +1,291 @@
+//! One `[consumers.NAME]` table. The keys that shape rows are left for the decoder to read.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::settings::{self, SettingError, Settings};
+use forebay_core::units::{ByteSize, Span};
+use forebay_core::{BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Screen};
+use globset::{GlobBuilder, GlobSetBuilder};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::address::Address;
+use super::document::{Document, under};
+use super::refuse_unknown_keys;
+
+const ROW_KEYS: &[&str] = &[
+    "mode",
+    "format",
+    "rows",
+    "schema",
+    "unknown",
+    "time_zone",
+    "xml",
+    "avro",
+    "metadata",
+    "headers",
+];
+const OWN_KEYS: &[&str] = &[
+    "from",
+    "to",
+    "enabled",
+    "batch",
+    "spool",
+    "ack",
+    "decompress",
+    "dedup",
+    "max_message_size",
+    "watchdog",
+];
+const SOURCE_KEYS: [&str; 2] = ["max_messages", "max_in_flight"];
+const SMALLEST_SPOOL: ByteSize = ByteSize(1 << 20);
+
+#[derive(Deserialize)]
+struct Keys {
+    from: Value,
+    to: Value,
+    enabled: Option<bool>,
+    #[serde(default)]
+    mode: Mode,
+    batch: Option<BatchKeys>,
+    headers: Option<Vec<String>>,
+    #[serde(default)]
+    spool: SpoolKeys,
+    #[serde(default)]
+    ack: AckWhen,
+    decompress: Option<Compression>,
+    #[serde(default)]
+    dedup: DedupKeys,
+    max_message_size: Option<ByteSize>,
+    watchdog: Option<Span>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Passthrough,
+    Message,
+    Payload,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AckWhen {
+    #[default]
+    Spooled,
+    Delivered,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Compression {
+    Gzip,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BatchKeys {
+    messages: Option<NonZeroU64>,
+    bytes: Option<ByteSize>,
+    ttl: Span,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SpoolKeys {
+    pub max_size: Option<ByteSize>,
+    pub keep: Option<Span>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DedupKeys {
+    pub header: Option<String>,
+    pub property: Option<String>,
+    pub window: Option<Span>,
+    pub max_ids: Option<NonZeroUsize>,
+}
+
+#[derive(Clone)]
+pub struct ConsumerConfig {
+    pub name: String,
+    pub enabled: bool,
+    pub from: Address,
+    pub max_messages: Option<NonZeroUsize>,
+    pub max_in_flight: Option<NonZeroUsize>,
+    pub lanes: Vec<LaneConfig>,
+    /// The mode of each lane that sets none.
+    pub mode: Mode,
+    pub spool: SpoolKeys,
+    pub ack: AckWhen,
+    pub dedup: DedupKeys,
+    pub watchdog: Option<Duration>,
+    pub max_message_bytes: usize,
+    table: Settings,
+    gunzip: bool,
+    headers: Option<HeaderFilter>,
+}
+
+#[derive(Clone)]
+pub struct LaneConfig {
+    pub name: String,
+    pub address: Address,
+    pub mode: Mode,
+    pub batch: Option<BatchPolicy>,
+}
+
+impl ConsumerConfig {
+    pub(super) fn read(document: &Document, name: &str) -> Result<Self, SettingError> {
+        let path = ["consumers", name];
+        let here = |error| under(&path, error);
+        let table = document.settings(settings::parse(&document.resolved(&path)?)?);
+        let known = refuse_unknown_keys(&table.table, &[OWN_KEYS, ROW_KEYS].concat());
+        known.map_err(point_to_source).map_err(here)?;
+        let keys: Keys = table.parse().map_err(here)?;
+        keys.check().map_err(here)?;
+        let mut from = Address::read(document, &["consumers", name, "from"], &keys.from)?;
+        // HTTP does not keep the case of header names, and an inbox stores them in lower case.
+        let ignore_case = from.prefix == "inbox";
+        let mut dedup = keys.dedup.clone();
+        dedup.header = dedup.header.map(|it| if ignore_case { it.to_lowercase() } else { it });
+        let headers = keys.headers.as_deref().map(|globs| header_filter(globs, ignore_case));
+        Ok(Self {
+            name: name.to_owned(),
+            enabled: keys.enabled.unwrap_or(true),
+            max_messages: from.take(SOURCE_KEYS[0])?,
+            max_in_flight: from.take(SOURCE_KEYS[1])?,
+            from,
+            lanes: read_lanes(document, name, &keys)?,
+            mode: keys.mode,
+            table,
+            spool: keys.spool,
+            ack: keys.ack,
+            dedup,
+            watchdog: keys.watchdog.map(|span| span.0),
+            max_message_bytes: keys
+                .max_message_size
+                .map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0 as usize),
+            gunzip: keys.decompress.is_some(),
+            headers: headers.transpose().map_err(|error| here(error.at("headers")))?,
+        })
+    }
+
+    /// What a lane in this mode does to each message first.
+    pub fn screen(&self, mode: Mode) -> Screen {
+        let headers = self.headers.clone().unwrap_or_else(|| match mode {
+            Mode::Payload => HeaderFilter::Matching(Arc::new(|_| false)),
+            Mode::Passthrough | Mode::Message => HeaderFilter::All,
+        });
+        Screen { max_message_bytes: self.max_message_bytes, gunzip: self.gunzip, headers }
+    }
+
+    /// The table from which the decoder of a lane in this mode reads its keys.
+    pub fn row_settings(&self, mode: Mode) -> Settings {
+        let mut settings = self.table.clone();
+        settings.table.insert("mode".into(), mode.name().into());
+        settings
+    }
+
+    /// Places an error about one of this consumer's keys in the config.
+    pub fn locate(&self, error: SettingError) -> SettingError {
+        under(&["consumers", &self.name], error)
+    }
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passthrough => "passthrough",
+            Self::Message => "message",
+            Self::Payload => "payload",
+        }
+    }
+}
+
+impl Keys {
+    fn check(&self) -> Result<(), SettingError> {
+        let refuse = |path: &[&str], problem: &str, remedy: &str| {
+            Err(under(path, SettingError::new(problem).help(remedy)))
+        };
+        if self.dedup.header.is_some() && self.dedup.property.is_some() {
+            return refuse(&["dedup"], "a message has one id", "keep `header` or `property`");
+        }
+        if self.spool.max_size.is_some_and(|size| size < SMALLEST_SPOOL) {
+            let remedy = format!("give it at least \"{SMALLEST_SPOOL}\"; a bare number is bytes");
+            return refuse(&["spool", "max_size"], "the spool is too small", &remedy);
+        }
+        if self.max_message_size.is_some_and(|size| !(1..=1 << 30).contains(&size.0)) {
+            let remedy = "write a size from \"1B\" to \"1GiB\"";
+            return refuse(&["max_message_size"], "the size is out of range", remedy);
+        }
+        let spans = [(&["watchdog"][..], self.watchdog), (&["dedup", "window"], self.dedup.window)];
+        match spans.iter().find(|(_, span)| span.is_some_and(|span| span.0.is_zero())) {
+            Some((path, _)) => refuse(path, "this cannot be 0", "remove it to get the default"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl BatchKeys {
+    /// A limit that is not given does not apply, so `ttl` alone delivers at that interval.
+    fn policy(self) -> BatchPolicy {
+        BatchPolicy {
+            messages: self.messages.map_or(u64::MAX, NonZeroU64::get),
+            bytes: self.bytes.map_or(u64::MAX, |size| size.0.max(1)),
+            ttl: self.ttl.0,
+        }
+    }
+}
+
+fn point_to_source(error: SettingError) -> SettingError {
+    match &error.path[..] {
+        [key] if SOURCE_KEYS.contains(&key.as_str()) => {
+            let remedy = format!("it is the source's: from = {{ address = \"…\", {key} = … }}");
+            error.help(remedy)
+        }
+        _ => error,
+    }
+}
+
+fn read_lanes(
+    document: &Document,
+    consumer: &str,
+    keys: &Keys,
+) -> Result<Vec<LaneConfig>, SettingError> {
+    let path = ["consumers", consumer, "to"];
+    let Some(entries) = keys.to.as_array().filter(|entries| !entries.is_empty()) else {
+        let error = SettingError::new("this must list one target or more");
+        return Err(under(&path, error.help("write to = [\"changelog:lake\"]")));
+    };
+    let mut lanes: Vec<LaneConfig> = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        let index = index.to_string();
+        let mut address = Address::read(document, &[&path[..], &[&index]].concat(), entry)?;
+        let name: String = address.take("name")?.unwrap_or_else(|| address.shown.clone());
+        if name.is_empty() || lanes.iter().any(|lane| lane.name == name) {
+            let error =
+                SettingError::new(format!("`{name}` cannot tell this target from the others"));
+            return Err(address.locate(error.help("give it a `name` of its own")));
+        }
+        let mode = address.take("mode")?.unwrap_or(keys.mode);
+        let batch = address.take("batch")?.or(keys.batch).map(BatchKeys::policy);
+        lanes.push(LaneConfig { name, address, mode, batch });
+    }
+    Ok(lanes)
+}
+
+fn header_filter(globs: &[String], ignore_case: bool) -> Result<HeaderFilter, SettingError> {
+    let invalid = |error: globset::Error| {
+        SettingError::new(error.to_string()).help("write a header's name, or a glob such as x-*")
+    };
+    let mut set = GlobSetBuilder::new();
+    for (index, glob) in globs.iter().enumerate() {
+        let glob = GlobBuilder::new(glob).case_insensitive(ignore_case).build();
+        set.add(glob.map_err(|error| invalid(error).at(index))?);
+    }
+    let set = set.build().map_err(invalid)?;
+    Ok(HeaderFilter::Matching(Arc::new(move |name| set.is_match(name))))
+}

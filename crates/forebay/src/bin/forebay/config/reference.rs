@@ -1,0 +1,68 @@
+//! `{ env = "NAME" }` and `{ file = "PATH" }`, which may stand for any string.
+
+use std::env::VarError;
+use std::path::Path;
+
+use forebay_core::settings::SettingError;
+use serde_json::Value;
+
+use super::{address, text};
+
+pub fn is_reference(value: &Value) -> bool {
+    as_reference(value).is_some()
+}
+
+fn as_reference(value: &Value) -> Option<(&str, &str)> {
+    let (kind, name) = value.as_object().filter(|table| table.len() == 1)?.iter().next()?;
+    matches!(kind.as_str(), "env" | "file" | "secret").then_some((kind, name.as_str()?))
+}
+
+/// A copy of `value` with each reference replaced by its text.
+pub fn resolve(value: &Value, base_dir: &Path) -> Result<Value, SettingError> {
+    if let Some((kind, name)) = as_reference(value) {
+        return look_up(kind, name, base_dir).map(Value::String);
+    }
+    match value {
+        Value::Array(items) => (0..)
+            .zip(items)
+            .map(|(index, item)| resolve(item, base_dir).map_err(|error| error.at(index)))
+            .collect(),
+        Value::Object(table) => table
+            .iter()
+            .map(|(key, item)| Ok((key, resolve(item, base_dir).map_err(|error| error.at(key))?)))
+            .collect(),
+        _ => Ok(value.clone()),
+    }
+}
+
+fn look_up(kind: &str, name: &str, base_dir: &Path) -> Result<String, SettingError> {
+    match kind {
+        "env" => from_environment(name),
+        "file" => from_file(&base_dir.join(address::local_path(name)?)),
+        _ => Err(SettingError::new("this version does not store secrets")
+            .help("write { env = \"NAME\" } or { file = \"PATH\" }")),
+    }
+}
+
+fn from_environment(name: &str) -> Result<String, SettingError> {
+    let state = match std::env::var(name) {
+        Ok(text) if !text.is_empty() => return Ok(text),
+        Ok(_) => "is empty",
+        Err(VarError::NotPresent) => "is not set",
+        Err(VarError::NotUnicode(_)) => "is not UTF-8",
+    };
+    Err(SettingError::new(format!("the environment variable {name} {state}"))
+        .help(format!("set {name} where Forebay runs")))
+}
+
+fn from_file(path: &Path) -> Result<String, SettingError> {
+    let fail = |why: String| {
+        SettingError::new(format!("the file {} {why}", path.display()))
+            .help("put the value in that file; a relative path starts at the config's folder")
+    };
+    let bytes = std::fs::read(path).map_err(|error| fail(format!("cannot be read: {error}")))?;
+    match text::decode(&bytes).map_err(fail)?.trim_end_matches('\n') {
+        "" => Err(fail("is empty".into())),
+        text => Ok(text.to_owned()),
+    }
+}

@@ -1,0 +1,194 @@
+//! Turns the config's addresses into sources and targets. Nothing here reaches a service.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{Connection, Destination, Fault, Source, Target};
+use forebay_stores::FileSource;
+
+use crate::config::{Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, under};
+use crate::failure::Failure;
+use crate::server::Inbox;
+
+/// What a `[connections.NAME]` table gives.
+#[derive(Clone)]
+pub enum Service {
+    Broker(Arc<dyn Connection>),
+}
+
+impl Service {
+    pub async fn test(&self) -> Result<(), Fault> {
+        match self {
+            Self::Broker(broker) => broker.test().await,
+        }
+    }
+}
+
+/// A consumer with both its ends made.
+#[derive(Clone)]
+pub struct Wired {
+    pub config: ConsumerConfig,
+    pub source: Arc<dyn Source>,
+    /// The source again, if it is an inbox.
+    pub inbox: Option<Arc<Inbox>>,
+    /// One for each of the config's lanes.
+    pub targets: Vec<Arc<dyn Target>>,
+}
+
+pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
+    let consumer = config.consumer(name)?;
+    let wire = || {
+        let inbox =
+            (consumer.from.prefix == "inbox").then(|| inbox(config, &consumer)).transpose()?;
+        let source = match &inbox {
+            Some(inbox) => inbox.clone(),
+            None => source(config, &consumer)?,
+        };
+        let targets = consumer.lanes.iter().map(|lane| target(config, &consumer, lane));
+        Ok((source, inbox, targets.collect::<Result<_, _>>()?))
+    };
+    let (source, inbox, targets) = wire().map_err(|error| config.explain(error))?;
+    Ok(Wired { config: consumer, source, inbox, targets })
+}
+
+/// Validates the whole config, and returns each consumer that can be wired here. One that is not
+/// `needed`, and a connection that only such consumers use, may lack what its references name.
+pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Failure> {
+    let has_references = |name: &str| config.can_resolve(&["connections", name]);
+    for name in config.connection_names.iter().filter(|name| has_references(name)) {
+        service(config, name).map_err(|error| config.explain(error))?;
+    }
+    let mut wired = Vec::new();
+    for name in &config.consumer_names {
+        if !needed.contains(name) {
+            if !config.can_resolve(&["consumers", name]) {
+                continue;
+            }
+            let consumer = config.consumer(name)?;
+            let targets = consumer.lanes.iter().map(|lane| &lane.address);
+            if !targets.chain([&consumer.from]).all(|address| has_references(&address.prefix)) {
+                continue;
+            }
+        }
+        wired.push(consumer(config, name)?);
+    }
+    Ok(wired)
+}
+
+pub fn service(config: &Config, name: &str) -> Result<Service, SettingError> {
+    let (kind, settings) = config.connection(name)?;
+    let service = forebay_brokers::connection(&kind, &settings).map(Service::Broker);
+    service.map_err(|error| under(&["connections", name], error))
+}
+
+fn service_of(config: &Config, address: &Address) -> Result<Service, SettingError> {
+    if config.connection_names.contains(&address.prefix) {
+        return service(config, &address.prefix);
+    }
+    let known: Vec<&str> =
+        config.connection_names.iter().map(String::as_str).chain(BUILT_IN).collect();
+    let mut error = SettingError::unknown("connection", &address.prefix, &known);
+    error.help = error.help.map(|help| format!("{help} (or add [connections.{}])", address.prefix));
+    Err(address.locate(error))
+}
+
+/// A broker's address as the command line gives it.
+pub fn destination(config: &Config, address: &str) -> Result<Arc<dyn Destination>, Failure> {
+    let make = || {
+        let address = Address::parse(address, config.document.settings(Default::default()))?;
+        if BUILT_IN.contains(&address.prefix.as_str()) {
+            return Err(wrong_end(&address, "a broker"));
+        }
+        match service_of(config, &address)? {
+            Service::Broker(broker) => broker.destination(&address.name, &address.options),
+        }
+    };
+    make().map_err(|error| config.explain(error))
+}
+
+pub fn source(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<dyn Source>, SettingError> {
+    let from = &consumer.from;
+    let source: Result<Arc<dyn Source>, _> = match from.prefix.as_str() {
+        "inbox" => return Ok(inbox(config, consumer)?),
+        "file" => file_source(config, from),
+        prefix if BUILT_IN.contains(&prefix) => Err(wrong_end(from, "a source")),
+        _ => match service_of(config, from)? {
+            Service::Broker(broker) => broker.source(&from.name, &from.options),
+        },
+    };
+    source.map_err(|error| from.locate(error))
+}
+
+fn inbox(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<Inbox>, SettingError> {
+    let from = &consumer.from;
+    let inbox = Inbox::new(&from.name, &from.options).map_err(|error| from.locate(error))?;
+    let shares_it = |other: &&String| {
+        **other != consumer.name
+            && config.is_enabled(other)
+            && config.consumer(other).is_ok_and(|other| other.from.shown == from.shown)
+    };
+    let error = if !config.has_server() {
+        SettingError::new("an inbox needs the server").help("add a [server] table")
+    } else if let Some(other) =
+        config.consumer_names.iter().find(shares_it).filter(|_| consumer.enabled)
+    {
+        SettingError::new(format!("the consumer `{other}` listens to this inbox too"))
+            .help("give one consumer several targets, or each an inbox of its own")
+    } else {
+        return Ok(Arc::new(inbox));
+    };
+    Err(from.locate(error))
+}
+
+fn file_source(config: &Config, from: &Address) -> Result<Arc<dyn Source>, SettingError> {
+    no_options(&from.options)?;
+    let path = from.options.resolve(&from.name);
+    if reads(&path, &config.key_file) || reads(&path, config.document.path()) {
+        return Err(SettingError::new("this would read Forebay's own key or config as a message")
+            .help("name a folder that holds only messages"));
+    }
+    Ok(Arc::new(FileSource::new(path)))
+}
+
+/// Whether a `file:` source at `watched` would pick up `file`.
+fn reads(watched: &Path, file: &Path) -> bool {
+    let full = |path: &Path| -> PathBuf { std::path::absolute(path).unwrap_or(path.to_owned()) };
+    let (watched, file) = (full(watched), full(file));
+    file == watched || file.parent() == Some(&watched)
+}
+
+fn target(
+    config: &Config,
+    consumer: &ConsumerConfig,
+    lane: &LaneConfig,
+) -> Result<Arc<dyn Target>, SettingError> {
+    let (from, to) = (&consumer.from, &lane.address);
+    let feeds_itself = match (from.prefix.as_str(), to.prefix.as_str()) {
+        ("file", "file") => reads(&from.options.resolve(&from.name), &to.options.resolve(&to.name)),
+        _ => from.expose() == to.expose() && to.options.table.is_empty(),
+    };
+    let target: Result<Arc<dyn Target>, _> = match to.prefix.as_str() {
+        _ if feeds_itself => {
+            Err(SettingError::new("the consumer would read its own output for ever")
+                .help("deliver to an address that `from` does not cover"))
+        }
+        prefix if BUILT_IN.contains(&prefix) => Err(wrong_end(to, "a target")),
+        _ => match service_of(config, to)? {
+            Service::Broker(_) => Err(wrong_end(to, "a target")),
+        },
+    };
+    target.map_err(|error| to.locate(error))
+}
+
+fn wrong_end(address: &Address, role: &str) -> SettingError {
+    SettingError::new(format!("`{}:` cannot be {role}", address.prefix))
+        .help("docs/configuration.md lists the addresses")
+}
+
+fn no_options(options: &Settings) -> Result<(), SettingError> {
+    match options.table.keys().next() {
+        Some(key) => Err(SettingError::unknown("key", key, &[]).at(key)),
+        None => Ok(()),
+    }
+}
