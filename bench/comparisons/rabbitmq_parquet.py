@@ -38,10 +38,12 @@ def compare(bench: Bench) -> Comparison:
             # By default it syncs, and so acknowledges, only once a second.
             "fsync": "batch",
         }
+        # Without it, files hold a few hundred rows each and cost more CPU.
+        buffer = {"max_messages": 2048, "max_delay_ms": 100}
         with rabbitmq.queue_of(broker, bodies) as queue:
             route = {
-                "input": rabbitmq.mq_bridge_endpoint(broker, queue, prefetch_count=5000),
-                "output": {"object_store": store},
+                "input": rabbitmq.mq_bridge_endpoint(broker, queue, prefetch_count=10_000),
+                "output": {"object_store": store, "middlewares": [{"buffer": buffer}]},
                 "batch_size": 2048,
             }
             return trial.peer("bridge", json.dumps(route), until=holds_rows(trial, count))

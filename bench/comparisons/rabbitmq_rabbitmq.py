@@ -46,6 +46,7 @@ def bridge(
         "input": rabbitmq.mq_bridge_endpoint(broker, source, prefetch_count=5000),
         "output": rabbitmq.mq_bridge_endpoint(broker, target, no_declare_queue=True),
         "batch_size": 1024,
+        "concurrency": 4,
     }
     return trial.peer("bridge", json.dumps(route), until=finished)
 
