@@ -3,6 +3,8 @@
 //! Each protocol is a module and a feature, and each feature compiles alone.
 
 pub mod network;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 pub mod tls;
 
 use std::sync::Arc;
@@ -18,7 +20,14 @@ struct Connector {
     schema: fn(&mut SchemaGenerator) -> Schema,
 }
 
-const CONNECTORS: &[Connector] = &[];
+const CONNECTORS: &[Connector] = &[
+    #[cfg(feature = "rabbitmq")]
+    Connector {
+        kind: "rabbitmq",
+        connection: rabbitmq::connection,
+        schema: <rabbitmq::RabbitMqSettings as schemars::JsonSchema>::json_schema,
+    },
+];
 
 /// The types of connection in this build.
 pub fn kinds() -> Vec<&'static str> {

@@ -34,6 +34,15 @@ impl TlsSettings {
         }
     }
 
+    /// [`resolved`](Self::resolved), once any files that it names have been read without error.
+    pub fn checked(&self, settings: &Settings) -> Result<Self, SettingError> {
+        let resolved = self.resolved(settings);
+        if resolved != Self::default() {
+            resolved.client_config()?;
+        }
+        Ok(resolved)
+    }
+
     /// Reads the files. Call it for each new connection, so that renewed certificates are used.
     pub fn client_config(&self) -> Result<ClientConfig, SettingError> {
         self.read().map_err(|error| error.at("tls"))

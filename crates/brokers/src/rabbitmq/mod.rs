@@ -1,0 +1,51 @@
+//! RabbitMQ over AMQP 0-9-1.
+//!
+//! - No queue or exchange is ever declared, except passively.
+//! - Each receiver and link has a connection of its own, which dies with it. Nothing here
+//!   reconnects, so a delivery tag can only reach the channel that issued it.
+
+mod destination;
+mod message;
+mod session;
+mod settings;
+mod source;
+mod wire;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{Connection, Destination, Fault, Source};
+
+pub(crate) use settings::RabbitMqSettings;
+
+use destination::RabbitMqDestination;
+use session::Session;
+use settings::Broker;
+use source::RabbitMqSource;
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    Ok(Arc::new(RabbitMq(Arc::new(Broker::new(settings)?))))
+}
+
+struct RabbitMq(Arc<Broker>);
+
+#[async_trait]
+impl Connection for RabbitMq {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+        Ok(Arc::new(RabbitMqSource::new(self.0.clone(), name, options)?))
+    }
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError> {
+        Ok(Arc::new(RabbitMqDestination::new(self.0.clone(), name, options)?))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        Session::open(&self.0, "test", Arc::default()).await?.close().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! One connection to the broker, and what its errors mean.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_rs::util::RuntimeParts;
+use async_rs::{Runtime, Tokio};
+use forebay_core::{Cause, Fault};
+use lapin::options::QueueDeclareOptions;
+use lapin::protocol::constants::REPLY_SUCCESS;
+use lapin::types::{FieldTable, ShortString};
+use lapin::{AsyncTcpStream, Channel, ConnectionProperties, ErrorKind, Queue};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::settings::Broker;
+use super::wire::{Tap, Wire, WireReactor};
+use crate::network;
+
+const ACCESS_REFUSED: u16 = 403;
+const NOT_FOUND: u16 = 404;
+pub(super) const PRECONDITION_FAILED: u16 = 406;
+const NOT_ALLOWED: u16 = 530;
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Dropping it cuts the socket, and the broker takes back all that is not acknowledged.
+pub(super) struct Session {
+    pub broker: Arc<Broker>,
+    pub connection: lapin::Connection,
+    pub tap: Severing,
+}
+
+pub(super) struct Severing(pub Arc<Tap>);
+
+impl Drop for Severing {
+    fn drop(&mut self) {
+        self.0.sever();
+    }
+}
+
+impl Session {
+    /// `purpose` ends the connection's name in the broker's console.
+    pub async fn open(broker: &Arc<Broker>, purpose: &str, tap: Arc<Tap>) -> Result<Self, Fault> {
+        let wire = Mutex::new(Some(Wire::new(broker.peer.connect().await?, tap.clone())));
+        let tap = Severing(tap);
+        let name = format!("{} {purpose}", broker.connection_name);
+        let connecting = lapin::Connection::connector(
+            broker.uri.clone(),
+            Runtime::new(RuntimeParts::new(Tokio::current(), WireReactor(Tokio::current()))),
+            async move |_, _| {
+                let spent = || std::io::Error::from(std::io::ErrorKind::ConnectionAborted).into();
+                wire.lock().take().map(AsyncTcpStream::Plain).ok_or_else(spent)
+            },
+            ConnectionProperties::default().with_connection_name(name.into()),
+        );
+        let connection = in_time(broker, broker.peer.timeout, connecting).await?;
+        let connection = connection.map_err(|error| login_fault(broker, &error))?;
+        Ok(Self { broker: broker.clone(), connection, tap })
+    }
+
+    /// Awaits the broker's reply to a request.
+    pub async fn call<T>(
+        &self,
+        request: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<T, Fault> {
+        self.reply(request).await?.map_err(|error| fault(&self.broker, &error))
+    }
+
+    /// The same, for a caller that expects certain refusals.
+    pub async fn reply<T>(&self, request: impl Future<Output = T>) -> Result<T, Fault> {
+        in_time(&self.broker, REPLY_TIMEOUT, request).await
+    }
+
+    pub async fn channel(&self) -> Result<Channel, Fault> {
+        self.call(self.connection.create_channel()).await
+    }
+
+    /// Fails if the queue is missing. `None` when the user may not ask, which using it allows.
+    pub async fn look_at_queue(&self, queue: &ShortString) -> Result<Option<Queue>, Fault> {
+        let channel = self.channel().await?;
+        let passive = QueueDeclareOptions::default().passive();
+        self.if_allowed(channel.queue_declare(queue.clone(), passive, FieldTable::default())).await
+    }
+
+    pub async fn if_allowed<T>(
+        &self,
+        request: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<Option<T>, Fault> {
+        match self.reply(request).await? {
+            Err(error) if matches!(refusal(&error), Some((ACCESS_REFUSED, _))) => Ok(None),
+            reply => reply.map(Some).map_err(|error| fault(&self.broker, &error)),
+        }
+    }
+
+    /// The broker answers a channel's close only after it has dealt with all sent before.
+    pub async fn close_after(self, channel: &Channel) {
+        self.tap.0.discard_deliveries();
+        if timeout(CLOSE_TIMEOUT, channel.close(REPLY_SUCCESS, "OK".into())).await.is_ok() {
+            self.close().await;
+        }
+    }
+
+    pub async fn close(self) {
+        self.tap.0.discard_deliveries();
+        // The socket is cut either way.
+        let _ = timeout(CLOSE_TIMEOUT, self.connection.close(REPLY_SUCCESS, "OK".into())).await;
+    }
+}
+
+async fn in_time<T>(
+    broker: &Broker,
+    limit: Duration,
+    request: impl Future<Output = T>,
+) -> Result<T, Fault> {
+    timeout(limit, request).await.map_err(|_| {
+        Fault::retry(format!("{} did not answer within {limit:?}", broker.peer.label))
+            .because(Cause::Network)
+    })
+}
+
+/// The code and text with which the broker closed a channel or the connection.
+pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, &str)> {
+    match error.kind() {
+        ErrorKind::ProtocolError(error) => Some((error.get_id(), error.get_message().as_str())),
+        _ => None,
+    }
+}
+
+fn login_fault(broker: &Broker, error: &lapin::Error) -> Fault {
+    let label = &broker.peer.label;
+    match refusal(error) {
+        Some((ACCESS_REFUSED, _)) => {
+            Fault::halt(format!("{label} refused the login; check the user and password in `url`"))
+                .because(Cause::Credentials)
+        }
+        Some((NOT_ALLOWED, text)) if text.ends_with("not found") => {
+            Fault::halt(format!("{label} says: {text}; check the virtual host in `url`"))
+                .because(Cause::Name)
+        }
+        Some((NOT_ALLOWED, text)) => {
+            Fault::halt(format!("{label} says: {text}; give the user access to the virtual host"))
+                .because(Cause::Permissions)
+        }
+        _ => fault(broker, error),
+    }
+}
+
+pub(super) fn fault(broker: &Broker, error: &lapin::Error) -> Fault {
+    let label = &broker.peer.label;
+    match (refusal(error), error.kind()) {
+        (Some((ACCESS_REFUSED, text)), _) => {
+            Fault::halt(format!("{label} says: {text}; check the user's permissions"))
+                .because(Cause::Permissions)
+        }
+        // The same code also reports a queue whose node is down.
+        (Some((NOT_FOUND, text)), _) if text.starts_with("NOT_FOUND - no ") => {
+            Fault::halt(format!("{label} says: {text}; create it, or correct the address"))
+                .because(Cause::Name)
+        }
+        (Some((_, text)), _) => Fault::retry(format!("{label} says: {text}")),
+        (None, ErrorKind::IOError(error)) => network::fault(label, &**error),
+        (None, ErrorKind::MissingHeartbeatError) => {
+            Fault::retry(format!("{label} has missed two heartbeats")).because(Cause::Network)
+        }
+        // A parser's error may quote a message.
+        (None, ErrorKind::ParsingError(_)) => {
+            Fault::retry(format!("{label} sent a frame that cannot be read"))
+        }
+        _ => Fault::retry(format!("lost the link to {label}: {error}")).because(Cause::Network),
+    }
+}

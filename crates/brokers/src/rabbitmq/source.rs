@@ -1,0 +1,222 @@
+//! Consuming a queue, with one cumulative acknowledgement for each delivery.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{
+    Ack, Delivery, Durable, Fault, Identity, Incoming, Message, Probe, Receiver, Room, Source,
+    SourceContext,
+};
+use futures::{FutureExt, StreamExt};
+use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::{Channel, Consumer, ErrorKind};
+use serde::Deserialize;
+
+use super::message;
+use super::session::{PRECONDITION_FAILED, Session, fault, refusal};
+use super::settings::{Broker, queue_name};
+use super::wire::{CONSUMER_TAG, Tap};
+
+/// How long a peek waits for a message that the queue says it has.
+const PEEK_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoOptions {}
+
+pub(super) struct RabbitMqSource {
+    broker: Arc<Broker>,
+    queue: ShortString,
+    /// Set for good once the queue has given a frame that lapin cannot read.
+    screening: Arc<AtomicBool>,
+}
+
+impl RabbitMqSource {
+    pub fn new(broker: Arc<Broker>, name: &str, options: &Settings) -> Result<Self, SettingError> {
+        let NoOptions {} = options.parse()?;
+        Ok(Self { broker, queue: queue_name(name)?, screening: Arc::default() })
+    }
+
+    async fn consume(&self, session: Session, prefetch: usize) -> Result<QueueReceiver, Fault> {
+        let channel = channel_with_prefetch(&session, prefetch).await?;
+        let consumer = session.call(self.subscribe(&channel, FieldTable::default())).await;
+        Ok(QueueReceiver {
+            consumer: consumer?,
+            channel,
+            session,
+            queue: self.queue.clone(),
+            screening: self.screening.clone(),
+            received_tag: 0,
+            acked_tag: Arc::default(),
+        })
+    }
+
+    async fn subscribe(&self, channel: &Channel, arguments: FieldTable) -> lapin::Result<Consumer> {
+        let options = BasicConsumeOptions::default();
+        channel.basic_consume(self.queue.clone(), CONSUMER_TAG.into(), options, arguments).await
+    }
+}
+
+async fn channel_with_prefetch(session: &Session, prefetch: usize) -> Result<Channel, Fault> {
+    let channel = session.channel().await?;
+    // Zero would mean no limit.
+    let prefetch = u16::try_from(prefetch).unwrap_or(u16::MAX).max(1);
+    session.call(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+    Ok(channel)
+}
+
+#[async_trait]
+impl Source for RabbitMqSource {
+    fn identifies_messages(&self) -> bool {
+        false
+    }
+
+    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let tap = Tap::for_consuming(context.max_in_flight_bytes / 2, self.screening.load(Relaxed));
+        let session = Session::open(&self.broker, &context.consumer, Arc::new(tap)).await?;
+        Ok(Box::new(self.consume(session, context.max_in_flight).await?))
+    }
+
+    /// Asks to consume with an argument of the wrong type. The broker checks the permission and
+    /// the queue first, so its refusal tells whether they are in order and no message is taken.
+    async fn test(&self) -> Result<(), Fault> {
+        let session = Session::open(&self.broker, "test", Arc::default()).await?;
+        let channel = channel_with_prefetch(&session, 1).await?;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-priority".into(), AMQPValue::LongString("a test by Forebay".into()));
+        let refused = session.reply(self.subscribe(&channel, arguments)).await?.err();
+        session.close().await;
+        let unexpected =
+            refused.filter(|it| !matches!(refusal(it), Some((PRECONDITION_FAILED, _))));
+        unexpected.map_or(Ok(()), |error| Err(fault(&self.broker, &error)))
+    }
+
+    async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
+        let tap = Arc::new(Tap::for_consuming(1 << 20, true));
+        let session = Session::open(&self.broker, "peek", tap).await?;
+        let waiting = session.look_at_queue(&self.queue).await?;
+        let count = waiting.map_or(count, |queue| count.min(queue.message_count() as usize));
+        let mut messages = Vec::new();
+        if count == 0 {
+            session.close().await;
+            return Ok(messages);
+        }
+        let mut receiver = self.consume(session, count).await?;
+        while messages.len() < count {
+            let room = Room { messages: count - messages.len(), bytes: usize::MAX };
+            let Ok(delivery) = tokio::time::timeout(PEEK_PATIENCE, receiver.receive(room)).await
+            else {
+                break;
+            };
+            messages.extend(delivery?.messages.into_iter().map(|incoming| incoming.message));
+        }
+        Box::new(receiver).close().await;
+        Ok(messages)
+    }
+
+    fn peek_is_a_delivery(&self) -> bool {
+        true
+    }
+}
+
+struct QueueReceiver {
+    consumer: Consumer,
+    channel: Channel,
+    session: Session,
+    queue: ShortString,
+    screening: Arc<AtomicBool>,
+    received_tag: u64,
+    acked_tag: Arc<AtomicU64>,
+}
+
+impl QueueReceiver {
+    fn accept(
+        &mut self,
+        next: Option<lapin::Result<lapin::message::Delivery>>,
+    ) -> Result<Incoming, Fault> {
+        let broker = &self.session.broker;
+        let cancelled = || {
+            Fault::retry(format!(
+                "{} cancelled the consumer of `{}`, as it does when a queue is deleted or moved",
+                broker.peer.label, self.queue
+            ))
+        };
+        let delivery = next.ok_or_else(cancelled)?.map_err(|error| {
+            self.screening.fetch_or(matches!(error.kind(), ErrorKind::ParsingError(_)), Relaxed);
+            fault(broker, &error)
+        })?;
+        self.received_tag = delivery.delivery_tag;
+        let mut incoming = Incoming::new(message::from_delivery(delivery), Identity::None);
+        if let Some(frames) = self.session.tap.0.take_unreadable(self.received_tag) {
+            incoming.message = incoming.message.with_property("unreadable_frames", frames);
+            incoming.defect = Some(
+                "its routing key, a property or a header's name is not UTF-8, or its headers \
+                 cannot be read; the property `unreadable_frames` has them as they were sent"
+                    .into(),
+            );
+        }
+        Ok(incoming)
+    }
+}
+
+#[async_trait]
+impl Receiver for QueueReceiver {
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        let mut ready = Some(self.consumer.next().await);
+        let mut messages = Vec::new();
+        let mut size_bytes = 0;
+        while let Some(next) = ready.take() {
+            // After a fault the broker redelivers those gathered so far.
+            let incoming = self.accept(next)?;
+            size_bytes += incoming.message.size_bytes();
+            messages.push(incoming);
+            if messages.len() < room.messages && size_bytes < room.bytes {
+                ready = self.consumer.next().now_or_never();
+            }
+        }
+        self.session.tap.0.take_up_to(self.received_tag);
+        let ack = CumulativeAck {
+            broker: self.session.broker.clone(),
+            channel: self.channel.clone(),
+            tag: self.received_tag,
+            acked_tag: self.acked_tag.clone(),
+        };
+        Ok(Delivery::new(messages, ack))
+    }
+
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        let all_acked = self.acked_tag.load(Relaxed) == self.received_tag;
+        let stuck = self.session.look_at_queue(&self.queue).await?.is_some_and(|queue| {
+            // With other consumers, the waiting messages may be meant for one of them.
+            let passed_over = queue.consumer_count() == 1 && queue.message_count() > 0 && all_acked;
+            queue.consumer_count() == 0 || passed_over
+        });
+        Ok(if stuck { Probe::Reopen } else { Probe::Idle })
+    }
+
+    async fn close(self: Box<Self>) {
+        self.session.close_after(&self.channel).await;
+    }
+}
+
+struct CumulativeAck {
+    broker: Arc<Broker>,
+    channel: Channel,
+    tag: u64,
+    acked_tag: Arc<AtomicU64>,
+}
+
+#[async_trait]
+impl Ack for CumulativeAck {
+    async fn ack(self: Box<Self>, _: Durable) -> Result<(), Fault> {
+        // The first poll queues the frame. A failure to write it also ends the consumer.
+        let queued = self.channel.basic_ack(self.tag, BasicAckOptions { multiple: true });
+        self.acked_tag.store(self.tag, Relaxed);
+        queued.now_or_never().unwrap_or(Ok(())).map_err(|error| fault(&self.broker, &error))
+    }
+}
