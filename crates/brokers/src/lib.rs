@@ -3,6 +3,8 @@
 //! Each protocol is a module and a feature, and each feature compiles alone.
 
 pub mod network;
+#[cfg(feature = "pubsub")]
+mod pubsub;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 pub mod tls;
@@ -21,6 +23,12 @@ struct Connector {
 }
 
 const CONNECTORS: &[Connector] = &[
+    #[cfg(feature = "pubsub")]
+    Connector {
+        kind: "pubsub",
+        connection: pubsub::connection,
+        schema: <pubsub::PubSubSettings as schemars::JsonSchema>::json_schema,
+    },
     #[cfg(feature = "rabbitmq")]
     Connector {
         kind: "rabbitmq",

@@ -1,0 +1,186 @@
+//! Publishing to a topic.
+//!
+//! A request holds one ordering key. It starts only when the key's previous request has
+//! succeeded, so a failure leaves no gap in the key's order. Other requests run side by side.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{
+    Assurance, Confirmation, Destination, Fault, Limits, Link, Outgoing, Rejection, SendError,
+};
+use futures::FutureExt;
+use futures::future::Shared;
+use serde::Deserialize;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tonic::Code;
+
+use super::client::Client;
+use super::message::{self, MAX_REQUEST_BYTES};
+use super::proto::{self, PubsubMessage};
+use super::settings::Project;
+
+const MAX_MESSAGES_A_REQUEST: usize = 1000;
+const MAX_OPEN_REQUESTS: usize = 64;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoOptions {}
+
+pub(super) struct PubSubDestination {
+    project: Arc<Project>,
+    topic: String,
+}
+
+impl PubSubDestination {
+    pub fn new(
+        project: Arc<Project>,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Self, SettingError> {
+        let NoOptions {} = options.parse()?;
+        Ok(Self { topic: project.resource("topics", name)?, project })
+    }
+
+    async fn connect(&self) -> Result<Client, Fault> {
+        let client = Client::connect(&self.project, "topic", &self.topic).await?;
+        let request = proto::GetRequest { name: self.topic.clone() };
+        client.if_allowed::<()>(proto::GET_TOPIC, request).await?;
+        Ok(client)
+    }
+}
+
+#[async_trait]
+impl Destination for PubSubDestination {
+    fn limits(&self) -> Limits {
+        message::limits()
+    }
+
+    /// Pub/Sub answers every request, so a direct link is a persistent one.
+    async fn open(&self, _: Assurance) -> Result<Box<dyn Link>, Fault> {
+        let client = self.connect().await?;
+        Ok(Box::new(TopicLink { client, requests: JoinSet::new(), last_of_key: HashMap::new() }))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        self.connect().await?.require("pubsub.topics.publish").await
+    }
+}
+
+/// One result for each message of a request.
+type Results = Arc<[Result<(), SendError>]>;
+type Answer = Shared<oneshot::Receiver<Results>>;
+
+struct TopicLink {
+    client: Client,
+    requests: JoinSet<()>,
+    /// Each key's newest request, until it has succeeded.
+    last_of_key: HashMap<Bytes, Answer>,
+}
+
+impl TopicLink {
+    async fn start(&mut self, key: &Bytes, messages: Vec<PubsubMessage>) -> Answer {
+        while self.requests.try_join_next().is_some() {}
+        if self.requests.len() >= MAX_OPEN_REQUESTS {
+            self.requests.join_next().await;
+        }
+        let (sender, answer) = oneshot::channel();
+        let answer = answer.shared();
+        let ordered = !key.is_empty();
+        let previous =
+            ordered.then(|| self.last_of_key.insert(key.clone(), answer.clone())).flatten();
+        let client = self.client.clone();
+        self.requests.spawn(async move {
+            let earlier_fault = match previous {
+                Some(previous) => first_fault(&previous.await),
+                None => None,
+            };
+            let results = match earlier_fault {
+                Some(fault) => vec![Err(SendError::Fault(fault)); messages.len()],
+                None => publish(&client, &messages).await,
+            };
+            // Nobody may be waiting any more.
+            let _ = sender.send(results.into());
+        });
+        answer
+    }
+}
+
+#[async_trait]
+impl Link for TopicLink {
+    async fn send(&mut self, messages: &[Outgoing]) -> Result<Confirmation, Fault> {
+        self.last_of_key
+            .retain(|_, answer| answer.peek().is_none_or(|it| first_fault(it).is_some()));
+        let mut by_key: indexmap::IndexMap<Bytes, Vec<_>> = indexmap::IndexMap::new();
+        for (index, outgoing) in messages.iter().enumerate() {
+            let message = message::to_publish(&outgoing.message);
+            by_key.entry(message.ordering_key.clone()).or_default().push((index, message));
+        }
+        let size_bytes =
+            |(_, message): &(usize, _)| prost::encoding::message::encoded_len(2, message);
+        let mut answers = Vec::new();
+        for (key, of_key) in by_key {
+            for run in super::runs(of_key, MAX_MESSAGES_A_REQUEST, MAX_REQUEST_BYTES, size_bytes) {
+                let (indexes, request): (Vec<usize>, _) = run.into_iter().unzip();
+                answers.push((indexes, self.start(&key, request).await));
+            }
+        }
+        let mut results = vec![Err(SendError::Fault(link_closed())); messages.len()];
+        Ok(Box::pin(async move {
+            for (indexes, answer) in answers {
+                let answer = answer.await.unwrap_or_default();
+                for (index, result) in indexes.into_iter().zip(answer.iter()) {
+                    results[index] = result.clone();
+                }
+            }
+            results
+        }))
+    }
+
+    async fn close(mut self: Box<Self>) {
+        while self.requests.join_next().await.is_some() {}
+    }
+}
+
+fn link_closed() -> Fault {
+    Fault::retry("the link to Pub/Sub closed")
+}
+
+fn first_fault(answer: &Result<Results, oneshot::error::RecvError>) -> Option<Fault> {
+    let Ok(results) = answer else { return Some(link_closed()) };
+    results.iter().find_map(|result| match result {
+        Err(SendError::Fault(fault)) => Some(fault.clone()),
+        _ => None,
+    })
+}
+
+/// One invalid message, such as one that breaks the topic's schema, fails its whole request. So a
+/// refused request is halved until the message is found.
+async fn publish(client: &Client, messages: &[PubsubMessage]) -> Vec<Result<(), SendError>> {
+    let mut results = Vec::with_capacity(messages.len());
+    let mut parts = vec![messages];
+    while let Some(part) = parts.pop() {
+        let request =
+            proto::PublishRequest { topic: client.resource.to_string(), messages: part.to_vec() };
+        match client.call(proto::PUBLISH, request).await {
+            Ok(()) => results.resize(results.len() + part.len(), Ok(())),
+            Err(status) if status.code() != Code::InvalidArgument => {
+                results.resize(messages.len(), Err(SendError::Fault(client.fault(&status))));
+                break;
+            }
+            Err(status) if part.len() == 1 => {
+                let reason = format!("{} refuses it: {}", client.resource, status.message());
+                results.push(Err(SendError::Rejected(Rejection::new(reason))));
+            }
+            Err(_) => {
+                let (first, second) = part.split_at(part.len() / 2);
+                parts.extend([second, first]);
+            }
+        }
+    }
+    results
+}

@@ -1,0 +1,81 @@
+//! Google Pub/Sub over gRPC.
+//!
+//! The calls are made directly, because Google's client has an unbounded publishing queue, no way
+//! to trust a private authority, and no bound on a silent stream. Its credentials are Google's.
+
+mod client;
+mod credentials;
+mod destination;
+mod leases;
+mod message;
+mod proto;
+mod settings;
+mod source;
+mod subscription;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{Connection, Destination, Fault, Source};
+
+pub(crate) use settings::PubSubSettings;
+
+use client::Client;
+use destination::PubSubDestination;
+use settings::Project;
+use source::PubSubSource;
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let emulator_host = std::env::var("PUBSUB_EMULATOR_HOST").ok().filter(|host| !host.is_empty());
+    Ok(Arc::new(PubSub(Arc::new(Project::new(settings, emulator_host.as_deref())?))))
+}
+
+struct PubSub(Arc<Project>);
+
+#[async_trait]
+impl Connection for PubSub {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+        Ok(Arc::new(PubSubSource::new(self.0.clone(), name, options)?))
+    }
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError> {
+        Ok(Arc::new(PubSubDestination::new(self.0.clone(), name, options)?))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        let project = format!("projects/{}", self.0.id);
+        let client = Client::connect(&self.0, "project", &project).await?;
+        let request = proto::ListTopicsRequest { project, page_size: 1 };
+        client.if_allowed::<()>(proto::LIST_TOPICS, request).await.map(drop)
+    }
+}
+
+/// Splits `items`, in order, into runs within both limits. A larger item is a run of its own.
+fn runs<T>(
+    items: Vec<T>,
+    max_count: usize,
+    max_bytes: usize,
+    size_bytes: impl Fn(&T) -> usize,
+) -> Vec<Vec<T>> {
+    let mut runs: Vec<Vec<T>> = Vec::new();
+    let mut run_bytes = 0;
+    for item in items {
+        let item_bytes = size_bytes(&item);
+        match runs.last_mut() {
+            Some(run) if run.len() < max_count && run_bytes + item_bytes <= max_bytes => {
+                run_bytes += item_bytes;
+                run.push(item);
+            }
+            _ => {
+                run_bytes = item_bytes;
+                runs.push(vec![item]);
+            }
+        }
+    }
+    runs
+}
