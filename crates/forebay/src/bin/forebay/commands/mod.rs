@@ -2,6 +2,7 @@
 
 mod check;
 mod init;
+mod publish;
 
 use std::path::Path;
 
@@ -15,6 +16,8 @@ pub enum Command {
     Init,
     /// Validate the config and print each lane's guarantee
     Check(check::Args),
+    /// Publish a message a line to a broker
+    Publish(publish::Args),
 }
 
 impl Command {
@@ -22,6 +25,7 @@ impl Command {
         match self {
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
+            Self::Publish(args) => publish::run(args, config_path).await,
         }
     }
 }

@@ -1,0 +1,85 @@
+//! A broker with its credentials.
+
+use std::fmt;
+use std::sync::Arc;
+
+use forebay_core::settings::Settings;
+use forebay_core::{Assurance, Destination};
+use serde_json::{Map, Value};
+
+use crate::{Direct, Error, Persistent, PublisherBuilder};
+
+/// A broker with its credentials, from which publishers are built. Clones are cheap.
+#[derive(Clone)]
+pub struct Connection(Arc<dyn forebay_core::Connection>);
+
+/// Collects the settings of a [`Connection`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct ConnectionBuilder {
+    kind: String,
+    settings: Settings,
+}
+
+impl Connection {
+    /// Starts a connection of this `type`, such as `"kafka"`. Its feature must be on.
+    pub fn builder(kind: impl Into<String>) -> ConnectionBuilder {
+        ConnectionBuilder { kind: kind.into(), settings: Settings::default() }
+    }
+
+    /// Starts a publisher whose messages are sent once the broker has confirmed them.
+    ///
+    /// `name` is the queue or topic.
+    pub fn persistent_publisher(&self, name: impl Into<String>) -> PublisherBuilder<Persistent> {
+        PublisherBuilder::new(self.clone(), name.into(), Assurance::Persistent)
+    }
+
+    /// Starts a publisher that asks for no confirmation, and so may lose messages in an outage.
+    ///
+    /// `name` is the queue or topic.
+    pub fn direct_publisher(&self, name: impl Into<String>) -> PublisherBuilder<Direct> {
+        PublisherBuilder::new(self.clone(), name.into(), Assurance::Direct)
+    }
+
+    pub(crate) fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, Error> {
+        self.0.destination(name, options).map_err(Error::of_setting)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Connection").finish_non_exhaustive()
+    }
+}
+
+impl ConnectionBuilder {
+    /// Sets a key, as it is named in a connection's table of `forebay.toml`.
+    ///
+    /// The first dot leads into an inner table: `"tls.ca_file"`, `"options.linger.ms"`.
+    pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
+        set(&mut self.settings.table, key, value.into());
+        self
+    }
+
+    /// Checks the settings and reads the files that they name. It reaches no broker.
+    pub fn build(self) -> Result<Connection, Error> {
+        let connection = forebay_brokers::connection(&self.kind, &self.settings);
+        connection.map(Connection).map_err(Error::of_setting)
+    }
+}
+
+pub(crate) fn set(table: &mut Map<String, Value>, key: &str, value: Value) {
+    let Some((outer, inner)) = key.split_once('.') else {
+        table.insert(key.to_owned(), value);
+        return;
+    };
+    let outer = table.entry(outer).or_insert(Value::Null);
+    if !outer.is_object() {
+        *outer = Map::new().into();
+    }
+    outer[inner] = value;
+}

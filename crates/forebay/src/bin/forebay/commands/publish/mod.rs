@@ -1,0 +1,194 @@
+//! `forebay publish`: a message a line.
+//!
+//! Every line that is read and is not blank ends as sent, rejected or unsent. The command succeeds
+//! only if it read its whole input and all of it was sent.
+
+mod lines;
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use forebay_core::publisher::{BackPressure, Listeners, PublishError, Publisher, Receipt};
+use forebay_core::units::Span;
+use forebay_core::{Assurance, Message};
+use indicatif::ProgressBar;
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::output::{self, grouped};
+use crate::wiring;
+use lines::{Line, Lines};
+
+const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_REASONS_SHOWN: u64 = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The queue or topic, as CONNECTION:NAME
+    address: String,
+    /// A message a line; blank lines are skipped [default: standard input]
+    file: Option<PathBuf>,
+    /// What to do while the broker is N messages behind: elastic, reject:N or wait:N
+    #[arg(long, value_name = "STRATEGY", default_value = "wait:20000", value_parser = strategy)]
+    back_pressure: BackPressure,
+    /// Do not ask the broker to confirm
+    #[arg(long)]
+    direct: bool,
+    /// Give up when the broker has taken nothing for this long
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    timeout: Span,
+    /// Print the final counts as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn strategy(text: &str) -> Result<BackPressure, &'static str> {
+    let capacity = |number: &str| number.parse().map_err(|_| "N must be a whole number above 0");
+    match text.split_once(':') {
+        None if text == "elastic" => Ok(BackPressure::Elastic),
+        Some(("reject", number)) => capacity(number).map(BackPressure::Reject),
+        Some(("wait", number)) => capacity(number).map(BackPressure::Wait),
+        _ => Err("write elastic, reject:N or wait:N"),
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+struct Tally {
+    sent: u64,
+    rejected: u64,
+    unsent: u64,
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [sent, rejected, unsent] = [self.sent, self.rejected, self.unsent].map(grouped);
+        write!(out, "{sent} sent, {rejected} rejected, {unsent} unsent")
+    }
+}
+
+/// Lines that the publisher or the broker refused.
+struct Rejections {
+    count: AtomicU64,
+    progress: ProgressBar,
+}
+
+impl Rejections {
+    fn add(&self, line_number: u64, reason: impl std::fmt::Display) {
+        let note = |text: &str| self.progress.suspend(|| output::note(text));
+        match self.count.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_REASONS_SHOWN => note(&format!("line {line_number} is rejected: {reason}")),
+            MAX_REASONS_SHOWN => note("further rejections are only counted"),
+            _ => {}
+        }
+    }
+
+    fn hear(&self, receipt: Receipt) {
+        if let Err(PublishError::Rejected { reason, .. }) = receipt.result {
+            let line_number = receipt.context.and_then(|it| it.downcast().ok());
+            self.add(line_number.map_or(0, |number| *number), reason);
+        }
+    }
+}
+
+struct Session {
+    publisher: Publisher,
+    rejections: Arc<Rejections>,
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    let destination = wiring::destination(&Config::load(config_path)?, &args.address)?;
+    let mut lines = Lines::open(args.file.as_deref(), &destination.limits()).await?;
+    let rejections = Arc::new(Rejections { count: 0.into(), progress: ProgressBar::new_spinner() });
+    let heard = rejections.clone();
+    let listeners = Listeners { receipt: Some(Box::new(move |it| heard.hear(it))), ready: None };
+    let assurance = if args.direct { Assurance::Direct } else { Assurance::Persistent };
+    let publisher = Publisher::start(destination, assurance, args.back_pressure, listeners).await?;
+    let session = Session { publisher, rejections };
+
+    let listen = |kind| signal(kind).map_err(Failure::runtime);
+    let (mut interrupt, mut terminate) =
+        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    output::note(format_args!("publishing to {}", args.address));
+    let interrupted = || (Err(Failure::runtime("interrupted")), GRACE_AFTER_SIGNAL);
+    let (ending, grace) = tokio::select! {
+        ending = session.publish_all(&mut lines) => (ending, Duration::ZERO),
+        stall = session.watch(args.timeout) => (Err(stall), Duration::ZERO),
+        _ = interrupt.recv() => interrupted(),
+        _ = terminate.recv() => interrupted(),
+    };
+    session.publisher.terminate(grace).await;
+    session.rejections.progress.finish_and_clear();
+
+    let tally = session.tally();
+    let printed = if args.json { output::json(&tally) } else { output::line(tally) };
+    match (ending, lines.resume_at()) {
+        (Err(why), Some(line)) => {
+            Err(Failure::runtime(format!("{why}; nothing from line {line} on was published")))
+        }
+        (Err(why), None) => Err(why),
+        _ if tally.rejected + tally.unsent > 0 => Err(Failure::runtime("not every line was sent")),
+        _ => printed,
+    }
+}
+
+impl Session {
+    /// Also after a failed read, it returns only when all that was accepted has ended.
+    async fn publish_all(&self, lines: &mut Lines) -> Result<(), Failure> {
+        let read = async {
+            while let Some(Line { number, body }) = lines.next().await? {
+                match body {
+                    Ok(body) => self.publish(number, Message::new(body)).await,
+                    Err(reason) => self.rejections.add(number, reason),
+                }
+            }
+            Ok(())
+        };
+        let ending = read.await;
+        self.publisher.terminate(Duration::MAX).await;
+        ending
+    }
+
+    async fn publish(&self, line_number: u64, message: Message) {
+        match self.publisher.publish(message, Some(Box::new(line_number))).await {
+            Ok(()) => {}
+            Err(PublishError::Overflow(_)) => {
+                self.rejections.add(line_number, "the publisher is at its capacity");
+            }
+            Err(error) => self.rejections.add(line_number, error),
+        }
+    }
+
+    fn tally(&self) -> Tally {
+        let counts = self.publisher.counts();
+        let rejected = self.rejections.count.load(Ordering::Relaxed);
+        Tally { sent: counts.sent, rejected, unsent: counts.unsent }
+    }
+
+    /// Shows progress, and returns once the broker has taken nothing for `patience`.
+    async fn watch(&self, patience: Span) -> Failure {
+        let (mut shown, mut ended, mut moved_at) = (Tally::default(), 0, Instant::now());
+        loop {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            let tally = self.tally();
+            if io::stderr().is_terminal() {
+                self.rejections.progress.set_message(tally.to_string());
+                self.rejections.progress.tick();
+            } else if std::mem::replace(&mut shown, tally) != tally {
+                output::note(tally);
+            }
+            let counts = self.publisher.counts();
+            if counts.unsent == 0 || counts.sent + counts.rejected > ended {
+                (ended, moved_at) = (counts.sent + counts.rejected, Instant::now());
+            } else if moved_at.elapsed() >= patience.0 {
+                let why = self.publisher.fault().map_or(String::new(), |it| format!(" ({it})"));
+                return Failure::runtime(format!("the broker took nothing for {patience}{why}"));
+            }
+        }
+    }
+}
