@@ -51,7 +51,11 @@ impl Worker {
                 link = in_time(destination.open(assurance)).await;
             }
         };
-        give_up.run_until_cancelled(work).await;
+        tokio::select! {
+            biased;
+            () = give_up.cancelled() => {}
+            () = work => {}
+        }
     }
 
     /// Succeeds once the queue is closed and drained.

@@ -100,7 +100,8 @@ impl Lines {
             [0xFF, 0xFE, ..]
             | [0xFE, 0xFF, ..]
             | [0, 0, 0xFE, 0xFF, ..]
-            | [1..=127, 0, 1..=127, 0, ..] => ("UTF-16 or UTF-32", "convert it to UTF-8"),
+            | [1..=127, 0, 1..=127, 0, ..]
+            | [0, 1..=127, 0, 1..=127, ..] => ("UTF-16 or UTF-32", "convert it to UTF-8"),
             [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [b'P', b'K', 3, 4, ..] => {
                 ("compressed", "unpack it first")
             }
