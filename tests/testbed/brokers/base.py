@@ -31,13 +31,44 @@ class Queue:
     target: str
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the conformance suite may expect of a broker, as its vendor documents it."""
+
+    #: The largest body that it takes with default settings, less room for its own framing.
+    largest_body_bytes: int
+    #: Whether a body must be text, and not empty.
+    text_only: bool = False
+    #: Whether a plain queue gives back a message's key.
+    keys: bool = True
+    #: Whether a redelivery can be recognised with no help from the publisher.
+    ids: bool = True
+    peek_is_a_delivery: bool = True
+    #: Whether the test server keeps messages over a restart. It needs a `private_<type>` fixture.
+    durable: bool = False
+    #: Options of `create` for a queue that keeps order; None if messages without a key have none.
+    ordered: dict[str, Any] | None = field(default_factory=dict)
+    #: Options of `create` for the shortest lease, and its length; 0 where there are no leases.
+    short_lease: dict[str, Any] = field(default_factory=dict)
+    short_lease_s: float = 0
+
+
 class Broker(Endpoint):
     #: The connection's `type`, which is also its name in the addresses of a `Queue`.
     type: ClassVar[str]
+    traits: ClassVar[Traits]
 
     @abstractmethod
     def create(self, name: str | None = None) -> Queue:
         """Make a queue that lasts until the end of the test; brokers add options of their own."""
+
+    @abstractmethod
+    def delete(self, queue: Queue) -> None:
+        """Remove a queue; `create` with its name makes it again."""
+
+    def connection_with_password(self, password: str) -> dict[str, Any] | None:
+        """A connection that logs in with this password; None if the test server checks none."""
+        return None
 
     @abstractmethod
     def send(self, queue: Queue, messages: list[Message]) -> None:

@@ -15,7 +15,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
-from testbed.brokers.base import Broker, Message, Queue, text_if_possible
+from testbed.brokers.base import Broker, Message, Queue, Traits, text_if_possible
 from testbed.host import LOOPBACK, unique
 from testbed.proxy import Proxy
 from testbed.waiting import PATIENCE_S, wait_until
@@ -26,9 +26,20 @@ LARGEST_BYTES = 64 << 20
 class Kafka(Broker):
     type = service_name = "kafka"
     url_setting = "BROKERS"
+    traits = Traits(1_048_000, peek_is_a_delivery=False, durable=True)
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "brokers": f"{LOOPBACK}:{via.port}" if via else self.url}
+
+    def connection_with_password(self, password: str) -> dict[str, Any]:
+        options = {
+            "security.protocol": "SASL_PLAINTEXT",
+            "sasl.mechanism": "PLAIN",
+            "sasl.username": self.settings["USERNAME"],
+            "sasl.password": password,
+        }
+        brokers = self.settings["SASL_PLAINTEXT_BROKERS"]
+        return {"type": self.type, "brokers": brokers, "options": options}
 
     def proxy(self) -> Proxy:
         """A proxy on a port that the broker advertises; holding the port is the claim to it."""

@@ -10,7 +10,7 @@ from google.pubsub_v1 import PublisherClient, SubscriberClient
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
-from testbed.brokers.base import Broker, Message, Queue
+from testbed.brokers.base import Broker, Message, Queue, Traits
 from testbed.host import unique
 from testbed.proxy import Proxy
 from testbed.waiting import PATIENCE_S
@@ -19,6 +19,9 @@ from testbed.waiting import PATIENCE_S
 class PubSub(Broker):
     type = service_name = "pubsub"
     url_setting = "ENDPOINT"
+    traits = Traits(
+        9_990_000, ordered=None, short_lease={"ack_deadline_seconds": 10}, short_lease_s=10
+    )
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         project = self.settings["PROJECT"]

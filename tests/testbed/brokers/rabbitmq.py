@@ -4,10 +4,11 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import pika
 
-from testbed.brokers.base import Broker, Message, Queue
+from testbed.brokers.base import Broker, Message, Queue, Traits
 from testbed.host import unique
 from testbed.proxy import Proxy
 
@@ -15,9 +16,14 @@ from testbed.proxy import Proxy
 class RabbitMq(Broker):
     type = service_name = "rabbitmq"
     url_setting = "URL"
+    traits = Traits(16 << 20, keys=False, ids=False, durable=True)
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "url": self.url_via(via)}
+
+    def connection_with_password(self, password: str) -> dict[str, Any]:
+        url = self.url.replace(f":{urlsplit(self.url).password}@", f":{password}@")
+        return {"type": self.type, "url": url}
 
     @contextmanager
     def channel(self) -> Iterator[Any]:

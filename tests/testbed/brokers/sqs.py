@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from testbed import aws
-from testbed.brokers.base import Broker, Message, Queue, text_if_possible
+from testbed.brokers.base import Broker, Message, Queue, Traits, text_if_possible
 from testbed.host import unique
 from testbed.proxy import Proxy
 
@@ -13,6 +13,14 @@ class Sqs(Broker):
     type = "sqs"
     service_name = "moto"
     url_setting = "ENDPOINT"
+    traits = Traits(
+        1 << 20,
+        text_only=True,
+        keys=False,
+        ordered={"fifo": True},
+        short_lease={"VisibilityTimeout": 4},
+        short_lease_s=4,
+    )
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "endpoint": self.url_via(via), **aws.credentials(self.settings)}

@@ -1,0 +1,139 @@
+"""Nothing is lost to a crash, a stalled disk, a cut connection, a restart or a missing queue."""
+
+import json
+import time
+
+import pytest
+
+from testbed import wait_until
+
+
+def numbered(start, stop):
+    return [str(number).encode() for number in range(start, stop)]
+
+
+def captured(forebay):
+    return sorted((forebay.dir / "out.jsonl").read_bytes().split(), key=int)
+
+
+def collect(broker, queue, expected):
+    """Wait until each body has arrived at least once, and no other has."""
+    arrived = set()
+
+    def complete():
+        arrived.update(message.body for message in broker.drain(queue))
+        return arrived >= set(expected)
+
+    wait_until(complete, f"{len(expected)} different messages")
+    assert arrived == set(expected)
+
+
+def stall_with_messages_in_hand(forebay, broker, queue, name, slow_disk):
+    """Start with one message through, so that the sync which sticks is that of five more."""
+    broker.publish(queue, numbered(0, 1))
+    running = forebay.start()
+    forebay.wait_for(name, delivered=1)
+    slow_disk.stall()
+    broker.publish(queue, numbered(1, 6))
+    slow_disk.wait_until_held()
+    return running
+
+
+def test_messages_that_were_not_yet_on_disk_come_again_after_a_crash(
+    forebay, new_forebay, broker, consume, name, slow_disk
+):
+    queue = broker.create(**broker.traits.short_lease)
+    consume(queue.source, "file:out.jsonl")
+    running = stall_with_messages_in_hand(forebay, broker, queue, name, slow_disk)
+    # Time for a wrong acknowledgement to reach the broker. Too little can only hide one.
+    time.sleep(1)
+    running.kill()
+
+    # The unsynced write is still in the page cache, so a power cut is a node with no data.
+    successor = new_forebay()
+    consume(queue.source, "file:out.jsonl", node=successor)
+    successor.write("out.jsonl", "")
+    successor.start()
+    wait_until(lambda: set(captured(successor)) >= set(numbered(1, 6)), "the redeliveries")
+
+
+def test_a_lease_outlasts_a_stalled_disk(forebay, broker, consume, name, slow_disk):
+    queue = broker.create(**broker.traits.short_lease)
+    consume(queue.source, "file:out.jsonl")
+    running = stall_with_messages_in_hand(forebay, broker, queue, name, slow_disk)
+    time.sleep(max(2, broker.traits.short_lease_s * 1.5))
+    if broker.traits.short_lease_s:
+        assert broker.receive(queue) == [], "another consumer got a message that Forebay holds"
+    slow_disk.resume()
+    forebay.wait_for(name, delivered=6)
+    running.stop()
+    assert captured(forebay) == numbered(0, 6)
+    assert forebay.status()["consumers"][name]["duplicates"] == 0
+
+
+def test_cut_connections_lose_nothing_at_either_end(forebay, broker, consume, name, proxy):
+    source, target = broker.create(**broker.traits.short_lease), broker.create()
+    consume(source.source, target.target, connection=broker.connection(via=proxy))
+    running = forebay.start()
+    for start in range(0, 60, 20):
+        broker.publish(source, numbered(start, start + 10))
+        wait_until(lambda start=start: forebay.lane(name)["accepted"] > start, "a delivery")
+        proxy.freeze(requests=False)
+        broker.publish(source, numbered(start + 10, start + 20))
+        proxy.cut()
+        proxy.thaw()
+    collect(broker, target, numbered(0, 60))
+    lane = forebay.wait_for(name, pending=0, dead_letters=0)
+    running.stop()
+    assert lane["accepted"] == 60 or not broker.traits.ids
+
+
+def test_a_broker_that_restarts_is_resumed_at_both_ends(request, forebay, broker, consume, name):
+    if not broker.traits.durable:
+        pytest.skip("this test server forgets its messages when it restarts")
+    broker = request.getfixturevalue(f"private_{broker.type}")
+    source, target = broker.create(), broker.create()
+    consume(source.source, target.target, connection=broker.connection())
+    forebay.start()
+    broker.publish(source, numbered(0, 500))
+    wait_until(lambda: forebay.lane(name)["delivered"], "a delivery")
+    broker.publish(source, numbered(500, 1000))
+    broker.restart()
+    broker.publish(source, numbered(1000, 1010))
+    collect(broker, target, numbered(0, 1010))
+    forebay.wait_for(name, pending=0, dead_letters=0)
+
+
+def test_a_target_deleted_in_mid_run_pauses_its_lane_until_it_is_back(
+    forebay, broker, consume, name
+):
+    target = broker.create()
+    forebay.write("in/1.jsonl", "before\n")
+    consume("file:in", target.target)
+    forebay.start()
+    forebay.wait_for(name, delivered=1)
+    broker.delete(target)
+    forebay.write("in/2.jsonl", "after\n")
+
+    def reason_in_status():
+        lane = forebay.lane(name)
+        return target.name in json.dumps({**lane, "name": "", "address": ""})
+
+    wait_until(reason_in_status, "status to name the missing queue")
+    forebay.wait_for(name, delivered=1, pending=1, dead_letters=0)
+    broker.create(target.name)
+    forebay.wait_for(name, delivered=2)
+    collect(broker, target, [b"after"])
+
+
+def test_a_source_that_is_missing_is_named_and_picked_up_once_it_exists(
+    forebay, broker, consume, name
+):
+    queue = broker.create()
+    broker.delete(queue)
+    consume(queue.source, "file:out.jsonl")
+    forebay.start()
+    errors = lambda: {k: v for k, v in forebay.status()["consumers"][name].items() if k == "error"}  # noqa: E731
+    wait_until(lambda: queue.name in json.dumps(errors()), "status to name the missing queue")
+    broker.publish(broker.create(queue.name), numbered(0, 1))
+    forebay.wait_for(name, delivered=1)
