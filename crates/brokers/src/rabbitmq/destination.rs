@@ -134,7 +134,11 @@ fn rejected(reason: String) -> SendError {
 #[async_trait]
 impl Destination for RabbitMqDestination {
     fn limits(&self) -> Limits {
-        message::limits(self.broker.max_message_bytes)
+        let mut limits = message::limits(self.broker.max_message_bytes);
+        if self.routing_key.is_none() {
+            limits.takes_property = |it| it.name == "routing_key" || message::takes_property(it);
+        }
+        limits
     }
 
     async fn open(&self, assurance: Assurance) -> Result<Box<dyn Link>, Fault> {

@@ -65,7 +65,7 @@ fn is_carried(value: &Value, depth: usize) -> bool {
     }
 }
 
-fn takes_property(property: &Header) -> bool {
+pub(super) fn takes_property(property: &Header) -> bool {
     let with = with_property(BasicProperties::default(), property);
     with != BasicProperties::default()
 }
