@@ -2,11 +2,15 @@
 //!
 //! Each protocol is a module and a feature, and each feature compiles alone.
 
+#[cfg(feature = "kafka")]
+mod kafka;
 pub mod network;
 #[cfg(feature = "pubsub")]
 mod pubsub;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
+#[cfg(feature = "sqs")]
+mod sqs;
 pub mod tls;
 
 use std::sync::Arc;
@@ -23,6 +27,18 @@ struct Connector {
 }
 
 const CONNECTORS: &[Connector] = &[
+    #[cfg(feature = "kafka")]
+    Connector {
+        kind: "eventhubs",
+        connection: kafka::eventhubs_connection,
+        schema: <kafka::EventHubsSettings as schemars::JsonSchema>::json_schema,
+    },
+    #[cfg(feature = "kafka")]
+    Connector {
+        kind: "kafka",
+        connection: kafka::connection,
+        schema: <kafka::KafkaSettings as schemars::JsonSchema>::json_schema,
+    },
     #[cfg(feature = "pubsub")]
     Connector {
         kind: "pubsub",
@@ -34,6 +50,12 @@ const CONNECTORS: &[Connector] = &[
         kind: "rabbitmq",
         connection: rabbitmq::connection,
         schema: <rabbitmq::RabbitMqSettings as schemars::JsonSchema>::json_schema,
+    },
+    #[cfg(feature = "sqs")]
+    Connector {
+        kind: "sqs",
+        connection: sqs::connection,
+        schema: <sqs::SqsSettings as schemars::JsonSchema>::json_schema,
     },
 ];
 

@@ -1,0 +1,97 @@
+//! Azure Event Hubs through its Kafka endpoint, from the connection string that the portal shows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use forebay_core::Connection;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use url::Url;
+
+use super::cluster::Cluster;
+use super::{KafkaConnection, KafkaSettings, Mechanism, Sasl};
+use crate::tls::TlsSettings;
+
+const KAFKA_PORT: u16 = 9093;
+
+/// What Microsoft recommends for librdkafka. Azure drops a connection that is idle for 240 s, and
+/// one that sends a request of more than 1,046,528 bytes.
+const RECOMMENDED: [(&str, &str); 4] = [
+    ("message.max.bytes", "1000000"),
+    ("metadata.max.age.ms", "180000"),
+    ("request.timeout.ms", "60000"),
+    ("session.timeout.ms", "30000"),
+];
+
+/// An Event Hubs namespace, of the Standard tier or above.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct EventHubsSettings {
+    /// As the Azure portal shows it, for the namespace or for one hub.
+    connection_string: Secret,
+    #[serde(default)]
+    tls: TlsSettings,
+    /// librdkafka's properties.
+    #[serde(default)]
+    options: BTreeMap<String, Secret>,
+}
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let EventHubsSettings { connection_string, tls, mut options } = settings.parse()?;
+    let password = Secret::new(connection_string.expose().trim());
+    let brokers = broker(password.expose()).map_err(|error| error.at("connection_string"))?;
+    for (name, value) in RECOMMENDED {
+        options.entry(name.to_owned()).or_insert_with(|| Secret::new(value));
+    }
+    let sasl = Sasl { mechanism: Mechanism::Plain, username: "$ConnectionString".into(), password };
+    let kafka = KafkaSettings { brokers, tls: Some(tls), sasl: Some(sasl), options };
+    let cluster = Arc::new(Cluster::new("Event Hubs", kafka, settings)?);
+    // Only the Premium and Dedicated tiers have transactions.
+    Ok(Arc::new(KafkaConnection { cluster, transactions: false }))
+}
+
+/// The Kafka endpoint's `host:port`. No error quotes the string, which holds the key.
+fn broker(connection_string: &str) -> Result<String, SettingError> {
+    const REMEDY: &str = "copy it from Shared access policies in the Azure portal; it reads \
+        Endpoint=sb://NAMESPACE.servicebus.windows.net/;SharedAccessKeyName=…;SharedAccessKey=…";
+    let part = |wanted: &str| {
+        let mut parts = connection_string.split(';').filter_map(|part| part.split_once('='));
+        let found = parts.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted));
+        let value = found.map(|(_, value)| value.trim()).filter(|value| !value.is_empty());
+        value.ok_or_else(|| SettingError::new(format!("`{wanted}` is missing")).help(REMEDY))
+    };
+    let endpoint = Url::parse(part("Endpoint")?).ok().filter(|url| url.scheme() == "sb");
+    if part("SharedAccessSignature").is_err() {
+        part("SharedAccessKeyName")?;
+        part("SharedAccessKey")?;
+    }
+    endpoint
+        .and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(KAFKA_PORT))))
+        .ok_or_else(|| SettingError::new("`Endpoint` is not an sb:// address").help(REMEDY))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PARTS: [&str; 3] =
+        ["Endpoint=sb://acme.example/", "SharedAccessKeyName=root", "SharedAccessKey=hunter2="];
+
+    #[test]
+    fn the_kafka_endpoint_is_the_namespace_on_its_own_port() {
+        assert_eq!(broker(&PARTS.join(";")).unwrap(), "acme.example:9093");
+        assert!(broker(&format!("{};EntityPath=orders;", PARTS.join(";"))).is_ok());
+    }
+
+    #[test]
+    fn a_missing_part_is_named_and_the_key_is_not_shown() {
+        for missing in PARTS {
+            let rest: Vec<&str> = PARTS.into_iter().filter(|part| *part != missing).collect();
+            let error = broker(&rest.join(";")).unwrap_err().to_string();
+            let name = missing.split('=').next().unwrap();
+            assert!(error.starts_with(&format!("`{name}` is missing")), "{error}");
+            assert!(!error.contains("hunter2"));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! From librdkafka's errors to faults.
+
+use std::fmt::Display;
+
+use forebay_core::{Cause, Fault};
+use parking_lot::Mutex;
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+/// Keeps what a client reports on the side. A failed call says only "timed out" or "transport
+/// failure", while the reason, such as a wrong password, comes as an event.
+#[derive(Default)]
+pub(super) struct Witness(Mutex<Seen>);
+
+#[derive(Default)]
+struct Seen {
+    last: Option<(Code, String)>,
+    every_broker_failed: bool,
+}
+
+impl Witness {
+    pub(super) fn saw_every_broker_fail(&self) -> bool {
+        self.0.lock().every_broker_failed
+    }
+
+    pub(super) fn forget(&self) {
+        *self.0.lock() = Seen::default();
+    }
+
+    /// The fault for a failed call about `object`.
+    pub(super) fn explain(&self, object: &dyn Display, error: &KafkaError) -> Fault {
+        match error {
+            KafkaError::Transaction(error) if !is_vague(error.code()) => {
+                of_code(object, error.code(), &error.string())
+            }
+            _ => match error.rdkafka_error_code() {
+                Some(code) => self.explain_code(object, code),
+                None => Fault::retry(format!("{object}: {error}")),
+            },
+        }
+    }
+
+    pub(super) fn explain_code(&self, object: &dyn Display, code: Code) -> Fault {
+        match &self.0.lock().last {
+            Some((seen, reason)) if *seen == code || is_vague(code) => {
+                of_code(object, *seen, reason)
+            }
+            _ => of_code(object, code, ""),
+        }
+    }
+}
+
+impl ClientContext for Witness {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
+        tracing::debug!("librdkafka: {facility} {line}");
+        // Some lost connections are only logged.
+        if facility == "FAIL" {
+            let line = line.split_once("]: ").map_or(line, |(_thread, rest)| rest);
+            let mut seen = self.0.lock();
+            seen.last.get_or_insert_with(|| (Code::BrokerTransportFailure, line.to_owned()));
+        }
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let mut seen = self.0.lock();
+        match error.rdkafka_error_code() {
+            None | Some(Code::PartitionEOF) => {}
+            Some(Code::AllBrokersDown) => seen.every_broker_failed = true,
+            Some(code) => seen.last = Some((code, reason.to_owned())),
+        }
+    }
+}
+
+impl ConsumerContext for Witness {}
+
+impl AsRef<Self> for Witness {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// Whether the code says only that no answer came.
+pub(super) fn is_vague(code: Code) -> bool {
+    matches!(
+        code,
+        Code::BrokerTransportFailure
+            | Code::AllBrokersDown
+            | Code::OperationTimedOut
+            | Code::TimedOutQueue
+            | Code::MessageTimedOut
+    )
+}
+
+/// `reason` is librdkafka's own account, or empty.
+pub(super) fn of_code(object: &dyn Display, code: Code, reason: &str) -> Fault {
+    let reason = if reason.is_empty() { code.to_string() } else { reason.to_owned() };
+    let halt = |cause, what: &str, remedy: &str| {
+        Fault::halt(format!("{object} {what}: {reason}; {remedy}")).because(cause)
+    };
+    let unreachable =
+        |cause| Fault::retry(format!("cannot reach {object}: {reason}")).because(cause);
+    let denied = |remedy| halt(Cause::Permissions, "refused access", remedy);
+    match code {
+        Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => {
+            halt(Cause::Credentials, "refused the credentials", "check the user and the password")
+        }
+        Code::SSL => halt(Cause::Tls, "failed at TLS", "check the port and the files in `tls`"),
+        Code::Resolve => unreachable(Cause::Name),
+        Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownTopicId => {
+            Fault::halt(format!("{object} does not exist; create it, or correct the address"))
+                .because(Cause::Name)
+        }
+        Code::TopicAuthorizationFailed => denied("grant this user access to the topic"),
+        Code::GroupAuthorizationFailed => denied("grant this user Read on the group"),
+        Code::ClusterAuthorizationFailed => denied("grant this user IdempotentWrite"),
+        Code::TransactionalIdAuthorizationFailed => {
+            denied("grant this user Write on the transactional id, or set `transactions = false`")
+        }
+        Code::UnsupportedFeature | Code::UnsupportedVersion => Fault::halt(format!(
+            "{object} lacks a feature: {reason}; if it has no transactions, set \
+             `transactions = false` on the target"
+        )),
+        // A listener that wants TLS or SASL just hangs up, as a failing one does, so these retry.
+        _ if is_vague(code) && reason.contains("SSL") => unreachable(Cause::Tls),
+        _ if is_vague(code) && reason.contains("SASL") => unreachable(Cause::Credentials),
+        _ if is_vague(code) => unreachable(Cause::Network),
+        _ => Fault::retry(format!("{object}: {reason}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_core::FaultKind;
+
+    use super::*;
+
+    #[test]
+    fn a_time_out_is_explained_by_the_refusal_before_it() {
+        let witness = Witness::default();
+        witness.error(KafkaError::Global(Code::Authentication), "bad password");
+        witness.error(KafkaError::Global(Code::AllBrokersDown), "1/1 brokers are down");
+        let fault = witness.explain_code(&"Kafka", Code::OperationTimedOut);
+        assert_eq!((fault.kind, fault.cause), (FaultKind::Halt, Some(Cause::Credentials)));
+        assert!(fault.message.contains("bad password"));
+
+        let fault = witness.explain_code(&"Kafka", Code::TopicAuthorizationFailed);
+        assert_eq!(fault.cause, Some(Cause::Permissions));
+    }
+
+    #[test]
+    fn an_unresolved_host_is_an_outage_about_a_name() {
+        let fault = of_code(&"Kafka", Code::Resolve, "Failed to resolve");
+        assert_eq!((fault.kind, fault.cause), (FaultKind::Retry, Some(Cause::Name)));
+    }
+}

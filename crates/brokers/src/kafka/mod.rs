@@ -1,0 +1,115 @@
+//! Apache Kafka, and Azure Event Hubs through its Kafka endpoint, on librdkafka.
+//!
+//! librdkafka's calls block, and so does dropping one of its clients. Both happen on threads of
+//! their own, never on the runtime's.
+
+mod cluster;
+mod destination;
+mod eventhubs;
+mod faults;
+mod group;
+mod native;
+mod producer;
+mod progress;
+mod record;
+mod source;
+mod transaction;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::{Connection, Destination, Fault, Source};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::tls::TlsSettings;
+use cluster::{Cluster, Topic};
+use destination::KafkaDestination;
+pub(crate) use eventhubs::{EventHubsSettings, connection as eventhubs_connection};
+use source::KafkaSource;
+
+/// A Kafka cluster.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct KafkaSettings {
+    /// The brokers to ask first, as `host:port,host:port`.
+    brokers: String,
+    /// Turns TLS on. An empty table trusts the system's authorities.
+    tls: Option<TlsSettings>,
+    sasl: Option<Sasl>,
+    /// librdkafka's properties.
+    #[serde(default)]
+    options: BTreeMap<String, Secret>,
+}
+
+/// A user name and a password for the brokers.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Sasl {
+    mechanism: Mechanism,
+    username: String,
+    password: Secret,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+enum Mechanism {
+    #[serde(rename = "PLAIN")]
+    Plain,
+    #[serde(rename = "SCRAM-SHA-256")]
+    ScramSha256,
+    #[serde(rename = "SCRAM-SHA-512")]
+    ScramSha512,
+}
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let cluster = Cluster::new("Kafka", settings.parse()?, settings)?;
+    Ok(Arc::new(KafkaConnection { cluster: Arc::new(cluster), transactions: true }))
+}
+
+struct KafkaConnection {
+    cluster: Arc<Cluster>,
+    /// Whether targets use transactions unless they say otherwise.
+    transactions: bool,
+}
+
+#[async_trait]
+impl Connection for KafkaConnection {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+        Ok(Arc::new(KafkaSource::new(Topic::new(&self.cluster, name)?, options)?))
+    }
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError> {
+        let topic = Topic::new(&self.cluster, name)?;
+        Ok(Arc::new(KafkaDestination::new(topic, options, self.transactions)?))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        let cluster = Arc::clone(&self.cluster);
+        on_thread(move || cluster.test()).await
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    thread.map(drop).map_err(|error| Fault::retry(format!("cannot start a thread: {error}")))
+}
+
+/// Unlike a runtime's blocking pool, a detached thread does not hold up the program's exit
+/// while it waits for a silent broker.
+async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
+) -> Result<T, Fault> {
+    let (done, result) = tokio::sync::oneshot::channel();
+    spawn("kafka-call", move || drop(done.send(work())))?;
+    result.await.unwrap_or_else(|_| Err(thread_ended()))
+}
+
+fn thread_ended() -> Fault {
+    Fault::retry("the Kafka client's thread ended without an answer")
+}

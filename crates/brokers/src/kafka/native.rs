@@ -1,0 +1,154 @@
+//! The calls of librdkafka that the `rdkafka` crate lacks. All unsafe code of the connector is here.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_int};
+use std::time::Duration;
+use std::{ptr, slice};
+
+use rdkafka::ClientContext;
+use rdkafka::bindings as sys;
+use rdkafka::client::Client;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::message::BorrowedMessage;
+
+/// Operations of Kafka's access rules, with the protocol's numbers.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Access {
+    Read = 3,
+    Write = 4,
+}
+
+pub(super) struct Description {
+    pub(super) id: String,
+    /// Those of the operations asked about that the brokers say are not allowed.
+    pub(super) denied: Vec<Access>,
+}
+
+/// A pointer that librdkafka gave us to destroy.
+struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+
+impl<T> Owned<T> {
+    fn new(pointer: *mut T, destroy: unsafe extern "C" fn(*mut T)) -> Option<Self> {
+        (!pointer.is_null()).then(|| Self(pointer, destroy))
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is not null, is ours alone, and came with its own destructor.
+        unsafe { (self.1)(self.0) }
+    }
+}
+
+pub(super) fn describe<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    access: &[Access],
+    timeout: Duration,
+) -> Result<Description, Code> {
+    let name = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
+    let timeout_ms = c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX);
+    let client = client.native_ptr();
+    // SAFETY: the client outlives this call. The request copies its names and options, and the
+    // result is read only while its event lives.
+    unsafe {
+        let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
+        let topics = sys::rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
+        let topics = Owned::new(topics, sys::rd_kafka_TopicCollection_destroy);
+        let operation = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS;
+        let options = sys::rd_kafka_AdminOptions_new(client, operation);
+        let options = Owned::new(options, sys::rd_kafka_AdminOptions_destroy);
+        let (Some(queue), Some(topics), Some(options)) = (queue, topics, options) else {
+            return Err(Code::CriticalSystemResource);
+        };
+        let with_access = c_int::from(!access.is_empty());
+        let error =
+            sys::rd_kafka_AdminOptions_set_include_authorized_operations(options.0, with_access);
+        drop(Owned::new(error, sys::rd_kafka_error_destroy));
+
+        sys::rd_kafka_DescribeTopics(client, topics.0, options.0, queue.0);
+        let event = sys::rd_kafka_queue_poll(queue.0, timeout_ms);
+        let event =
+            Owned::new(event, sys::rd_kafka_event_destroy).ok_or(Code::OperationTimedOut)?;
+        succeeded(sys::rd_kafka_event_error(event.0))?;
+        let result = sys::rd_kafka_event_DescribeTopics_result(event.0);
+        if result.is_null() {
+            return Err(Code::BadMessage);
+        }
+        let mut count = 0;
+        let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        if count == 0 {
+            return Err(Code::BadMessage);
+        }
+        read_description(*topics, access)
+    }
+}
+
+/// # Safety
+/// `topic` must belong to an event that is alive.
+unsafe fn read_description(
+    topic: *const sys::rd_kafka_TopicDescription_t,
+    access: &[Access],
+) -> Result<Description, Code> {
+    // SAFETY: everything read here is part of `topic`. Operations are read as integers, since a
+    // newer broker may name one that the bindings' enum lacks.
+    unsafe {
+        let error = sys::rd_kafka_TopicDescription_error(topic);
+        if !error.is_null() {
+            succeeded(sys::rd_kafka_error_code(error))?;
+        }
+        let id = sys::rd_kafka_TopicDescription_topic_id(topic);
+        let high = sys::rd_kafka_Uuid_most_significant_bits(id);
+        let low = sys::rd_kafka_Uuid_least_significant_bits(id);
+        let mut count = 0;
+        let allowed = sys::rd_kafka_TopicDescription_authorized_operations(topic, &mut count);
+        let mut denied = Vec::new();
+        if !allowed.is_null() && count > 0 {
+            let allowed = slice::from_raw_parts(allowed.cast::<u32>(), count);
+            denied.extend(access.iter().filter(|wanted| !allowed.contains(&(**wanted as u32))));
+        }
+        Ok(Description { id: format!("{high:016x}{low:016x}"), denied })
+    }
+}
+
+fn succeeded(error: sys::rd_kafka_resp_err_t) -> Result<(), Code> {
+    match error.into() {
+        Code::NoError => Ok(()),
+        code => Err(code),
+    }
+}
+
+/// Visits each header's name and value. The crate's own reader panics at a name that is not
+/// UTF-8, and passes over headers that cannot be parsed.
+pub(super) fn each_header(
+    record: &BorrowedMessage<'_>,
+    mut visit: impl FnMut(&[u8], Option<&[u8]>),
+) -> Result<(), Code> {
+    let mut headers = ptr::null_mut();
+    // SAFETY: the headers belong to `record`, and `visit` cannot keep what it is lent.
+    unsafe {
+        match succeeded(sys::rd_kafka_message_headers(record.ptr(), &mut headers)) {
+            Err(Code::NoEnt) => return Ok(()),
+            other => other?,
+        }
+        for index in 0..sys::rd_kafka_header_cnt(headers) {
+            let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+            let error =
+                sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut size);
+            succeeded(error)?;
+            let value = (!value.is_null()).then(|| slice::from_raw_parts(value.cast(), size));
+            visit(CStr::from_ptr(name).to_bytes(), value);
+        }
+    }
+    Ok(())
+}
+
+/// Stops a producer from sending what it still holds. The crate's `purge` waits for the brokers'
+/// threads, which may be stuck in a name look-up.
+pub(super) fn purge_without_waiting<C: ClientContext>(producer: &Client<C>) {
+    let flags = sys::RD_KAFKA_PURGE_F_QUEUE
+        | sys::RD_KAFKA_PURGE_F_INFLIGHT
+        | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
+    // SAFETY: the client is alive, and the call is thread-safe.
+    unsafe { sys::rd_kafka_purge(producer.native_ptr(), flags) };
+}

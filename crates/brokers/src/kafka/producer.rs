@@ -1,0 +1,269 @@
+//! The producer under both the publisher's links and transactions.
+//!
+//! A broker refuses a whole record batch for one bad record, or for the batch's own size. A
+//! message is rejected only when the broker named it, or when it was a batch by itself. A batch
+//! that was too large makes later producers of the destination use smaller ones.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use forebay_core::{Confirmation, Fault, Outgoing, Rejection, SendError};
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::producer::{BaseProducer, DeliveryResult, Producer as _, ProducerContext};
+use rdkafka::{ClientConfig, ClientContext, Message as _};
+use tokio::sync::oneshot;
+
+use super::cluster::Topic;
+use super::faults::Witness;
+use super::{native, on_thread, record, spawn, thread_ended};
+
+/// The default of a broker's `message.max.bytes`.
+const BROKER_MAX_BYTES: usize = 1_048_588;
+const FIRST_BATCH_BYTES: usize = 1_000_000;
+/// More than the framing of a batch with one record.
+pub(super) const FRAMING_BYTES: usize = 128;
+
+/// A topic, and what has been learnt about writing to it.
+#[derive(Clone)]
+pub(super) struct Outlet {
+    pub(super) topic: Topic,
+    batch_bytes: Arc<AtomicUsize>,
+}
+
+impl Outlet {
+    pub(super) fn new(topic: Topic) -> Self {
+        let batch_bytes = topic.cluster.number("batch.size").unwrap_or(FIRST_BATCH_BYTES);
+        Self { topic, batch_bytes: Arc::new(batch_bytes.into()) }
+    }
+
+    pub(super) fn max_request_bytes(&self) -> usize {
+        self.topic.cluster.number("message.max.bytes").unwrap_or(BROKER_MAX_BYTES)
+    }
+
+    fn config(&self, transactional_id: Option<&str>, batch_bytes: usize) -> ClientConfig {
+        let mut config = self.topic.cluster.config(&[
+            ("message.max.bytes", &self.max_request_bytes()),
+            ("partitioner", &"murmur2_random"),
+        ]);
+        config
+            .set("enable.idempotence", "true")
+            .set("batch.size", batch_bytes.to_string())
+            // Whoever sends bounds what is unconfirmed.
+            .set("queue.buffering.max.messages", "0")
+            .set("queue.buffering.max.kbytes", i32::MAX.to_string());
+        if let Some(id) = transactional_id {
+            config.set("transactional.id", id);
+        } else {
+            // Nothing may overtake a batch that failed and will be sent again.
+            config.set("enable.gapless.guarantee", "true");
+            let timeout_ms = self.topic.cluster.number("message.timeout.ms").unwrap_or(60_000);
+            config.set("message.timeout.ms", timeout_ms.to_string());
+        }
+        config
+    }
+}
+
+pub(super) type Client = BaseProducer<Reports>;
+
+/// Dropping it discards what it has not sent.
+pub(super) struct Producer {
+    client: Arc<Client>,
+    next_ticket: usize,
+}
+
+impl Producer {
+    /// Connects, and checks that the topic exists.
+    pub(super) async fn open(
+        outlet: &Outlet,
+        transactional_id: Option<&str>,
+    ) -> Result<Self, Fault> {
+        let batch_bytes = outlet.batch_bytes.load(Ordering::Relaxed);
+        let config = outlet.config(transactional_id, batch_bytes);
+        let outlet = outlet.clone();
+        on_thread(move || {
+            let topic = outlet.topic.clone();
+            let reports = Reports {
+                outlet,
+                batch_bytes,
+                witness: Witness::default(),
+                sends: Mutex::default(),
+                dropped: AtomicBool::new(false),
+            };
+            let client: Client = config
+                .create_with_context(reports)
+                .map_err(|error| topic.cluster.unusable(&error))?;
+            topic.reach(client.client(), || client.poll(Duration::from_millis(5)))?;
+            let producer = Self { client: Arc::new(client), next_ticket: 0 };
+            let client = Arc::clone(&producer.client);
+            spawn("kafka-reports", move || serve_reports(client))?;
+            Ok(producer)
+        })
+        .await
+    }
+
+    pub(super) fn send(&mut self, messages: &[Outgoing]) -> Confirmation {
+        let (reports, count) = (self.client.context(), messages.len());
+        if count == 0 {
+            return Box::pin(std::future::ready(Vec::new()));
+        }
+        let (done, results) = oneshot::channel();
+        let first = self.next_ticket;
+        self.next_ticket += count;
+        let send = Unconfirmed { count, unanswered: count, failures: Vec::new(), done };
+        reports.sends.lock().insert(first, send);
+
+        // After a message that could not be queued for a passing reason, none may overtake it.
+        let mut stopped_by = None;
+        for (ticket, Outgoing { message, .. }) in (first..).zip(messages) {
+            let code = stopped_by.or_else(|| {
+                let record = record::of_message(&reports.outlet.topic.name, message, ticket);
+                let (error, _) = self.client.send(record).err()?;
+                Some(error.rdkafka_error_code().unwrap_or(Code::Fail))
+            });
+            if let Some(code) = code {
+                stopped_by = Some(code).filter(|code| *code != Code::MessageSizeTooLarge);
+                reports.answer(ticket, Some((code, message.size_bytes())));
+            }
+        }
+        let lost = move |_| vec![Err(SendError::Fault(thread_ended())); count];
+        Box::pin(async move { results.await.unwrap_or_else(lost) })
+    }
+
+    /// Makes a call that blocks.
+    pub(super) async fn call(
+        &self,
+        call: impl FnOnce(&Client) -> KafkaResult<()> + Send + 'static,
+    ) -> Result<(), Fault> {
+        let client = Arc::clone(&self.client);
+        on_thread(move || {
+            let reports = client.context();
+            call(&client).map_err(|error| reports.witness.explain(&reports.outlet.topic, &error))
+        })
+        .await
+    }
+
+    /// Whether a new producer would make smaller batches than this one.
+    pub(super) fn is_outdated(&self) -> bool {
+        let reports = self.client.context();
+        reports.outlet.batch_bytes.load(Ordering::Relaxed) < reports.batch_bytes
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        native::purge_without_waiting(self.client.client());
+        self.client.context().dropped.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Keeps the client until it is the last to hold it, so that it is destroyed on this thread.
+fn serve_reports(client: Arc<Client>) {
+    while !client.context().dropped.load(Ordering::Relaxed) || Arc::strong_count(&client) > 1 {
+        client.poll(Duration::from_secs(1));
+    }
+}
+
+struct Unconfirmed {
+    count: usize,
+    unanswered: usize,
+    failures: Vec<Failure>,
+    done: oneshot::Sender<Vec<Result<(), SendError>>>,
+}
+
+struct Failure {
+    index: usize,
+    code: Code,
+    size_bytes: usize,
+}
+
+/// Collects the brokers' answers.
+pub(super) struct Reports {
+    outlet: Outlet,
+    /// The most that this producer puts into a batch of several records.
+    batch_bytes: usize,
+    witness: Witness,
+    /// By the ticket of their first message.
+    sends: Mutex<BTreeMap<usize, Unconfirmed>>,
+    dropped: AtomicBool,
+}
+
+impl Reports {
+    fn answer(&self, ticket: usize, failure: Option<(Code, usize)>) {
+        let mut sends = self.sends.lock();
+        let Some((&first, send)) = sends.range_mut(..=ticket).next_back() else { return };
+        if let Some((code, size_bytes)) = failure {
+            send.failures.push(Failure { index: ticket - first, code, size_bytes });
+        }
+        send.unanswered -= 1;
+        if send.unanswered == 0
+            && let Some(send) = sends.remove(&first)
+        {
+            drop(sends);
+            let mut results = vec![Ok(()); send.count];
+            for failure in &send.failures {
+                results[failure.index] = Err(self.judge(failure));
+            }
+            let _ = send.done.send(results);
+        }
+    }
+
+    fn judge(&self, &Failure { code, size_bytes, .. }: &Failure) -> SendError {
+        let topic = &self.outlet.topic;
+        let rejected = |why: &str| {
+            SendError::Rejected(Rejection::new(format!("{topic} refused the message: {why}")))
+        };
+        match code {
+            Code::InvalidRecord => rejected("it is invalid there; a compacted topic needs a key"),
+            Code::InvalidTimestamp => rejected(
+                "its time is outside the topic's `message.timestamp.before.max.ms` or \
+                 `message.timestamp.after.max.ms`",
+            ),
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+                if size_bytes + FRAMING_BYTES / 2 >= self.batch_bytes {
+                    return rejected("it is larger than the topic's `max.message.bytes`");
+                }
+                self.outlet.batch_bytes.fetch_min(self.batch_bytes / 4, Ordering::Relaxed);
+                SendError::Fault(Fault::retry(format!(
+                    "{topic} refused a batch of up to {} bytes; trying smaller ones",
+                    self.batch_bytes
+                )))
+            }
+            _ => SendError::Fault(self.witness.explain_code(topic, code)),
+        }
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
+        let failure = result.as_ref().err().map(|(error, record)| {
+            let mut size_bytes = record.payload_len() + record.key().map_or(0, <[u8]>::len);
+            let _ = native::each_header(record, |name, value| {
+                size_bytes += name.len() + value.map_or(0, <[u8]>::len);
+            });
+            (error.rdkafka_error_code().unwrap_or(Code::Fail), size_bytes)
+        });
+        self.answer(ticket, failure);
+    }
+}
+
+impl ClientContext for Reports {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, line: &str) {
+        self.witness.log(level, facility, line);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.witness.error(error, reason);
+    }
+}
+
+impl AsRef<Witness> for Reports {
+    fn as_ref(&self) -> &Witness {
+        &self.witness
+    }
+}

@@ -1,0 +1,223 @@
+//! A topic as a source. The reading itself is in [`group`].
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{
+    Ack, Delivery, Durable, Fault, Identity, Message, Probe, Receiver, Room, Source, SourceContext,
+};
+use rdkafka::Offset;
+use rdkafka::consumer::Consumer;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use serde::Deserialize;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::cluster::{PATIENCE, Topic, serve_events};
+use super::faults::is_vague;
+use super::group::{self, Shared};
+use super::native::Access;
+use super::progress::Receipt;
+use super::record::RecordReader;
+use super::{on_thread, spawn, thread_ended};
+
+/// How often a receiver that is joining or catching up says that more is on its way.
+const STILL_BUSY: Duration = Duration::from_millis(100);
+/// A group that takes longer to form is waited for in `receive`.
+const JOIN_PATIENCE: Duration = Duration::from_secs(45);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SourceOptions {
+    group: Option<String>,
+    #[serde(default)]
+    on_gap: OnGap,
+}
+
+/// What to do when the next record to read no longer exists.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum OnGap {
+    #[default]
+    Halt,
+    Skip,
+}
+
+#[derive(Clone)]
+pub(super) struct KafkaSource {
+    topic: Topic,
+    group: Option<String>,
+    on_gap: OnGap,
+}
+
+impl KafkaSource {
+    pub(super) fn new(topic: Topic, options: &Settings) -> Result<Self, SettingError> {
+        let SourceOptions { group, on_gap } = options.parse()?;
+        if group.as_deref() == Some("") {
+            let empty = SettingError::new("a group needs a name");
+            return Err(empty.help("leave `group` out to get one for this consumer").at("group"));
+        }
+        Ok(Self { topic, group, on_gap })
+    }
+
+    /// Assigns the partitions by hand, so the group notices nothing.
+    fn peek_blocking(&self, count: usize) -> Result<Vec<Message>, Fault> {
+        let topic = &self.topic;
+        let client =
+            topic.cluster.inspector(Some(self.group.as_deref().unwrap_or("forebay-peek")))?;
+        let explain = |error: KafkaError| client.context().explain(topic, &error);
+        let mut unread =
+            BTreeSet::from_iter(topic.reach(client.client(), || serve_events(&client))?);
+        let start = if self.group.is_some() { Offset::Stored } else { Offset::Beginning };
+        let partitions = group::list(topic, unread.iter().copied(), start).map_err(explain)?;
+        client.assign(&partitions).map_err(explain)?;
+
+        let (mut records, mut messages) = (RecordReader::new(&topic.name), Vec::new());
+        while messages.len() < count && !unread.is_empty() {
+            match client.poll(PATIENCE) {
+                Some(Ok(record)) => messages.push(records.read(&record, Identity::None).message),
+                Some(Err(KafkaError::PartitionEOF(partition))) => drop(unread.remove(&partition)),
+                Some(Err(KafkaError::MessageConsumption(code)))
+                    if is_vague(code) && code != Code::AllBrokersDown => {}
+                Some(Err(error)) => return Err(explain(error)),
+                None => return Err(explain(KafkaError::Global(Code::OperationTimedOut))),
+            }
+        }
+        Ok(messages)
+    }
+}
+
+#[async_trait]
+impl Source for KafkaSource {
+    fn identifies_messages(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let Self { topic, group, on_gap } = self.clone();
+        let group = group.unwrap_or_else(|| format!("forebay-{}", context.consumer));
+        let (shared, (running, ended)) = (Arc::new(Shared::default()), oneshot::channel());
+        let receiver = KafkaReceiver { shared: Arc::clone(&shared), ended };
+        spawn("kafka-reader", move || {
+            let _running = Running { shared: Arc::clone(&shared), _until_dropped: running };
+            group::run(topic, group, on_gap, context, &shared);
+        })?;
+        timeout(JOIN_PATIENCE, receiver.joined()).await.unwrap_or(Ok(()))?;
+        Ok(Box::new(receiver))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        let topic = self.topic.clone();
+        on_thread(move || topic.test(&[Access::Read])).await
+    }
+
+    async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
+        let source = self.clone();
+        on_thread(move || source.peek_blocking(count)).await
+    }
+}
+
+/// Tells the receiver when the thread ends, however it does.
+struct Running {
+    shared: Arc<Shared>,
+    _until_dropped: oneshot::Sender<()>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.shared.fail(thread_ended());
+    }
+}
+
+struct KafkaReceiver {
+    shared: Arc<Shared>,
+    ended: oneshot::Receiver<()>,
+}
+
+impl KafkaReceiver {
+    async fn joined(&self) -> Result<(), Fault> {
+        loop {
+            {
+                let state = self.shared.state.lock();
+                state.fault.clone().map_or(Ok(()), Err)?;
+                if state.joined {
+                    return Ok(());
+                }
+            }
+            self.shared.changed.notified().await;
+        }
+    }
+
+    /// Records that were fetched before a fault come before it: they may be gone from the broker.
+    fn take(&self, room: Room) -> Result<Option<Delivery>, Fault> {
+        let mut state = self.shared.state.lock();
+        if !state.ended_streams.is_empty() {
+            let ended_streams = std::mem::take(&mut state.ended_streams);
+            return Ok(Some(Delivery { ended_streams, ..Delivery::unacknowledged(Vec::new()) }));
+        }
+        let (messages, receipt) = state.progress.take(room);
+        if messages.is_empty() {
+            return state.fault.clone().map_or(Ok(None), Err);
+        }
+        self.shared.room.notify_one();
+        Ok(Some(Delivery::new(messages, KafkaAck { shared: Arc::clone(&self.shared), receipt })))
+    }
+
+    fn is_caught_up(&self) -> bool {
+        let state = self.shared.state.lock();
+        state.joined && state.progress.is_at_end()
+    }
+
+    fn stop(&self) {
+        self.shared.state.lock().closing = true;
+        self.shared.room.notify_one();
+    }
+}
+
+#[async_trait]
+impl Receiver for KafkaReceiver {
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        loop {
+            if let Some(delivery) = self.take(room)? {
+                return Ok(delivery);
+            }
+            if self.is_caught_up() {
+                self.shared.changed.notified().await;
+            } else if timeout(STILL_BUSY, self.shared.changed.notified()).await.is_err() {
+                return Ok(Delivery::unacknowledged(Vec::new()));
+            }
+        }
+    }
+
+    /// The thread asks the brokers about the topic all along, and fails when they are silent.
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        self.shared.state.lock().fault.clone().map_or(Ok(Probe::Idle), Err)
+    }
+
+    async fn close(mut self: Box<Self>) {
+        self.stop();
+        let _ = (&mut self.ended).await;
+    }
+}
+
+impl Drop for KafkaReceiver {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+struct KafkaAck {
+    shared: Arc<Shared>,
+    receipt: Receipt,
+}
+
+#[async_trait]
+impl Ack for KafkaAck {
+    async fn ack(self: Box<Self>, _: Durable) -> Result<(), Fault> {
+        self.shared.state.lock().progress.acknowledge(&self.receipt);
+        Ok(())
+    }
+}

@@ -1,0 +1,282 @@
+//! Amazon SQS, with standard and FIFO queues, on the AWS SDK.
+
+mod destination;
+mod faults;
+mod leases;
+mod message;
+mod receiver;
+mod source;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use aws_config::default_provider::region::DefaultRegionChain;
+use aws_config::profile::ProfileFileCredentialsProvider;
+use aws_config::provider_config::ProviderConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, Region};
+use aws_sdk_sqs::Client;
+use aws_sdk_sqs::config::Credentials;
+use aws_sdk_sqs::types::QueueAttributeName;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::{Cause, Connection, Destination, Fault, Source};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::sync::OnceCell;
+use url::Url;
+
+/// The most entries in one call.
+const BATCH_ENTRIES: usize = 10;
+/// Longer than the longest poll.
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+const USE_FIPS: &str = "use_fips_endpoint";
+const USE_DUAL_STACK: &str = "use_dualstack_endpoint";
+
+/// An AWS account's queues in one region. Without keys or a profile, credentials come from the
+/// standard chain: environment, shared files, web identity, container and instance roles.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SqsSettings {
+    /// By default, the region of the environment or the profile.
+    region: Option<String>,
+    /// The URL of a VPC endpoint or a stand-in.
+    endpoint: Option<String>,
+    access_key_id: Option<Secret>,
+    secret_access_key: Option<Secret>,
+    /// Comes with temporary keys.
+    session_token: Option<Secret>,
+    /// A profile in the shared AWS files.
+    profile: Option<String>,
+    /// `use_fips_endpoint` and `use_dualstack_endpoint`, each "true" or "false".
+    #[serde(default)]
+    options: BTreeMap<String, String>,
+}
+
+impl SqsSettings {
+    fn check(&self) -> Result<(), SettingError> {
+        let keys = (&self.access_key_id, &self.secret_access_key, &self.session_token);
+        if !matches!(keys, (None, None, None) | (Some(_), Some(_), _)) {
+            return Err(SettingError::new("`access_key_id` and `secret_access_key` go together")
+                .help("give both, or leave all keys out to use the standard credential chain"));
+        }
+        if self.access_key_id.is_some() && self.profile.is_some() {
+            let both = SettingError::new("both keys and a profile are given");
+            return Err(both.help("remove one of them").at("profile"));
+        }
+        if self.endpoint.as_deref().is_some_and(|endpoint| web_url(endpoint).is_none()) {
+            return Err(SettingError::new("this is not an endpoint's URL")
+                .help("write it like \"https://host:port\", with no user or password")
+                .at("endpoint"));
+        }
+        for (name, value) in &self.options {
+            let error = match (name.as_str(), value.parse::<bool>()) {
+                (USE_FIPS | USE_DUAL_STACK, Ok(_)) => continue,
+                (USE_FIPS | USE_DUAL_STACK, _) => SettingError::new("write \"true\" or \"false\""),
+                _ => SettingError::unknown("option", name, &[USE_FIPS, USE_DUAL_STACK]),
+            };
+            return Err(error.at(name).at("options"));
+        }
+        Ok(())
+    }
+
+    async fn client(&self) -> Result<Client, Fault> {
+        let timeouts = TimeoutConfig::builder().operation_timeout(CALL_TIMEOUT).build();
+        let mut loader = aws_config::defaults(BehaviorVersion::latest()).timeout_config(timeouts);
+        if let Some(region) = &self.region {
+            loader = loader.region(Region::new(region.clone()));
+        }
+        if let Some(endpoint) = &self.endpoint {
+            loader = loader.endpoint_url(endpoint);
+        }
+        if let (Some(id), Some(secret)) = (&self.access_key_id, &self.secret_access_key) {
+            let token = self.session_token.as_ref().map(|token| token.expose().to_owned());
+            let keys = Credentials::new(id.expose(), secret.expose(), token, None, "forebay.toml");
+            loader = loader.credentials_provider(keys);
+        }
+        if let Some(profile) = &self.profile {
+            // The standard chain would prefer keys in the environment to the profile named here.
+            let context = ProviderConfig::default().with_region(self.region_of(profile).await);
+            let provider = ProfileFileCredentialsProvider::builder().configure(&context);
+            loader = loader.credentials_provider(provider.profile_name(profile).build());
+            loader = loader.profile_name(profile);
+        }
+        if let Some(on) = self.options.get(USE_FIPS) {
+            loader = loader.use_fips(on == "true");
+        }
+        if let Some(on) = self.options.get(USE_DUAL_STACK) {
+            loader = loader.use_dual_stack(on == "true");
+        }
+        let config = loader.load().await;
+        if config.region().is_none() {
+            return Err(Fault::halt("no region is known for SQS; set `region` or AWS_REGION"));
+        }
+        Ok(Client::new(&config))
+    }
+
+    /// A profile that assumes a role needs a region for that call.
+    async fn region_of(&self, profile: &str) -> Option<Region> {
+        match &self.region {
+            Some(region) => Some(Region::new(region.clone())),
+            None => DefaultRegionChain::builder().profile_name(profile).build().region().await,
+        }
+    }
+}
+
+fn web_url(text: &str) -> Option<Url> {
+    let anonymous = |url: &Url| url.username().is_empty() && url.password().is_none();
+    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https") && anonymous(url))
+}
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let settings: SqsSettings = settings.parse()?;
+    settings.check()?;
+    Ok(Arc::new(SqsConnection(Arc::new(Account { settings, client: OnceCell::new() }))))
+}
+
+struct Account {
+    settings: SqsSettings,
+    client: OnceCell<Client>,
+}
+
+impl Account {
+    async fn client(&self) -> Result<&Client, Fault> {
+        // The loader's future is too large for a stack.
+        self.client.get_or_try_init(|| Box::pin(self.settings.client())).await
+    }
+}
+
+impl fmt::Display for Account {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let region = self.client.get().and_then(|client| client.config().region());
+        match (&self.settings.endpoint, region) {
+            (Some(endpoint), _) => write!(out, "SQS at {endpoint}"),
+            (None, Some(region)) => write!(out, "SQS in {region}"),
+            (None, None) => out.write_str("SQS"),
+        }
+    }
+}
+
+struct SqsConnection(Arc<Account>);
+
+#[async_trait]
+impl Connection for SqsConnection {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+        Ok(Arc::new(Address::new(&self.0, name, options)?))
+    }
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError> {
+        Ok(Arc::new(Address::new(&self.0, name, options)?))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        let listed = self.0.client().await?.list_queues().max_results(1).send().await;
+        match listed.map_err(|error| faults::of_call(&self.0, "ListQueues", &error)) {
+            // The credentials were taken, and nothing else needs this permission.
+            Err(fault) if fault.cause == Some(Cause::Permissions) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+}
+
+/// A queue as the config names it.
+struct Address {
+    account: Arc<Account>,
+    name: String,
+    url: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoOptions {}
+
+impl Address {
+    fn new(account: &Arc<Account>, text: &str, options: &Settings) -> Result<Self, SettingError> {
+        options.parse::<NoOptions>()?;
+        let url = web_url(text).map(|_| text.to_owned());
+        let name = url.as_ref().and_then(|url| url.rsplit('/').next()).unwrap_or(text);
+        let stem = name.strip_suffix(".fifo").unwrap_or(name);
+        let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if stem.is_empty() || name.len() > 80 || !stem.bytes().all(legal) {
+            return Err(SettingError::new("this is neither a queue's name nor its URL")
+                .help("a name has up to 80 letters, digits, hyphens and underscores"));
+        }
+        Ok(Self { account: Arc::clone(account), name: name.to_owned(), url })
+    }
+
+    async fn find(&self) -> Result<Queue, Fault> {
+        let client = self.account.client().await?.clone();
+        let label = format!("queue `{}` on {}", self.name, self.account);
+        let url = match &self.url {
+            Some(url) => url.clone(),
+            None => {
+                let found = client.get_queue_url().queue_name(&self.name).send().await;
+                let found =
+                    found.map_err(|error| faults::of_call(&label, "GetQueueUrl", &error))?;
+                found.queue_url.ok_or_else(|| Fault::retry(format!("{label} has no URL")))?
+            }
+        };
+        Ok(Queue { client, url, label })
+    }
+}
+
+/// A queue whose URL is known.
+struct Queue {
+    client: Client,
+    url: String,
+    /// For errors.
+    label: String,
+}
+
+impl Queue {
+    async fn visibility_timeout(&self) -> Result<Duration, Fault> {
+        let name = QueueAttributeName::VisibilityTimeout;
+        let call = self.client.get_queue_attributes().queue_url(&self.url);
+        let reply = call.attribute_names(name.clone()).send().await;
+        let reply =
+            reply.map_err(|error| faults::of_call(&self.label, "GetQueueAttributes", &error))?;
+        let seconds = reply.attributes().and_then(|all| all.get(&name)?.parse::<u16>().ok());
+        let unknown = || Fault::retry(format!("{} did not give its {name}", self.label));
+        seconds.map(|seconds| Duration::from_secs(seconds.into())).ok_or_else(unknown)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn error(table: Value) -> String {
+        connection(&Settings::from_json(table)).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn half_a_key_pair_does_not_fall_back_to_other_credentials() {
+        assert!(error(json!({"access_key_id": "a"})).contains("go together"));
+        assert!(error(json!({"session_token": "a"})).contains("go together"));
+    }
+
+    #[test]
+    fn an_unknown_option_and_a_password_in_the_endpoint_are_refused() {
+        let unknown = error(json!({"options": {"use_fips": "true"}}));
+        assert!(unknown.contains("did you mean `use_fips_endpoint`"), "{unknown}");
+        let endpoint = error(json!({"endpoint": "http://me:hunter2@127.0.0.1"}));
+        assert!(endpoint.starts_with("endpoint: ") && !endpoint.contains("hunter2"));
+    }
+
+    #[test]
+    fn a_queue_is_given_by_its_name_or_its_url() {
+        let sqs = connection(&Settings::default()).unwrap();
+        let is_queue = |text| sqs.source(text, &Settings::default()).is_ok();
+        assert!(is_queue("orders") && is_queue("http://127.0.0.1/123456789012/orders.fifo"));
+        assert!(!is_queue("") && !is_queue("arn:aws:sqs:eu-west-1:1:orders") && !is_queue("a.b"));
+    }
+}
