@@ -1,1 +1,38 @@
 //! Internal to Forebay: schemas and the decoders that turn payloads into rows.
+//!
+//! A [`RowSpec`] is what a consumer's keys say about rows, and its [`Decoder`] turns a batch into
+//! Arrow record batches. Every format is read through one `Reader` interface, so row paths,
+//! inference, fitting and rescue are the same code for JSON, XML and Avro.
+//!
+//! - A value ends in its column or in `_rescued`, or its message is rejected. It is never changed.
+//! - A rejected message leaves no row behind.
+//! - An inferred schema only gains columns and fields.
+
+mod datacontract;
+mod decoder;
+mod envelope;
+pub mod format;
+pub mod fuzz;
+mod json;
+mod json_rows;
+mod limits;
+mod payload;
+mod reader;
+mod replay;
+mod schema;
+mod spec;
+mod table;
+mod tape;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+pub mod types;
+
+pub use decoder::{Decoder, Rows, Step};
+pub use json::{JsonWriter, write_json_lines};
+pub use json_rows::JsonRows;
+pub use replay::{is_passthrough, to_messages};
+pub use schema::{ColumnSettings, SchemaSettings, Schemas, StoredSchema};
+pub use spec::{Mode, RowSettings, RowSpec};
+pub use types::{is_json, type_name};

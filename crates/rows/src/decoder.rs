@@ -1,0 +1,380 @@
+//! Reads a batch as Arrow record batches, a chunk at a time, so memory does not grow with it.
+//!
+//! An inferred schema has to be the same for a whole batch, yet nearly every batch brings nothing
+//! new. So rows are written under the stored schema, in one pass. Something new in the first chunk
+//! is learnt from that chunk alone. Something new later is learnt from all the rest of the batch,
+//! and the sink is told to start over, once. Either way the schema is the one that reading the
+//! whole batch first would have given.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringArray};
+use arrow_schema::{Schema, SchemaRef};
+use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
+
+use crate::envelope::{ORIGIN_NAMES, Part};
+use crate::format::body_text;
+use crate::limits::MAX_COLUMNS;
+use crate::payload::{Payload, Unwritten, Written};
+use crate::schema::StoredSchema;
+use crate::spec::{RowSpec, Spec};
+use crate::table::Column;
+use crate::types::{Field, Type};
+
+/// A chunk of rows ends with the message that takes it past this size.
+const CHUNK_BYTES: usize = 8 << 20;
+
+pub enum Step {
+    /// The schema of the rows that follow. If it comes again, forget all rows so far.
+    Start(SchemaRef),
+    Rows(Rows),
+    Done(Outcome),
+}
+
+/// The rows of whole messages, in order.
+#[non_exhaustive]
+pub struct Rows {
+    pub batch: RecordBatch,
+    /// For each row, its message's sequence number.
+    pub seqs: Vec<u64>,
+    /// For each row, its place among its message's rows.
+    pub places: Vec<u32>,
+    /// The messages that were read for these rows, with any that gave none.
+    pub(crate) records: Vec<Record>,
+}
+
+/// After a fault, drop it: the batch is decoded again by another.
+pub struct Decoder {
+    spec: RowSpec,
+    batch: Batch,
+    with_origin: bool,
+    settles_first: bool,
+    /// Whether the rows go to a change log or table, whose columns cannot change their types.
+    is_table: bool,
+    /// `None` until the stored schema has been read.
+    columns: Option<Columns>,
+    left_out: BTreeMap<u64, Rejection>,
+    pass: Pass,
+}
+
+struct Columns {
+    stored: StoredSchema,
+    payload: Option<Payload>,
+    parts: Vec<Column>,
+    /// Whether the schema covers the whole batch.
+    is_settled: bool,
+}
+
+/// One reading of the batch.
+struct Pass {
+    chunks: Chunks,
+    /// Read, and not yet made rows.
+    records: Vec<Record>,
+    /// Set once it has been announced.
+    schema: Option<SchemaRef>,
+    /// Rows that wait behind the announcement.
+    ready: Option<Rows>,
+    outcome: Outcome,
+}
+
+impl Pass {
+    fn new(batch: &Batch) -> Self {
+        let (chunks, outcome) = (batch.read(), Outcome::default());
+        Self { chunks, records: Vec::new(), schema: None, ready: None, outcome }
+    }
+}
+
+/// What the leading records of a pass gave.
+#[derive(Default)]
+struct Chunk {
+    records: usize,
+    seqs: Vec<u64>,
+    places: Vec<u32>,
+    rescued: usize,
+    rejections: Vec<(u64, Rejection)>,
+}
+
+impl Decoder {
+    pub(crate) fn new(spec: RowSpec, batch: Batch) -> Self {
+        Self {
+            pass: Pass::new(&batch),
+            spec,
+            batch,
+            with_origin: false,
+            settles_first: false,
+            is_table: true,
+            columns: None,
+            left_out: BTreeMap::new(),
+        }
+    }
+
+    /// Ends every row with `_spool`, `_seq` and `_row`.
+    #[must_use]
+    pub fn with_origin(mut self) -> Self {
+        self.with_origin = true;
+        self
+    }
+
+    /// Never starts over by itself. An inferred schema then costs a reading of its own.
+    #[must_use]
+    pub fn settled(mut self) -> Self {
+        self.settles_first = true;
+        self
+    }
+
+    /// For rows that leave as messages, which cannot be taken back and keep no types.
+    pub(crate) fn for_messages(mut self) -> Self {
+        self.is_table = false;
+        self.settled()
+    }
+
+    /// Rejects a message from here on. If its rows were given already, start over.
+    pub fn leave_out(&mut self, seq: u64, rejection: Rejection) {
+        self.left_out.entry(seq).or_insert(rejection);
+    }
+
+    /// Goes back to the batch's first message. A [`Step::Start`] precedes any more rows.
+    pub fn start_over(&mut self) {
+        self.pass = Pass::new(&self.batch);
+    }
+
+    /// The next step. A batch with no rows gives only [`Step::Done`].
+    #[allow(clippy::should_implement_trait)]
+    pub async fn next(&mut self) -> Result<Step, Fault> {
+        if let Some(rows) = self.pass.ready.take() {
+            return Ok(Step::Rows(rows));
+        }
+        let mut columns = match self.columns.take() {
+            Some(columns) => columns,
+            None => self.open()?,
+        };
+        let step = self.advance(&mut columns).await;
+        self.columns = Some(columns);
+        step
+    }
+
+    fn open(&self) -> Result<Columns, Fault> {
+        let stored = StoredSchema::read(self.batch.state())?;
+        if self.is_table {
+            self.spec.check_against(&stored).map_err(Fault::halt)?;
+        }
+        let spec = &self.spec.0;
+        let payload = spec.payload.clone().map(|payload| Payload::new(payload, &stored));
+        let parts = spec.parts.iter().map(|(field, _)| Column::new(&field.kind, None)).collect();
+        let is_settled = !payload.as_ref().is_some_and(Payload::is_inferred);
+        Ok(Columns { stored, payload, parts, is_settled })
+    }
+
+    async fn advance(&mut self, columns: &mut Columns) -> Result<Step, Fault> {
+        loop {
+            if self.pass.records.is_empty() && !self.read_more(columns).await? {
+                return Ok(Step::Done(self.outcome(columns)));
+            }
+            if self.settles_first && !columns.is_settled {
+                self.settle(columns).await?;
+                continue;
+            }
+            let mut chunk = blocking(|| self.write(columns, !columns.is_settled));
+            if chunk.is_none() && self.pass.schema.is_none() {
+                chunk = blocking(|| {
+                    self.learn(columns);
+                    self.write(columns, false)
+                });
+            }
+            let Some(chunk) = chunk else {
+                self.settle(columns).await?;
+                continue;
+            };
+            if let Some(step) = self.hand_over(columns, chunk) {
+                return Ok(step);
+            }
+        }
+    }
+
+    async fn read_more(&mut self, columns: &mut Columns) -> Result<bool, Fault> {
+        let Some(records) = self.pass.chunks.next().transpose()? else { return Ok(false) };
+        if let Some(payload) = &mut columns.payload {
+            payload.prepare(&records).await?;
+        }
+        self.pass.records = records;
+        Ok(true)
+    }
+
+    /// Learns from the rest of the batch, and goes back to its start. The messages before
+    /// had nothing new.
+    async fn settle(&mut self, columns: &mut Columns) -> Result<(), Fault> {
+        loop {
+            blocking(|| self.learn(columns));
+            if !self.read_more(columns).await? {
+                break;
+            }
+        }
+        columns.is_settled = true;
+        self.start_over();
+        Ok(())
+    }
+
+    fn learn(&self, columns: &mut Columns) {
+        let Some(payload) = &mut columns.payload else { return };
+        for record in self.pass.records.iter().filter(|it| !self.left_out.contains_key(&it.seq)) {
+            if let Ok(Some(body)) = body(&self.spec.0, record) {
+                payload.learn(&record.message, &body);
+            }
+        }
+        payload.end_learning();
+    }
+
+    /// Writes the leading records into the columns, or none of them if the schema should grow.
+    fn write(&self, columns: &mut Columns, growing: bool) -> Option<Chunk> {
+        let (mut chunk, mut size_bytes) = (Chunk::default(), 0);
+        for record in &self.pass.records {
+            if size_bytes >= CHUNK_BYTES {
+                break;
+            }
+            chunk.records += 1;
+            if self.left_out.contains_key(&record.seq) {
+                continue;
+            }
+            match columns.write(&self.spec.0, record, growing) {
+                Ok(written) => {
+                    chunk.seqs.extend(std::iter::repeat_n(record.seq, written.rows));
+                    chunk.places.extend(0..written.rows as u32);
+                    chunk.rescued += written.rescued;
+                    size_bytes += written.size_bytes;
+                }
+                Err(Unwritten::Rejected(rejection)) => {
+                    chunk.rejections.push((record.seq, rejection))
+                }
+                Err(Unwritten::Novelty) => {
+                    columns.payload.iter_mut().for_each(Payload::clear);
+                    columns.parts.iter_mut().for_each(|column| column.truncate(0));
+                    return None;
+                }
+            }
+        }
+        Some(chunk)
+    }
+
+    fn hand_over(&mut self, columns: &mut Columns, chunk: Chunk) -> Option<Step> {
+        let Chunk { records, seqs, places, rescued, rejections } = chunk;
+        let rest = self.pass.records.split_off(records);
+        let records = std::mem::replace(&mut self.pass.records, rest);
+        self.pass.outcome.rejections.extend(rejections);
+        self.pass.outcome.rows += seqs.len() as u64;
+        self.pass.outcome.rescued += rescued as u64;
+        if seqs.is_empty() {
+            return None;
+        }
+        let schema = self.pass.schema.clone().unwrap_or_else(|| self.schema(columns));
+        let mut arrays = columns.finish(seqs.len(), &schema);
+        if self.with_origin {
+            let spool = self.batch.mark().spool.to_string();
+            arrays.extend::<[ArrayRef; 3]>([
+                Arc::new(StringArray::new_repeated(spool, seqs.len())),
+                Arc::new(Int64Array::from_iter_values(seqs.iter().map(|seq| *seq as i64))),
+                Arc::new(Int32Array::from_iter_values(places.iter().map(|place| *place as i32))),
+            ]);
+        }
+        let batch =
+            RecordBatch::try_new(schema.clone(), arrays).expect("columns match their schema");
+        let rows = Rows { batch, seqs, places, records };
+        if self.pass.schema.replace(schema.clone()).is_some() {
+            return Some(Step::Rows(rows));
+        }
+        self.pass.ready = Some(rows);
+        Some(Step::Start(schema))
+    }
+
+    fn schema(&self, columns: &Columns) -> SchemaRef {
+        let (mut fields, parents) =
+            columns.payload.as_ref().map(Payload::fields).unwrap_or_default();
+        fields.extend(parents);
+        fields.extend(self.spec.0.part_fields());
+        fields.extend(columns.payload.as_ref().and_then(Payload::rescued_field));
+        if self.with_origin {
+            let origin = ORIGIN_NAMES.into_iter().zip([Type::String, Type::BigInt, Type::Int]);
+            fields.extend(origin.map(|(name, kind)| Field::new(name, kind).required()));
+        }
+        Arc::new(Schema::new(fields.iter().map(Field::to_arrow).collect::<Vec<_>>()))
+    }
+
+    fn outcome(&self, columns: &Columns) -> Outcome {
+        let mut outcome = self.pass.outcome.clone();
+        outcome.rejections.extend(self.left_out.clone());
+        outcome.rejections.sort_by_key(|(seq, _)| *seq);
+        let inferred = columns.payload.as_ref().filter(|payload| payload.is_inferred());
+        if outcome.rows == 0 || !(self.is_table || inferred.is_some()) {
+            return outcome;
+        }
+        let (own, parents) = columns.payload.as_ref().map(Payload::fields).unwrap_or_default();
+        let others = if columns.payload.is_some() { Vec::new() } else { self.spec.0.part_fields() };
+        let stored = columns.stored.after(self.is_table, own, parents, &others);
+        if let Some(payload) = inferred.filter(|_| outcome.rescued > 0) {
+            self.warn_of_rescues(payload, &stored);
+        }
+        outcome.state = Some(stored.to_bytes()).filter(|state| state != self.batch.state());
+        outcome
+    }
+
+    fn warn_of_rescues(&self, payload: &Payload, stored: &StoredSchema) {
+        let mut warned = self.spec.0.warned.lock();
+        let unwarned =
+            |path: &&String| warned.len() < MAX_COLUMNS && warned.insert((*path).clone());
+        let paths: Vec<&str> =
+            payload.rescued_paths().iter().filter(unwarned).map(|it| &**it).collect();
+        if paths.is_empty() {
+            return;
+        }
+        let schema = self.spec.columns_of(stored).map(|schema| schema.columns_toml());
+        tracing::warn!(
+            "values at {} do not fit the inferred schema and were kept in `_rescued`. To choose \
+             the types yourself, paste this into the consumer and edit it:\nschema.columns = {}",
+            paths.join(", "),
+            schema.as_deref().unwrap_or("[]")
+        );
+    }
+}
+
+impl Columns {
+    fn write(&mut self, spec: &Spec, record: &Record, growing: bool) -> Result<Written, Unwritten> {
+        let body = body(spec, record).map_err(Unwritten::Rejected)?;
+        let (message, body) = (&record.message, body.as_deref());
+        let written = match &mut self.payload {
+            Some(payload) if spec.parts.is_empty() => payload.write(message, body, growing, 0)?,
+            Some(payload) => {
+                let body_bytes = message.body.as_ref().map_or(0, |body| body.len());
+                let beside_bytes = message.size_bytes() - body_bytes + spec.source.len();
+                payload.write(message, body, growing, beside_bytes)?
+            }
+            None => {
+                if spec.parts.iter().any(|(_, part)| *part == Part::BodyText) {
+                    body.map(body_text).transpose().map_err(Unwritten::Rejected)?;
+                }
+                Written { rows: 1, rescued: 0, size_bytes: message.size_bytes() }
+            }
+        };
+        for ((_, part), column) in spec.parts.iter().zip(&mut self.parts) {
+            (0..written.rows).for_each(|_| part.push(column, record, body, &spec.source));
+        }
+        Ok(written)
+    }
+
+    fn finish(&mut self, len: usize, schema: &Schema) -> Vec<ArrayRef> {
+        let finished = self.payload.as_mut().map(|payload| payload.finish(schema.fields()));
+        let (mut arrays, rescued) = finished.unwrap_or_default();
+        let parts = self.parts.iter_mut().zip(&schema.fields()[arrays.len()..]);
+        arrays.extend(parts.map(|(column, field)| column.finish(len, field.data_type())));
+        arrays.extend(rescued);
+        arrays
+    }
+}
+
+fn body<'a>(spec: &Spec, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
+    let body = record.message.body.as_deref();
+    match spec.unwraps {
+        true => body.map(crate::datacontract::unwrap).transpose(),
+        false => Ok(body.map(Cow::Borrowed)),
+    }
+}

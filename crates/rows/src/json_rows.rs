@@ -1,0 +1,102 @@
+//! Rows for targets that carry messages: one JSON message for each.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_core::{
+    Batch, Fault, Message, MessageForm, MessageStream, Origin, Outcome, Outgoing, SpoolId, blocking,
+};
+
+use crate::{Decoder, JsonWriter, RowSpec, Rows, Step};
+
+/// A chunk of messages ends past this size. One message can give very many rows, and each row
+/// repeats every column's name.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Each row keeps its message's key and chosen headers.
+#[derive(Debug, Clone)]
+pub struct JsonRows(RowSpec);
+
+impl JsonRows {
+    pub fn new(spec: RowSpec) -> Self {
+        Self(spec)
+    }
+}
+
+impl MessageForm for JsonRows {
+    fn read(&self, batch: &Batch) -> Box<dyn MessageStream> {
+        Box::new(RowMessages {
+            decoder: self.0.decoder(batch).for_messages(),
+            spool: batch.mark().spool,
+            unsent: None,
+            outcome: Outcome::default(),
+        })
+    }
+}
+
+struct RowMessages {
+    decoder: Decoder,
+    spool: SpoolId,
+    /// Rows, and the first of them that was not given yet.
+    unsent: Option<(Rows, usize)>,
+    outcome: Outcome,
+}
+
+#[async_trait]
+impl MessageStream for RowMessages {
+    async fn next(&mut self) -> Result<Option<Vec<Outgoing>>, Fault> {
+        loop {
+            if let Some((rows, first)) = self.unsent.take() {
+                let messages = blocking(|| messages(&rows, first, self.spool))?;
+                let next = first + messages.len();
+                self.unsent = (next < rows.seqs.len()).then_some((rows, next));
+                return Ok(Some(messages));
+            }
+            match self.decoder.next().await? {
+                Step::Start(_) => {}
+                Step::Rows(rows) => self.unsent = Some((rows, 0)),
+                Step::Done(outcome) => {
+                    self.outcome = outcome;
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    fn finish(self: Box<Self>) -> Outcome {
+        self.outcome
+    }
+}
+
+fn messages(rows: &Rows, first: usize, spool: SpoolId) -> Result<Vec<Outgoing>, Fault> {
+    let writer = JsonWriter::new(&rows.batch)?;
+    let (mut text, mut outgoing, mut size_bytes) = (Vec::new(), Vec::new(), 0);
+    let mut records = rows.records.iter().peekable();
+    for (row, &seq) in rows.seqs.iter().enumerate().skip(first) {
+        while records.next_if(|record| record.seq != seq).is_some() {}
+        let source = &records.peek().expect("every row comes from a record").message;
+        text.clear();
+        writer.write_row(row, &mut text);
+        let mut message = row_message(&text);
+        message.key.clone_from(&source.key);
+        // These described the body that the row was made from.
+        let describes_body = |name: &str| {
+            ["content-type", "content-length", "content-encoding"]
+                .iter()
+                .any(|it| name.eq_ignore_ascii_case(it))
+        };
+        message
+            .headers
+            .extend(source.headers.iter().filter(|it| !describes_body(&it.name)).cloned());
+        size_bytes += size_of::<Outgoing>() + message.size_bytes();
+        let origin = Some(Origin { spool, seq, row: rows.places[row] });
+        outgoing.push(Outgoing { message, origin });
+        if size_bytes >= CHUNK_BYTES {
+            break;
+        }
+    }
+    Ok(outgoing)
+}
+
+pub(crate) fn row_message(json: &[u8]) -> Message {
+    Message::new(Bytes::copy_from_slice(json)).with_property("content_type", "application/json")
+}

@@ -1,0 +1,42 @@
+//! The bounds on what one message, or one schema, may cost.
+
+use forebay_core::Rejection;
+
+/// Objects and arrays inside one another, in a document.
+pub(crate) const MAX_DEPTH: u32 = 128;
+
+/// Structs, arrays and maps inside one another, in a column. Parquet readers refuse deep schemas,
+/// so inference keeps what lies deeper as `json`.
+pub(crate) const MAX_TYPE_DEPTH: usize = 20;
+
+/// Leaf columns of a schema, those inside structs included.
+pub(crate) const MAX_COLUMNS: usize = 4000;
+
+/// A longer key is rescued rather than made a column.
+pub(crate) const MAX_KEY_BYTES: usize = 255;
+
+pub(crate) const MAX_ROWS_A_MESSAGE: usize = 1_000_000;
+
+/// What one message's rows may take in memory. Repeated parent fields and the nulls of a wide
+/// schema can make that far more than its body.
+pub(crate) const MAX_DECODED_BYTES: usize = 256 << 20;
+
+pub(crate) fn too_deep() -> Rejection {
+    Rejection::new(format!(
+        "the document is nested deeper than {MAX_DEPTH} levels; keep it whole with `mode = \"message\"`"
+    ))
+}
+
+pub(crate) fn too_many_rows() -> Rejection {
+    Rejection::new(format!(
+        "the message gives more than {MAX_ROWS_A_MESSAGE} rows; send it in smaller parts"
+    ))
+}
+
+pub(crate) fn too_large() -> Rejection {
+    Rejection::new(format!(
+        "the message's rows would take more than {}MiB; send it in smaller parts, or declare a \
+         schema with fewer columns",
+        MAX_DECODED_BYTES >> 20
+    ))
+}

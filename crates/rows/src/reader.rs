@@ -1,0 +1,183 @@
+//! The cursor through which rows are read from a document of any format.
+
+use std::collections::HashMap;
+
+use forebay_core::Rejection;
+
+/// A value that has no parts.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scalar<'a> {
+    Null,
+    Bool(bool),
+    Int(i32),
+    Long(i64),
+    Float(f32),
+    Double(f64),
+    /// The text of a JSON number.
+    Number(&'a str),
+    /// `unscaled` divided by ten to the power `scale`.
+    Decimal {
+        unscaled: i128,
+        scale: u8,
+    },
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    /// Days since 1970.
+    Date(i32),
+    /// Microseconds since 1970 in UTC.
+    Timestamp(i64),
+    /// Microseconds since 1970 on a clock with no zone.
+    LocalTimestamp(i64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Null,
+    Scalar,
+    Object,
+    Array,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyKind {
+    Plain,
+    /// An XML element that is a list even where it does not repeat.
+    List,
+    /// An XML element that has a sibling's name and another namespace. It never has a column.
+    Foreign,
+}
+
+/// A point in a document that its reader can return to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) at: usize,
+    pub(crate) depth: u32,
+}
+
+/// Why reading a message ended early.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    Reject(Box<Rejection>),
+    /// The message has something that the inferred schema should gain.
+    Novelty,
+    /// An object has a key twice. The message is read again, looking ahead in each object.
+    RepeatedKey,
+}
+
+impl From<Rejection> for Stop {
+    #[cold]
+    fn from(rejection: Rejection) -> Self {
+        Self::Reject(Box::new(rejection))
+    }
+}
+
+pub(crate) type Read<T = ()> = Result<T, Stop>;
+
+/// A key prepared so that a reader can recognise it without decoding or hashing.
+#[derive(Debug, Clone)]
+pub(crate) struct KnownKey {
+    pub(crate) text: String,
+    /// `"key":` as compact JSON has it.
+    pub(crate) json: Vec<u8>,
+    /// The first sixteen bytes of `json`, and which of their bits count.
+    pub(crate) head: u128,
+    pub(crate) head_mask: u128,
+}
+
+impl KnownKey {
+    pub(crate) fn new(text: &str) -> Self {
+        let mut json = Vec::new();
+        crate::json::write_text(text, &mut json);
+        json.push(b':');
+        let (mut head, mut mask) = ([0; 16], [0; 16]);
+        let len = json.len().min(16);
+        head[..len].copy_from_slice(&json[..len]);
+        mask[..len].fill(0xFF);
+        let (head, head_mask) = (u128::from_le_bytes(head), u128::from_le_bytes(mask));
+        Self { text: text.to_owned(), json, head, head_mask }
+    }
+}
+
+/// Call [`peek`](Self::peek) before reading a value with `scalar` or `open`.
+pub(crate) trait Reader {
+    fn place(&self) -> Place;
+
+    fn seek(&mut self, place: Place);
+
+    /// Where a place is in the message's body, if the format can tell.
+    fn byte_offset(&self, place: Place) -> Option<usize>;
+
+    fn peek(&mut self) -> Read<Kind>;
+
+    /// Reads a null or a scalar.
+    fn scalar(&mut self) -> Read<Scalar<'_>>;
+
+    /// Enters an object or array, and says whether anything is in it. If not, it is left again.
+    fn open(&mut self) -> Read<bool>;
+
+    /// After a field's value: whether another field follows. If not, the object is left.
+    fn more_fields(&mut self) -> Read<bool>;
+
+    /// After an item: whether another follows. If not, the array is left.
+    fn more_items(&mut self) -> Read<bool>;
+
+    /// Passes the next key if it is plainly `expected`. It may miss one that is spelt oddly.
+    fn take_key(&mut self, expected: &KnownKey) -> bool;
+
+    fn key(&mut self) -> Read<(&str, KeyKind)>;
+
+    /// Passes a value, and checks it as reading it would.
+    fn skip(&mut self) -> Read;
+
+    /// Passes a value, and writes it as JSON on one line.
+    fn copy_json(&mut self, out: &mut Vec<u8>) -> Read;
+
+    /// The key that starts at `place`. The reader stays where it is.
+    fn key_at(&mut self, place: Place) -> Read<(String, KeyKind)> {
+        let here = self.place();
+        self.seek(place);
+        let key = self.key().map(|(text, kind)| (text.to_owned(), kind))?;
+        self.seek(here);
+        Ok(key)
+    }
+
+    /// Whether a value has anything in it but nulls and empty objects and arrays. If so the reader
+    /// stays before it, and if not it is passed.
+    fn holds_data(&mut self) -> Read<bool> {
+        let kind = self.peek()?;
+        let start = self.place();
+        let mut more = match kind {
+            Kind::Scalar => return Ok(true),
+            Kind::Null => return self.skip().map(|()| false),
+            Kind::Object | Kind::Array => self.open()?,
+        };
+        while more {
+            if kind == Kind::Object {
+                self.key()?;
+            }
+            if self.holds_data()? {
+                self.seek(start);
+                return Ok(true);
+            }
+            more = if kind == Kind::Object { self.more_fields()? } else { self.more_items()? };
+        }
+        Ok(false)
+    }
+
+    /// Where those keys of the next object start that come again later in it, in order. The reader
+    /// stays before the object.
+    fn overridden_keys(&mut self) -> Read<Vec<usize>> {
+        let start = self.place();
+        let (mut latest, mut overridden) = (HashMap::new(), Vec::new());
+        let mut more = self.open()?;
+        while more {
+            let at = self.place().at;
+            overridden.extend(latest.insert(self.key()?.0.to_owned(), at));
+            self.skip()?;
+            more = self.more_fields()?;
+        }
+        self.seek(start);
+        overridden.sort_unstable();
+        Ok(overridden)
+    }
+}

@@ -1,0 +1,349 @@
+//! What a consumer's keys say about its rows. Everything is checked here, before any message.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use forebay_core::settings::{self, SettingError, Settings};
+use forebay_core::{Batch, MessageForm, Passthrough};
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::envelope::Part;
+use crate::format::{Format, WholeBody};
+use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
+use crate::table::{Route, Rules, VALUE, Zone};
+use crate::types::{Field, Type};
+use crate::{Decoder, JsonRows, StoredSchema};
+
+/// What a target is given.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Each message as it came.
+    #[default]
+    Passthrough,
+    /// A row for each message, with its body as one column.
+    Message,
+    /// The rows that are in the body.
+    Payload,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FormatName {
+    #[default]
+    Json,
+    Xml,
+    Avro,
+    String,
+    Bytes,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Unknown {
+    #[default]
+    Ignore,
+    Rescue,
+    Reject,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Tombstones {
+    Skip,
+    Row,
+    Reject,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Metadata {
+    MessageId,
+    Key,
+    PublishedAt,
+    ReceivedAt,
+    Source,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Wrapper {
+    DataContract,
+}
+
+/// A consumer's keys that shape its rows.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RowSettings {
+    mode: Mode,
+    /// How bodies are written.
+    format: FormatName,
+    /// Where the rows are in a document: JSONPath, or for XML a path of element names.
+    rows: Option<String>,
+    /// The name of a schema under `[schemas]`, or `{ columns = […] }`. Without it, one is inferred.
+    schema: Option<Value>,
+    /// What happens to fields that the schema has no column for.
+    unknown: Option<Unknown>,
+    /// The zone of times that name none, such as `Europe/Berlin`. The default is UTC.
+    time_zone: Option<String>,
+    /// Facts about each message to add as columns.
+    metadata: Vec<Metadata>,
+    /// The names or globs of the headers to forward.
+    headers: Option<Value>,
+    xml: Option<Map<String, Value>>,
+    avro: Option<Map<String, Value>>,
+    /// What a message with no body gives in payload mode.
+    tombstones: Option<Tombstones>,
+    /// A wrapper to take off each body before it is read.
+    unwrap: Option<Wrapper>,
+}
+
+/// How one lane's messages become rows. Clones share everything.
+#[derive(Clone)]
+pub struct RowSpec(pub(crate) Arc<Spec>);
+
+pub(crate) struct Spec {
+    pub(crate) mode: Mode,
+    /// The columns that come from the message and not from inside its body.
+    pub(crate) parts: Vec<(Field, Part)>,
+    pub(crate) source: String,
+    pub(crate) unwraps: bool,
+    pub(crate) payload: Option<Arc<PayloadSpec>>,
+    /// The columns whose rescued values the log has warned of.
+    pub(crate) warned: Mutex<HashSet<String>>,
+}
+
+pub(crate) struct PayloadSpec {
+    /// `None` is JSON, which is read in place.
+    pub(crate) format: Option<Arc<dyn Format>>,
+    pub(crate) rows: Vec<PathStep>,
+    pub(crate) declared: Option<Declared>,
+    /// The declared columns' paths, by the step of `rows` at which they start.
+    pub(crate) routes: Vec<Route>,
+    pub(crate) rules: Rules,
+    pub(crate) tombstones: Tombstones,
+}
+
+impl RowSpec {
+    /// The keys of a consumer that [`parse`](Self::parse) reads.
+    pub const KEYS: &[&str] = &[
+        "mode",
+        "format",
+        "rows",
+        "schema",
+        "unknown",
+        "time_zone",
+        "metadata",
+        "headers",
+        "xml",
+        "avro",
+        "tombstones",
+        "unwrap",
+    ];
+
+    /// Reads a consumer's table, and ignores the keys that are not [`KEYS`](Self::KEYS).
+    /// `source` is the consumer's address, for the `_source` column.
+    pub fn parse(table: &Settings, schemas: &Schemas, source: &str) -> Result<Self, SettingError> {
+        let keys: RowSettings = table.parse()?;
+        // Checked in every mode, since another target of the consumer may come to use them.
+        let payload = PayloadSpec::new(&keys, table, schemas)?;
+        Ok(Self::new(&keys, (keys.mode == Mode::Payload).then_some(payload), source))
+    }
+
+    pub fn passthrough() -> Self {
+        Self::new(&RowSettings::default(), None, "")
+    }
+
+    fn new(keys: &RowSettings, payload: Option<PayloadSpec>, source: &str) -> Self {
+        let no_headers = keys.headers.as_ref().is_none_or(|it| *it == Value::Array(Vec::new()));
+        let parts = match keys.mode {
+            Mode::Passthrough => Part::passthrough(),
+            Mode::Message => Part::message(keys.format == FormatName::Bytes, &keys.metadata),
+            Mode::Payload => Part::beside_payload(&keys.metadata, !no_headers),
+        };
+        Self(Arc::new(Spec {
+            mode: keys.mode,
+            parts,
+            source: source.to_owned(),
+            unwraps: keys.unwrap.is_some() && keys.mode != Mode::Passthrough,
+            payload: payload.map(Arc::new),
+            warned: Mutex::default(),
+        }))
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.0.mode
+    }
+
+    pub fn decoder(&self, batch: &Batch) -> Decoder {
+        Decoder::new(self.clone(), batch.clone())
+    }
+
+    /// The form for targets that carry messages.
+    pub fn message_form(&self) -> Arc<dyn MessageForm> {
+        match self.mode() {
+            Mode::Passthrough => Arc::new(Passthrough),
+            Mode::Message | Mode::Payload => Arc::new(JsonRows::new(self.clone())),
+        }
+    }
+
+    /// The payload's columns, unless they are inferred.
+    pub fn declared_schema(&self) -> Option<&SchemaSettings> {
+        self.0.declared().map(|declared| &declared.settings)
+    }
+
+    /// The payload's columns as a lane with this state has them, in the form that declares them.
+    pub fn columns_of(&self, stored: &StoredSchema) -> Option<SchemaSettings> {
+        let xml = self.0.payload.as_ref()?.rules.xml;
+        self.declared_schema().cloned().or_else(|| stored.to_settings(xml))
+    }
+
+    /// Says why the change log or table of a lane with this state cannot take these rows.
+    pub fn check_against(&self, stored: &StoredSchema) -> Result<(), String> {
+        stored.check(self.0.declared().map_or(&[], |declared| &declared.fields))?;
+        stored.check(&self.0.part_fields())
+    }
+}
+
+impl fmt::Debug for RowSpec {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("RowSpec").field("mode", &self.mode()).finish_non_exhaustive()
+    }
+}
+
+impl Spec {
+    fn declared(&self) -> Option<&Declared> {
+        self.payload.as_ref()?.declared.as_ref()
+    }
+
+    pub(crate) fn part_fields(&self) -> Vec<Field> {
+        self.parts.iter().map(|(field, _)| field.clone()).collect()
+    }
+}
+
+impl PayloadSpec {
+    fn new(keys: &RowSettings, table: &Settings, schemas: &Schemas) -> Result<Self, SettingError> {
+        let xml = keys.format == FormatName::Xml;
+        let whole_body = match keys.format {
+            FormatName::String => Some(Type::String),
+            FormatName::Bytes => Some(Type::Binary),
+            _ => None,
+        };
+        check_relevance(keys, whole_body.is_some())?;
+        let rows = match &keys.rows {
+            Some(text) => row_path(text, xml).map_err(|error| error.at("rows"))?,
+            None if xml => vec![PathStep::Any],
+            None => Vec::new(),
+        };
+        let in_schema = |error| locate_in_schema(error, keys.schema.as_ref());
+        let schema = keys.schema.as_ref().map(|it| schema_settings(it, schemas)).transpose();
+        let mut schema = schema.map_err(|error| error.at("schema"))?;
+        if let Some(kind) = &whole_body {
+            schema = Some(whole_body_schema(schema, kind).map_err(in_schema)?);
+        }
+        let declared = schema.map(Declared::new).transpose().map_err(in_schema)?;
+        let routes = match &declared {
+            Some(_) if whole_body.is_some() => vec![Route::to_column(0)],
+            Some(declared) => declared.routes(&rows, xml).map_err(in_schema)?,
+            None => Vec::new(),
+        };
+        let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
+        let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
+        Ok(Self {
+            format: payload_format(keys, table, declared.as_ref().map(|it| &it.fields[..]))?,
+            rules: Rules {
+                declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
+                xml,
+                zone,
+            },
+            tombstones: keys.tombstones.unwrap_or(default_tombstones),
+            rows,
+            declared,
+            routes,
+        })
+    }
+}
+
+fn payload_format(
+    keys: &RowSettings,
+    _table: &Settings,
+    _declared: Option<&[Field]>,
+) -> Result<Option<Arc<dyn Format>>, SettingError> {
+    Ok(Some(match keys.format {
+        FormatName::Json => return Ok(None),
+        FormatName::String => Arc::new(WholeBody::Text),
+        FormatName::Bytes => Arc::new(WholeBody::Bytes),
+        FormatName::Xml | FormatName::Avro => {
+            return Err(SettingError::new("this build cannot read the format").at("format"));
+        }
+    }))
+}
+
+/// Refuses a key that would have no effect.
+fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), SettingError> {
+    let (key, remedy) = if keys.xml.is_some() && keys.format != FormatName::Xml {
+        ("xml", "set `format = \"xml\"`")
+    } else if keys.avro.is_some() && keys.format != FormatName::Avro {
+        ("avro", "set `format = \"avro\"`")
+    } else if keys.rows.is_some() && is_whole_body {
+        ("rows", "set `format` to \"json\", \"xml\" or \"avro\"")
+    } else if keys.unknown.is_some_and(|it| it != Unknown::Rescue) && keys.schema.is_none() {
+        ("unknown", "declare a `schema`")
+    } else {
+        return Ok(());
+    };
+    let error = SettingError::new(format!("`{key}` has no effect here"));
+    Err(error.help(format!("{remedy}, or remove it")).at(key))
+}
+
+fn row_path(text: &str, xml: bool) -> Result<Vec<PathStep>, SettingError> {
+    let path = Path::parse(text, xml)?;
+    if xml && path.above_row.is_some() {
+        return Err(SettingError::new("the path to the rows does not start at the root element")
+            .help("write all of it, as in `/Invoice/InvoiceLine`"));
+    }
+    Ok(path.steps)
+}
+
+fn schema_settings(value: &Value, schemas: &Schemas) -> Result<SchemaSettings, SettingError> {
+    match value {
+        Value::String(name) => schemas.get(name).cloned(),
+        Value::Object(_) => settings::parse(value),
+        _ => Err(SettingError::new("this is neither a schema's name nor a schema")
+            .help("write `schema = \"NAME\"` or `schema = { columns = [ … ] }`")),
+    }
+}
+
+/// A fault in a named schema is shown at the consumer that cannot use it.
+fn locate_in_schema(error: SettingError, schema: Option<&Value>) -> SettingError {
+    let Some(Value::String(name)) = schema else { return error.at("schema") };
+    let message = format!("in schemas.{name}.{}: {}", error.path.join("."), error.message);
+    SettingError { path: vec!["schema".to_owned()], message, ..error }
+}
+
+fn whole_body_schema(
+    declared: Option<SchemaSettings>,
+    kind: &Type,
+) -> Result<SchemaSettings, SettingError> {
+    match declared {
+        None => Ok(SchemaSettings { columns: vec![ColumnSettings::new(VALUE, kind, None)] }),
+        Some(schema) if schema.columns.len() == 1 => Ok(schema),
+        Some(_) => Err(SettingError::new("this format gives one column, the whole body")
+            .help("declare exactly one, or change `format`")
+            .at("columns")),
+    }
+}
+
+fn zone(text: &str) -> Result<Zone, SettingError> {
+    Zone::parse(text).ok_or_else(|| {
+        let known = chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name());
+        let example = settings::nearest(text, known).unwrap_or("Europe/Berlin");
+        SettingError::new(format!("unknown time zone `{text}`"))
+            .help(format!("write a name such as `{example}`, or an offset such as `+02:00`"))
+            .at("time_zone")
+    })
+}

@@ -1,0 +1,36 @@
+//! Columns being built, and the rules by which a document's values get into them.
+
+mod column;
+mod fit;
+mod infer;
+mod members;
+mod number;
+mod rescue;
+mod route;
+mod select;
+mod time;
+mod write;
+
+pub(crate) use column::Column;
+pub(crate) use fit::Rules;
+pub(crate) use infer::Learner;
+pub(crate) use members::{Members, Names};
+pub(crate) use route::Route;
+pub(crate) use select::{Parents, Selector};
+pub(crate) use time::{Pattern, Zone};
+pub(crate) use write::Writer;
+
+/// The column of a row that is not an object.
+pub(crate) const VALUE: &str = "value";
+
+/// The key of an XML element's text, beside attributes or children.
+const TEXT: &str = "#text";
+
+/// The payload's columns.
+#[derive(Default)]
+pub(crate) struct Table {
+    /// The row's own fields, or the declared columns.
+    pub(crate) own: Members,
+    /// The inferred fields of the objects around a row, each keyed by its path from the root.
+    pub(crate) parents: Members,
+}

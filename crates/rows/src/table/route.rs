@@ -1,0 +1,261 @@
+//! The paths of declared columns, merged into a tree so that one pass over a value serves them all.
+
+use forebay_core::Rejection;
+
+use super::members::{Keys, Members};
+use super::rescue::Trail;
+use super::select::{Inherited, Source};
+use super::write::{Writer, located};
+use super::{TEXT, VALUE};
+use crate::reader::{Kind, Read, Reader, Scalar, Stop};
+use crate::schema::PathStep;
+
+#[derive(Default, Clone)]
+pub(crate) struct Route {
+    /// The columns whose path ends here.
+    columns: Vec<usize>,
+    keys: Keys,
+    fields: Vec<Route>,
+    items: Vec<(usize, Route)>,
+}
+
+/// The row being written.
+struct Target<'a> {
+    members: &'a mut Members,
+    row: usize,
+}
+
+impl Route {
+    pub(crate) fn to_column(column: usize) -> Self {
+        Self { columns: vec![column], ..Self::default() }
+    }
+
+    /// `steps` has no wildcard.
+    pub(crate) fn add(&mut self, steps: &[PathStep], column: usize) {
+        let Some((step, rest)) = steps.split_first() else { return self.columns.push(column) };
+        let next = match step {
+            PathStep::Key(key) => {
+                let index = self.keys.find(key).unwrap_or_else(|| self.keys.add(key));
+                self.fields.resize_with(self.fields.len().max(index + 1), Self::default);
+                &mut self.fields[index]
+            }
+            PathStep::Index(wanted) => {
+                let known = self.items.iter().position(|(index, _)| index == wanted);
+                let at = known.unwrap_or(self.items.len());
+                self.items.extend(known.is_none().then(|| (*wanted, Self::default())));
+                &mut self.items[at].1
+            }
+            PathStep::Any => unreachable!("a column's own path has no wildcard"),
+        };
+        next.add(rest, column);
+    }
+
+    fn is_end(&self) -> bool {
+        self.fields.is_empty() && self.items.is_empty()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_end() && self.columns.is_empty()
+    }
+
+    fn item(&mut self, wanted: usize) -> Option<&mut Self> {
+        self.items.iter_mut().find(|(index, _)| *index == wanted).map(|(_, route)| route)
+    }
+
+    /// Passes a value, and notes where each column's value is in it.
+    pub(super) fn locate(&mut self, reader: &mut impl Reader, found: &mut Vec<Inherited>) -> Read {
+        let kind = reader.peek()?;
+        let place = reader.place();
+        match kind {
+            Kind::Object if !self.fields.is_empty() => {
+                let (mut more, mut previous) = (reader.open()?, None);
+                while more {
+                    match self.keys.read(reader, &mut previous)? {
+                        Some(index) => self.fields[index].locate(reader, found)?,
+                        None => reader.skip()?,
+                    }
+                    more = reader.more_fields()?;
+                }
+            }
+            Kind::Array if !self.items.is_empty() => {
+                let (mut more, mut index) = (reader.open()?, 0);
+                while more {
+                    match self.item(index) {
+                        Some(route) => route.locate(reader, found)?,
+                        None => reader.skip()?,
+                    }
+                    (more, index) = (reader.more_items()?, index + 1);
+                }
+            }
+            _ => match self.keys.find(TEXT).filter(|_| kind == Kind::Scalar) {
+                Some(text) => self.fields[text].locate(reader, found)?,
+                None => reader.skip()?,
+            },
+        }
+        let size_bytes = reader.place().at - place.at;
+        let inherit =
+            |column: &usize| Inherited { source: Source::Column(*column), place, size_bytes };
+        found.extend(self.columns.iter().map(inherit));
+        Ok(())
+    }
+}
+
+impl Writer {
+    /// Writes a row under a declared schema. `route` has the paths that start at the row.
+    pub(crate) fn declared_row(
+        &mut self,
+        reader: &mut impl Reader,
+        route: &mut Route,
+        members: &mut Members,
+        row: usize,
+        inherited: &[Inherited],
+    ) -> Read {
+        let target = &mut Target { members, row };
+        let kind = reader.peek()?;
+        let is_bare = kind == Kind::Scalar || (kind == Kind::Array && route.items.is_empty());
+        match route.keys.find_if(is_bare, VALUE) {
+            Some(value) => {
+                self.follow(reader, &mut route.fields[value], target, &Trail::ROW, false)?
+            }
+            None if is_bare && !self.rules.xml && route.columns.is_empty() && !route.is_end() => {
+                let reason = "a row is not an object, and the schema has no column `value` for \
+                              it; add one, or check `rows`";
+                let start = reader.place();
+                reader.skip()?;
+                return Err(located(Rejection::new(reason), reader, start));
+            }
+            None => self.follow(reader, route, target, &Trail::ROW, false)?,
+        }
+        let end = reader.place();
+        // Of a key that JSON repeats, the last value counts.
+        let last_wins = !self.rules.xml;
+        for index in 0..inherited.len() {
+            let found = &inherited[if last_wins { inherited.len() - 1 - index } else { index }];
+            let Source::Column(column) = found.source else { continue };
+            self.spend(found.size_bytes)?;
+            if !(last_wins && target.members.columns[column].len() > row) {
+                reader.seek(found.place);
+                self.column(reader, target, column, &Trail::Root("its path"))?;
+            }
+        }
+        reader.seek(end);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn column(
+        &mut self,
+        reader: &mut impl Reader,
+        target: &mut Target<'_>,
+        index: usize,
+        trail: &Trail<'_>,
+    ) -> Read {
+        self.member(reader, &mut target.members.columns[index], target.row, trail)
+            .map_err(|stop| blame(stop, target.members.keys.text(index)))
+    }
+
+    /// `is_kept` says that a column holds all of this value, so no part of it is unknown.
+    #[inline(always)]
+    fn follow(
+        &mut self,
+        reader: &mut impl Reader,
+        route: &mut Route,
+        target: &mut Target<'_>,
+        trail: &Trail<'_>,
+        is_kept: bool,
+    ) -> Read {
+        match route.columns[..] {
+            [column] if route.is_end() => self.column(reader, target, column, trail),
+            _ => self.branch(reader, route, target, trail, is_kept),
+        }
+    }
+
+    fn branch(
+        &mut self,
+        reader: &mut impl Reader,
+        route: &mut Route,
+        target: &mut Target<'_>,
+        trail: &Trail<'_>,
+        mut is_kept: bool,
+    ) -> Read {
+        let kind = reader.peek()?;
+        let start = reader.place();
+        for &column in &route.columns {
+            // An element's text goes to its column, and its attributes may have their own.
+            let takes_text = self.rules.xml && kind == Kind::Object && !route.is_end();
+            let takes_text = takes_text && target.members.columns[column].is_scalar();
+            let rules = self.rules;
+            if takes_text {
+                self.rules.declared = Some(crate::spec::Unknown::Ignore);
+            }
+            let written = self.column(reader, target, column, trail);
+            self.rules = rules;
+            written?;
+            is_kept |= !takes_text;
+            reader.seek(start);
+        }
+        match kind {
+            Kind::Object => self.branch_object(reader, route, target, trail, is_kept),
+            Kind::Array if !route.items.is_empty() => {
+                let (mut more, mut index) = (reader.open()?, 0);
+                while more {
+                    let trail = &Trail::Index(trail, index);
+                    match route.item(index) {
+                        Some(route) => self.branch(reader, route, target, trail, is_kept)?,
+                        None if is_kept => reader.skip()?,
+                        None => self.stray(reader, trail, false)?,
+                    }
+                    (more, index) = (reader.more_items()?, index + 1);
+                }
+                Ok(())
+            }
+            Kind::Null => reader.skip(),
+            _ => match route.keys.find_if(self.rules.xml, TEXT) {
+                Some(text) => self.branch(reader, &mut route.fields[text], target, trail, is_kept),
+                None if is_kept => reader.skip(),
+                None if self.rules.xml && reader.scalar()? == Scalar::Text("") => Ok(()),
+                None => {
+                    reader.seek(start);
+                    self.stray(reader, trail, false)
+                }
+            },
+        }
+    }
+
+    fn branch_object(
+        &mut self,
+        reader: &mut impl Reader,
+        route: &mut Route,
+        target: &mut Target<'_>,
+        trail: &Trail<'_>,
+        is_kept: bool,
+    ) -> Read {
+        let overridden = if self.looks_ahead { reader.overridden_keys()? } else { Vec::new() };
+        let (mut more, mut previous) = (reader.open()?, None);
+        while more {
+            let key_place = reader.place();
+            let index = route.keys.read(reader, &mut previous)?;
+            match index.filter(|_| overridden.binary_search(&key_place.at).is_err()) {
+                Some(index) => {
+                    let trail = &Trail::Key(trail, route.keys.text(index));
+                    self.follow(reader, &mut route.fields[index], target, trail, is_kept)?;
+                }
+                None if is_kept => reader.skip()?,
+                None if !route.columns.is_empty() && reader.key_at(key_place)?.0 == TEXT => {
+                    reader.skip()?;
+                }
+                None => self.overridden(reader, key_place, trail)?,
+            }
+            more = reader.more_fields()?;
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn blame(stop: Stop, column: &str) -> Stop {
+    let Stop::Reject(rejection) = stop else { return stop };
+    let mut blamed = Rejection::new(format!("column `{column}`: {rejection}")).in_column(column);
+    blamed.byte_offset = rejection.byte_offset;
+    blamed.into()
+}

@@ -1,0 +1,253 @@
+//! One document as a flat list of tokens, for the formats that are not read in place. The buffers
+//! are used again for every document.
+
+use std::ops::Range;
+
+use forebay_core::Rejection;
+use indexmap::IndexMap;
+
+use crate::json::{write_scalar, write_text};
+use crate::limits::{MAX_DEPTH, too_deep};
+use crate::reader::{KeyKind, Kind, KnownKey, Place, Read, Reader, Scalar};
+
+enum Token {
+    /// `after` is the index that follows the matching `End`.
+    Begin {
+        object: bool,
+        after: usize,
+    },
+    End,
+    Key(Range<usize>, KeyKind),
+    Text(Range<usize>),
+    Number(Range<usize>),
+    Bytes(Range<usize>),
+    Fixed(Scalar<'static>),
+}
+
+#[derive(Default)]
+pub(crate) struct Tape {
+    tokens: Vec<Token>,
+    text: String,
+    bytes: Vec<u8>,
+    unclosed: Vec<usize>,
+}
+
+impl Tape {
+    pub(crate) fn clear(&mut self) {
+        self.tokens.clear();
+        self.text.clear();
+        self.bytes.clear();
+        self.unclosed.clear();
+    }
+
+    #[inline]
+    pub(crate) fn begin(&mut self, object: bool) -> Result<(), Rejection> {
+        if self.unclosed.len() >= MAX_DEPTH as usize {
+            return Err(too_deep());
+        }
+        self.unclosed.push(self.tokens.len());
+        self.tokens.push(Token::Begin { object, after: 0 });
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn end(&mut self) {
+        let begin = self.unclosed.pop().expect("a format ends only what it began");
+        self.tokens.push(Token::End);
+        let len = self.tokens.len();
+        if let Token::Begin { after, .. } = &mut self.tokens[begin] {
+            *after = len;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn key(&mut self, name: &str, kind: KeyKind) {
+        let name = self.keep(name);
+        self.tokens.push(Token::Key(name, kind));
+    }
+
+    #[inline(always)]
+    pub(crate) fn scalar(&mut self, value: Scalar<'_>) {
+        let token = match value {
+            Scalar::Text(text) => Token::Text(self.keep(text)),
+            Scalar::Number(text) => Token::Number(self.keep(text)),
+            Scalar::Bytes(bytes) => {
+                self.bytes.extend_from_slice(bytes);
+                Token::Bytes(self.bytes.len() - bytes.len()..self.bytes.len())
+            }
+            Scalar::Null => Token::Fixed(Scalar::Null),
+            Scalar::Bool(it) => Token::Fixed(Scalar::Bool(it)),
+            Scalar::Int(it) => Token::Fixed(Scalar::Int(it)),
+            Scalar::Long(it) => Token::Fixed(Scalar::Long(it)),
+            Scalar::Float(it) => Token::Fixed(Scalar::Float(it)),
+            Scalar::Double(it) => Token::Fixed(Scalar::Double(it)),
+            Scalar::Decimal { unscaled, scale } => {
+                Token::Fixed(Scalar::Decimal { unscaled, scale })
+            }
+            Scalar::Date(it) => Token::Fixed(Scalar::Date(it)),
+            Scalar::Timestamp(it) => Token::Fixed(Scalar::Timestamp(it)),
+            Scalar::LocalTimestamp(it) => Token::Fixed(Scalar::LocalTimestamp(it)),
+        };
+        self.tokens.push(token);
+    }
+
+    #[inline]
+    fn keep(&mut self, text: &str) -> Range<usize> {
+        self.text.push_str(text);
+        self.text.len() - text.len()..self.text.len()
+    }
+
+    pub(crate) fn reader(&self) -> TapeReader<'_> {
+        assert!(self.unclosed.is_empty() && !self.tokens.is_empty(), "a document is one value");
+        TapeReader { tape: self, at: 0 }
+    }
+}
+
+pub(crate) struct TapeReader<'a> {
+    tape: &'a Tape,
+    at: usize,
+}
+
+impl<'a> TapeReader<'a> {
+    #[inline]
+    fn next(&mut self) -> &'a Token {
+        self.at += 1;
+        &self.tape.tokens[self.at - 1]
+    }
+
+    #[inline]
+    fn more(&mut self) -> bool {
+        let ends = matches!(self.tape.tokens[self.at], Token::End);
+        self.at += usize::from(ends);
+        !ends
+    }
+
+    #[inline]
+    fn next_key(&mut self) -> (&'a str, KeyKind) {
+        match self.next() {
+            Token::Key(name, kind) => (&self.tape.text[name.clone()], *kind),
+            _ => unreachable!("a format gives a key before each value of an object"),
+        }
+    }
+
+    /// A key that repeats becomes one array, since readers of JSON keep only one of equal keys.
+    fn copy_object(&mut self, out: &mut Vec<u8>) -> Read {
+        let mut fields: IndexMap<&str, (KeyKind, Vec<usize>)> = IndexMap::new();
+        self.at += 1;
+        while self.more() {
+            let (name, kind) = self.next_key();
+            fields.entry(name).or_insert((kind, Vec::new())).1.push(self.at);
+            self.skip()?;
+        }
+        let after = self.at;
+        out.push(b'{');
+        for (index, (name, (kind, values))) in fields.into_iter().enumerate() {
+            out.extend((index > 0).then_some(b','));
+            write_text(name, out);
+            out.push(b':');
+            let list = kind == KeyKind::List || values.len() > 1;
+            out.extend(list.then_some(b'['));
+            for (index, at) in values.into_iter().enumerate() {
+                out.extend((index > 0).then_some(b','));
+                self.at = at;
+                self.copy_json(out)?;
+            }
+            out.extend(list.then_some(b']'));
+        }
+        out.push(b'}');
+        self.at = after;
+        Ok(())
+    }
+}
+
+impl Reader for TapeReader<'_> {
+    #[inline]
+    fn place(&self) -> Place {
+        Place { at: self.at, depth: 0 }
+    }
+
+    fn seek(&mut self, place: Place) {
+        self.at = place.at;
+    }
+
+    fn byte_offset(&self, _: Place) -> Option<usize> {
+        None
+    }
+
+    #[inline]
+    fn peek(&mut self) -> Read<Kind> {
+        Ok(match self.tape.tokens[self.at] {
+            Token::Begin { object: true, .. } => Kind::Object,
+            Token::Begin { object: false, .. } => Kind::Array,
+            Token::Fixed(Scalar::Null) => Kind::Null,
+            _ => Kind::Scalar,
+        })
+    }
+
+    #[inline(always)]
+    fn scalar(&mut self) -> Read<Scalar<'_>> {
+        Ok(match self.next() {
+            Token::Text(text) => Scalar::Text(&self.tape.text[text.clone()]),
+            Token::Number(text) => Scalar::Number(&self.tape.text[text.clone()]),
+            Token::Bytes(bytes) => Scalar::Bytes(&self.tape.bytes[bytes.clone()]),
+            Token::Fixed(value) => *value,
+            _ => unreachable!("a format gives a value after each key"),
+        })
+    }
+
+    #[inline]
+    fn open(&mut self) -> Read<bool> {
+        self.at += 1;
+        Ok(self.more())
+    }
+
+    #[inline]
+    fn more_fields(&mut self) -> Read<bool> {
+        Ok(self.more())
+    }
+
+    #[inline]
+    fn more_items(&mut self) -> Read<bool> {
+        Ok(self.more())
+    }
+
+    #[inline]
+    fn take_key(&mut self, expected: &KnownKey) -> bool {
+        let found = matches!(&self.tape.tokens[self.at], Token::Key(name, kind)
+            if *kind != KeyKind::Foreign
+                && self.tape.text.as_bytes()[name.clone()] == *expected.text.as_bytes());
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn key(&mut self) -> Read<(&str, KeyKind)> {
+        Ok(self.next_key())
+    }
+
+    #[inline]
+    fn skip(&mut self) -> Read {
+        if let Token::Begin { after, .. } = self.next() {
+            self.at = *after;
+        }
+        Ok(())
+    }
+
+    fn copy_json(&mut self, out: &mut Vec<u8>) -> Read {
+        match self.peek()? {
+            Kind::Object => self.copy_object(out)?,
+            Kind::Array => {
+                out.push(b'[');
+                let mut more = self.open()?;
+                while more {
+                    self.copy_json(out)?;
+                    more = self.more();
+                    out.extend(more.then_some(b','));
+                }
+                out.push(b']');
+            }
+            Kind::Null | Kind::Scalar => write_scalar(self.scalar()?, out),
+        }
+        Ok(())
+    }
+}

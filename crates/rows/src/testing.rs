@@ -1,0 +1,71 @@
+//! Shortcuts for this crate's tests.
+
+use arrow_schema::{Schema, SchemaRef};
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{Batch, Fault, Mark, Message, Outcome};
+use serde_json::Value;
+
+use crate::fuzz::at_once;
+use crate::{Decoder, RowSpec, Schemas, Step, type_name, write_json_lines};
+
+/// A consumer's keys as TOML. The mode defaults to payload.
+pub(crate) fn try_spec(keys: &str) -> Result<RowSpec, SettingError> {
+    let mut keys = Settings::from_json(toml::from_str(keys).unwrap());
+    keys.table.entry("mode").or_insert("payload".into());
+    let schemas = Settings::from_json(keys.table.get("schemas").cloned().unwrap_or_default());
+    RowSpec::parse(&keys, &Schemas::parse(&schemas)?, "bus:orders")
+}
+
+pub(crate) fn spec(keys: &str) -> RowSpec {
+    try_spec(keys).unwrap()
+}
+
+pub(crate) struct Decoded {
+    pub(crate) rows: Vec<Value>,
+    /// The rows as text, in which numbers have all their digits.
+    pub(crate) lines: Vec<String>,
+    pub(crate) schema: SchemaRef,
+    pub(crate) outcome: Outcome,
+    /// How often the sink was told to start.
+    pub(crate) starts: usize,
+}
+
+impl Decoded {
+    /// Each column as `name type`.
+    pub(crate) fn columns(&self) -> Vec<String> {
+        self.schema.fields().iter().map(|it| format!("{} {}", it.name(), type_name(it))).collect()
+    }
+
+    pub(crate) fn reasons(&self) -> Vec<&str> {
+        self.outcome.rejections.iter().map(|(_, it)| it.reason.as_str()).collect()
+    }
+}
+
+pub(crate) fn batch(bodies: &[impl AsRef<[u8]>]) -> Batch {
+    let messages = bodies.iter().map(|body| Message::new(body.as_ref().to_vec()));
+    Batch::in_memory(Mark::default(), messages.collect())
+}
+
+pub(crate) fn decode(spec: &RowSpec, bodies: &[impl AsRef<[u8]>]) -> Decoded {
+    at_once(drain(spec.decoder(&batch(bodies)))).unwrap()
+}
+
+/// Does what a sink does.
+pub(crate) async fn drain(mut decoder: Decoder) -> Result<Decoded, Fault> {
+    let (mut text, mut schema, mut starts) = (Vec::new(), SchemaRef::new(Schema::empty()), 0);
+    let outcome = loop {
+        match decoder.next().await? {
+            Step::Start(started) => (text, schema, starts) = (Vec::new(), started, starts + 1),
+            Step::Rows(rows) => {
+                assert_eq!(rows.batch.schema(), schema);
+                write_json_lines(&rows.batch, &mut text)?;
+            }
+            Step::Done(outcome) => break outcome,
+        }
+    };
+    let lines: Vec<String> = String::from_utf8(text).unwrap().lines().map(str::to_owned).collect();
+    assert_eq!(lines.len() as u64, outcome.rows);
+    // serde refuses what no double can hold, and very deep values. `lines` has those.
+    let rows = lines.iter().map(|line| serde_json::from_str(line).unwrap_or_default()).collect();
+    Ok(Decoded { rows, lines, schema, outcome, starts })
+}

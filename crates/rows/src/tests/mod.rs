@@ -1,0 +1,3 @@
+//! The rules for rows, tested from a consumer's keys to the rows that a sink gets.
+
+mod inferred;
