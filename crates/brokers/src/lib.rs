@@ -4,19 +4,18 @@
 
 #[cfg(feature = "kafka")]
 mod kafka;
-pub mod network;
 #[cfg(feature = "pubsub")]
 mod pubsub;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "sqs")]
 mod sqs;
-pub mod tls;
 
 use std::sync::Arc;
 
 use forebay_core::Connection;
 use forebay_core::settings::{SettingError, Settings};
+pub use forebay_core::{network, tls};
 use schemars::{Schema, SchemaGenerator};
 
 /// One `type` of connection.

@@ -12,12 +12,14 @@ mod limits;
 mod link;
 mod mark;
 mod message;
+pub mod network;
 pub mod publisher;
 mod screen;
 pub mod settings;
 mod source;
 mod target;
 mod time;
+pub mod tls;
 pub mod units;
 mod value;
 

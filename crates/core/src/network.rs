@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_core::{Cause, Fault};
+use crate::{Cause, Fault};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
@@ -128,7 +128,7 @@ pub fn causes<'a>(
 
 #[cfg(test)]
 mod tests {
-    use forebay_core::FaultKind;
+    use crate::FaultKind;
 
     use super::*;
 
