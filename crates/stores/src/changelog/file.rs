@@ -1,0 +1,109 @@
+//! Streams one Parquet file to a folder, holding at most a row group in memory.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
+use forebay_core::{Fault, blocking};
+use parquet::arrow::ArrowWriter;
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+
+use super::pgp::{Recipients, Sealer};
+use super::{FORMAT_VERSION, VERSION_KEY};
+use crate::folder::Upload;
+
+/// Compressed, as the row group is held until it is complete.
+const ROW_GROUP_BYTES: usize = 8 << 20;
+const PAGE_BYTES: usize = 256 << 10;
+/// A column with more distinct values than fit here gains nothing from a dictionary.
+const DICTIONARY_BYTES: usize = 128 << 10;
+
+pub(super) struct ParquetFile {
+    encoder: ArrowWriter<Vec<u8>>,
+    sealer: Option<Sealer>,
+    upload: Box<dyn Upload>,
+    size_bytes: u64,
+}
+
+fn properties(schema: &Schema) -> WriterProperties {
+    let version = KeyValue::new(VERSION_KEY.to_owned(), FORMAT_VERSION.to_string());
+    let mut properties = WriterProperties::builder()
+        .set_key_value_metadata(Some(vec![version]))
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_offset_index_disabled(true)
+        .set_data_page_size_limit(PAGE_BYTES)
+        .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+        .set_column_dictionary_enabled("_seq".into(), false)
+        .set_column_encoding("_seq".into(), Encoding::DELTA_BINARY_PACKED);
+    if forebay_rows::is_passthrough(schema) {
+        properties = properties
+            .set_column_dictionary_enabled("body".into(), false)
+            .set_column_statistics_enabled("body".into(), EnabledStatistics::None);
+    }
+    properties.build()
+}
+
+fn cannot_encode(error: impl Display) -> Fault {
+    Fault::halt(format!("cannot encode these rows as Parquet: {error}"))
+}
+
+fn cannot_encrypt(error: impl Display) -> Fault {
+    Fault::retry(format!("cannot encrypt a change log file: {error}"))
+}
+
+impl ParquetFile {
+    pub(super) fn new(
+        upload: Box<dyn Upload>,
+        schema: SchemaRef,
+        recipients: Option<Arc<Recipients>>,
+    ) -> Result<Self, Fault> {
+        let properties = Some(properties(&schema));
+        Ok(Self {
+            encoder: ArrowWriter::try_new(Vec::new(), schema, properties).map_err(cannot_encode)?,
+            sealer: recipients.map(Sealer::new).transpose().map_err(cannot_encrypt)?,
+            upload,
+            size_bytes: 0,
+        })
+    }
+
+    pub(super) fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
+    pub(super) async fn write(&mut self, rows: &RecordBatch) -> Result<(), Fault> {
+        blocking(|| self.encoder.write(rows)).map_err(cannot_encode)?;
+        if self.encoder.in_progress_size() >= ROW_GROUP_BYTES {
+            self.end_row_group().await?;
+        }
+        Ok(())
+    }
+
+    /// Sends what it holds, and frees its encoders' memory.
+    pub(super) async fn end_row_group(&mut self) -> Result<(), Fault> {
+        blocking(|| self.encoder.flush()).map_err(cannot_encode)?;
+        self.send().await
+    }
+
+    async fn send(&mut self) -> Result<(), Fault> {
+        // The encoder counts its own bytes, so those that it has written may be taken away.
+        let mut bytes = std::mem::take(self.encoder.inner_mut());
+        if let Some(sealer) = &mut self.sealer {
+            bytes = blocking(|| sealer.seal(&bytes)).map_err(cannot_encrypt)?;
+        }
+        self.size_bytes += bytes.len() as u64;
+        self.upload.write(bytes).await
+    }
+
+    pub(super) async fn finish(mut self) -> Result<(), Fault> {
+        blocking(|| self.encoder.finish()).map_err(cannot_encode)?;
+        self.send().await?;
+        if let Some(sealer) = self.sealer {
+            self.upload.write(blocking(|| sealer.finish()).map_err(cannot_encrypt)?).await?;
+        }
+        self.upload.finish().await
+    }
+}

@@ -1,0 +1,242 @@
+//! Each lane's commit record, `_forebay/SPOOL-LANE/head`.
+//!
+//! - A batch is committed at the instant when the head names it. Its files are then complete
+//!   under their staged names, and whoever reads the head can finish moving them.
+//! - The head only changes by compare-and-swap, and a new writer rewrites it first, so an older
+//!   writer, or a request of its that is still on the way, can commit nothing.
+//! - Staged names hold their writer's random id, and no writer reuses one.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use forebay_core::{Fault, LaneId, Mark, SpoolId};
+use serde::{Deserialize, Serialize};
+
+use super::name::FileName;
+use super::{FORMAT_VERSION, newer_format};
+use crate::folder::{Folder, Move, Revision};
+
+/// Spark, Hive and pyarrow skip names that start with an underscore.
+const HIDDEN: &str = "_forebay";
+const STAGED_SUFFIX: &str = ".staged";
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    writer: String,
+    mark: Option<String>,
+    files: Vec<Move>,
+}
+
+impl Record {
+    fn encode(&self) -> Bytes {
+        serde_json::to_vec(self).expect("strings and numbers are JSON").into()
+    }
+
+    fn decode(content: &[u8], place: &str) -> Result<Self, Fault> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        if let Ok(Versioned { version }) = serde_json::from_slice(content)
+            && version > FORMAT_VERSION
+        {
+            return Err(newer_format(place, version));
+        }
+        let stays_inside = |name: &str| name.split('/').all(|part| !["", ".."].contains(&part));
+        let record = serde_json::from_slice::<Self>(content).ok().filter(|record| {
+            record.mark.is_some() == record.mark().is_some()
+                && record.files.iter().all(|it| stays_inside(&it.staged) && stays_inside(&it.name))
+        });
+        record.ok_or_else(|| {
+            Fault::halt(format!("{place} is damaged; remove it, and it is made again from the files' names"))
+        })
+    }
+
+    async fn read(folder: &dyn Folder, home: &str) -> Result<Option<(Self, Revision)>, Fault> {
+        let name = format!("{home}/head");
+        let Some((content, revision)) = folder.read(&name).await? else { return Ok(None) };
+        Ok(Some((Self::decode(&content, &format!("{}/{name}", folder.location()))?, revision)))
+    }
+
+    fn mark(&self) -> Option<Mark> {
+        self.mark.as_deref().and_then(Mark::parse)
+    }
+}
+
+/// Names the lane that wrote `mark`, among all that write to a folder.
+pub(super) fn stream_of(spool: SpoolId, lane: LaneId) -> String {
+    format!("{spool}-{lane}")
+}
+
+/// The right to commit a lane's next batch.
+pub(super) struct Head {
+    folder: Arc<dyn Folder>,
+    home: String,
+    writer: String,
+    revision: Option<Revision>,
+    staged_count: u64,
+}
+
+impl Head {
+    pub(super) fn new(folder: Arc<dyn Folder>, spool: SpoolId, lane: LaneId) -> Self {
+        let home = format!("{HIDDEN}/{}", stream_of(spool, lane));
+        let writer = format!("{:016x}", rand::random::<u64>());
+        Self { folder, home, writer, revision: None, staged_count: 0 }
+    }
+
+    /// Fences older writers, finishes the last commit, clears what was never committed, and
+    /// returns the newest mark.
+    pub(super) async fn take_over(&mut self) -> Result<Option<Mark>, Fault> {
+        // Listed before the fence, so that nothing here can belong to a writer that outlives it.
+        let leftovers = self.folder.list(&self.home).await?;
+        let (mark, files) = match Record::read(&*self.folder, &self.home).await? {
+            Some((record, revision)) => {
+                self.revision = Some(revision);
+                (record.mark(), record.files)
+            }
+            None => (self.newest_by_name().await?, Vec::new()),
+        };
+        self.commit(mark, files).await?;
+        for entry in leftovers.iter().filter(|entry| entry.name.ends_with(STAGED_SUFFIX)) {
+            self.folder.remove(&entry.name).await?;
+        }
+        Ok(mark)
+    }
+
+    /// For a lane's first start, and for a log that was copied without its hidden folder.
+    async fn newest_by_name(&self) -> Result<Option<Mark>, Fault> {
+        let entries = self.folder.list("").await?;
+        let marks = entries.iter().filter_map(|it| FileName::parse(&it.name)).map(|it| it.mark);
+        let ours = marks.filter(|mark| self.home.ends_with(&stream_of(mark.spool, mark.lane)));
+        Ok(ours.max_by_key(|mark| mark.batch))
+    }
+
+    pub(super) fn next_staged_name(&mut self) -> String {
+        self.staged_count += 1;
+        format!("{}/{}-{}{STAGED_SUFFIX}", self.home, self.writer, self.staged_count)
+    }
+
+    pub(super) async fn commit(&mut self, mark: Option<Mark>, files: Vec<Move>) -> Result<(), Fault> {
+        let record = Record {
+            version: FORMAT_VERSION,
+            writer: self.writer.clone(),
+            mark: mark.map(|mark| mark.to_string()),
+            files,
+        };
+        let name = format!("{}/head", self.home);
+        let swapped = self.folder.swap(&name, record.encode(), self.revision.as_ref()).await?;
+        self.revision = Some(swapped.ok_or_else(|| {
+            Fault::retry(format!(
+                "{}/{name} has changed; if that keeps happening, a copy of this data folder is \
+                 running too, and must be stopped",
+                self.folder.location()
+            ))
+        })?);
+        self.folder.publish(&record.files).await
+    }
+}
+
+/// For each lane that has a head, the first batch whose files may not all be in place.
+pub(super) async fn unsettled_batches(folder: &dyn Folder) -> Result<BTreeMap<String, u64>, Fault> {
+    let mut records = Vec::new();
+    for entry in folder.list(HIDDEN).await? {
+        if let Some(home) = entry.name.strip_suffix("/head")
+            && let Some((record, _)) = Record::read(folder, home).await?
+        {
+            records.push((home.trim_start_matches(HIDDEN).trim_matches('/').to_owned(), record));
+        }
+    }
+    // Listed after the heads were read: a staged file that is gone by now has been published.
+    let staged: HashSet<_> = folder.list(HIDDEN).await?.into_iter().map(|it| it.name).collect();
+    let bounds = records.into_iter().map(|(stream, record)| {
+        let settled = !record.files.iter().any(|file| staged.contains(&file.staged));
+        (stream, record.mark().map_or(0, |mark| mark.batch + u64::from(settled)))
+    });
+    Ok(bounds.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::folder::LocalFolder;
+
+    const GOLDEN: &str = concat!(
+        r#"{"version":1,"writer":"00000000000000aa","#,
+        r#""mark":"00000000000000ab-00000001-000000000007-90-0000000f","#,
+        r#""files":[{"staged":"_forebay/x/a-1.staged","name":"k=v/f.parquet"}]}"#
+    );
+
+    #[test]
+    fn a_head_keeps_its_golden_bytes() {
+        let record = Record::decode(GOLDEN.as_bytes(), "head").unwrap();
+        assert_eq!(record.mark().unwrap().batch, 7);
+        assert_eq!(record.encode(), GOLDEN);
+    }
+
+    #[test]
+    fn a_newer_or_damaged_head_is_refused() {
+        let refusal = |text: &str| Record::decode(text.as_bytes(), "head").unwrap_err().message;
+        assert!(refusal(r#"{"version":2}"#).contains("newer Forebay"));
+        assert!(refusal(&GOLDEN[..40]).contains("damaged"));
+        assert!(refusal(&GOLDEN.replace("k=v", "..")).contains("damaged"));
+    }
+
+    async fn stage(head: &mut Head, mark: Mark, part: u32) -> Move {
+        let time = forebay_core::Timestamp::from_micros(0);
+        let name = format!("p={part}/{}", FileName { time, mark, part, encrypted: false });
+        let staged = head.next_staged_name();
+        let mut upload = head.folder.create(&staged).await.unwrap();
+        upload.write(b"rows".to_vec()).await.unwrap();
+        upload.finish().await.unwrap();
+        Move { staged, name }
+    }
+
+    async fn writer(root: &std::path::Path) -> (Head, Option<Mark>) {
+        let mut head = Head::new(Arc::new(LocalFolder::new(root)), SpoolId(0), LaneId(0));
+        let mark = head.take_over().await.unwrap();
+        (head, mark)
+    }
+
+    #[tokio::test]
+    async fn a_commit_that_broke_off_between_two_files_is_finished_by_the_next_writer() {
+        let root = tempfile::tempdir().unwrap();
+        let mark = Mark { batch: 3, ..Mark::default() };
+        let (mut head, _) = writer(root.path()).await;
+        let files = vec![stage(&mut head, mark, 0).await, stage(&mut head, mark, 1).await];
+        std::fs::write(root.path().join("p=1"), "in the way").unwrap();
+        head.commit(Some(mark), files.clone()).await.unwrap_err();
+        let bounds = async || unsettled_batches(&*head.folder).await.unwrap().into_values().next();
+        assert_eq!(bounds().await, Some(3));
+
+        std::fs::remove_file(root.path().join("p=1")).unwrap();
+        assert_eq!(writer(root.path()).await.1, Some(mark));
+        assert!(files.iter().all(|file| root.path().join(&file.name).exists()));
+        assert_eq!(bounds().await, Some(4));
+    }
+
+    #[tokio::test]
+    async fn a_replaced_writer_can_commit_nothing_and_its_staged_files_are_cleared() {
+        let root = tempfile::tempdir().unwrap();
+        let (mut old, _) = writer(root.path()).await;
+        let file = stage(&mut old, Mark::default(), 0).await;
+        assert_eq!(writer(root.path()).await.1, None);
+        assert!(!root.path().join(&file.staged).exists());
+        old.commit(Some(Mark::default()), vec![file]).await.unwrap_err();
+        assert_eq!(writer(root.path()).await.1, None);
+    }
+
+    #[tokio::test]
+    async fn a_log_without_its_hidden_folder_still_gives_its_newest_mark() {
+        let root = tempfile::tempdir().unwrap();
+        let (mut head, _) = writer(root.path()).await;
+        let marks = [9, 10].map(|batch| Mark { batch, ..Mark::default() });
+        for mark in marks {
+            let file = stage(&mut head, mark, 0).await;
+            head.commit(Some(mark), vec![file]).await.unwrap();
+        }
+        std::fs::remove_dir_all(root.path().join(HIDDEN)).unwrap();
+        assert_eq!(writer(root.path()).await.1, Some(marks[1]));
+    }
+}

@@ -1,0 +1,198 @@
+//! Hive-style folders: `country=DE/ordered_at_day=2025-03-30/`.
+//!
+//! Every byte of a value that is not a letter, a digit, `-`, `_` or `.` is percent-encoded behind
+//! `NAME=`, so no value can be a path of its own. The column also stays in the files.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, RecordBatch};
+use arrow_buffer::NullBuffer;
+use chrono::DateTime;
+use forebay_core::Rejection;
+use forebay_core::settings::SettingError;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::cell::{Cell, Cells};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
+/// What common file systems allow.
+const LONGEST_NAME_BYTES: usize = 255;
+/// Leaves room for the log's folder and the file's name in the 1,024 bytes of an object's key.
+const LONGEST_PATH_BYTES: usize = 640;
+const HOUR_MICROS: i64 = 3_600_000_000;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Grain {
+    Value,
+    Day,
+    Hour,
+}
+
+#[derive(Debug)]
+struct Level {
+    column: String,
+    grain: Grain,
+    /// The escaped text before `=`.
+    label: String,
+}
+
+#[derive(Debug)]
+pub(super) struct Partitioning(Vec<Level>);
+
+impl Level {
+    fn parse(text: &str) -> Result<Self, SettingError> {
+        let call = text.strip_suffix(')').and_then(|call| call.split_once('('));
+        let (column, grain, suffix) = match call {
+            None => (text, Grain::Value, ""),
+            Some(("day", column)) => (column.trim(), Grain::Day, "_day"),
+            Some(("hour", column)) => (column.trim(), Grain::Hour, "_hour"),
+            Some((other, _)) => return Err(SettingError::unknown("function", other, &["day", "hour"])),
+        };
+        // Readers skip folders that start with `_` or `.`.
+        let label = column.replace('.', "_");
+        let label = label.trim_start_matches('_');
+        if label.is_empty() {
+            return Err(SettingError::new("this names no column")
+                .help("write a column's name, `day(COLUMN)` or `hour(COLUMN)`"));
+        }
+        let label = format!("{}{suffix}", utf8_percent_encode(label, ESCAPED));
+        Ok(Self { column: column.to_owned(), grain, label })
+    }
+
+    /// The column, or the field of a struct that a dotted name leads to, with its parents' nulls.
+    fn find<'a>(&self, rows: &'a RecordBatch) -> Option<(Cells<'a>, Option<NullBuffer>)> {
+        if let Some(column) = rows.column_by_name(&self.column) {
+            return Some((Cells::new(column), None));
+        }
+        let mut names = self.column.split('.');
+        let (mut column, mut nulls) = (rows.column_by_name(names.next()?)?, None);
+        for name in names {
+            nulls = NullBuffer::union(nulls.as_ref(), column.nulls());
+            column = column.as_struct_opt()?.column_by_name(name)?;
+        }
+        Some((Cells::new(column), nulls))
+    }
+
+    fn write_folder(&self, cell: Cell, path: &mut String) -> Result<(), &'static str> {
+        let start = path.len();
+        path.push_str(&self.label);
+        path.push('=');
+        match (cell, self.grain) {
+            // Spark refuses a folder with no value.
+            (Cell::Null, _) | (Cell::Text(""), Grain::Value) => path.push_str(NULL_FOLDER),
+            (_, Grain::Value) => {
+                let text = cell.to_text().ok_or("is not a single value")?;
+                let mut text = text.as_ref();
+                if text == NULL_FOLDER || text.eq_ignore_ascii_case("null") {
+                    let _ = write!(path, "%{:02X}", text.as_bytes()[0]);
+                    text = &text[1..];
+                }
+                path.extend(utf8_percent_encode(text, ESCAPED));
+            }
+            (_, Grain::Day | Grain::Hour) => {
+                let micros = match cell.parse_time() {
+                    Cell::Instant(micros) | Cell::LocalTime(micros) => Some(micros),
+                    Cell::Date(days) => i64::from(days).checked_mul(24 * HOUR_MICROS),
+                    _ => None,
+                };
+                let time = micros.and_then(DateTime::from_timestamp_micros);
+                let time = time.ok_or("is not a date or a time")?.naive_utc();
+                let _ = write!(path, "{}", time.date());
+                if self.grain == Grain::Hour {
+                    let _ = write!(path, "-{:02}", chrono::Timelike::hour(&time));
+                }
+            }
+        }
+        if path.len() - start > LONGEST_NAME_BYTES || path.len() > LONGEST_PATH_BYTES {
+            return Err("is too long");
+        }
+        path.push('/');
+        Ok(())
+    }
+}
+
+impl Partitioning {
+    pub(super) fn parse(entries: &[String]) -> Result<Self, SettingError> {
+        let mut labels = HashSet::new();
+        let levels = entries.iter().enumerate().map(|(index, text)| {
+            let level = Level::parse(text).map_err(|error| error.at(index))?;
+            if labels.insert(level.label.to_lowercase()) {
+                return Ok(level);
+            }
+            let error = SettingError::new(format!("two levels would be named `{}`", level.label));
+            Err(error.help("remove one").at(index))
+        });
+        levels.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The first of its columns that `rows` lacks. Its rows go to the folder for null.
+    pub(super) fn missing_column(&self, rows: &RecordBatch) -> Option<&str> {
+        self.0.iter().find(|level| level.find(rows).is_none()).map(|level| level.column.as_str())
+    }
+
+    /// Calls `place` with each row's number and its folder, which ends in `/`.
+    pub(super) fn route(
+        &self,
+        rows: &RecordBatch,
+        mut place: impl FnMut(usize, Result<&str, Rejection>),
+    ) {
+        let columns: Vec<_> = self.0.iter().map(|level| level.find(rows)).collect();
+        let mut path = String::new();
+        for row in 0..rows.num_rows() {
+            path.clear();
+            let written = self.0.iter().zip(&columns).try_for_each(|(level, column)| {
+                let column = column.as_ref().filter(|(_, parents)| {
+                    parents.as_ref().is_none_or(|nulls| nulls.is_valid(row))
+                });
+                let cell = column.map_or(Cell::Null, |(cells, _)| cells.get(row));
+                level.write_folder(cell, &mut path).map_err(|problem| {
+                    Rejection::new(format!(
+                        "the value of `{}` {problem}, so it cannot name a folder; change \
+                         `partition_by` or the schema, and replay it",
+                        level.column
+                    ))
+                    .in_column(&level.column)
+                })
+            });
+            place(row, written.map(|()| path.as_str()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder(level: &str, cell: Cell) -> Result<String, &'static str> {
+        let mut path = String::new();
+        Level::parse(level).unwrap().write_folder(cell, &mut path).map(|()| path)
+    }
+
+    #[test]
+    fn a_value_stays_one_folder_name() {
+        assert_eq!(folder("k", Cell::Text("../a b\0")).unwrap(), "k=..%2Fa%20b%00/");
+        assert_eq!(folder("k", Cell::Text(&"x".repeat(254))), Err("is too long"));
+    }
+
+    #[test]
+    fn text_that_spells_null_is_told_from_null() {
+        assert_eq!(folder("k", Cell::Null).unwrap(), format!("k={NULL_FOLDER}/"));
+        assert_eq!(folder("k", Cell::Text("NULL")).unwrap(), "k=%4EULL/");
+        assert!(folder("k", Cell::Text(NULL_FOLDER)).unwrap().starts_with("k=%5F_HIVE"));
+    }
+
+    #[test]
+    fn days_and_hours_are_in_utc_under_a_name_that_readers_do_not_skip() {
+        let late = Cell::Text("2025-03-30T23:30:00-02:00");
+        assert_eq!(folder("day(_at)", late).unwrap(), "at_day=2025-03-31/");
+        assert_eq!(folder("hour(at)", Cell::Instant(-1)).unwrap(), "at_hour=1969-12-31-23/");
+        assert_eq!(folder("day(at)", Cell::Int(5)), Err("is not a date or a time"));
+    }
+}

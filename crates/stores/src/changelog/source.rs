@@ -1,0 +1,231 @@
+//! Replays a change log, and then follows it as it grows.
+//!
+//! Each lane that wrote to the log is a stream. A row's position is its batch's number and its
+//! place in that batch, so a restart goes on at the row where it stopped.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::{
+    Cause, Delivery, Fault, Identity, Incoming, Message, Probe, Receiver, Room, Source,
+    SourceContext, blocking,
+};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::head::unsettled_batches;
+use super::{BatchReader, ChangeLog, LogBatch, PrivateKey, Since};
+use crate::folder::Folder;
+
+const POLL: Duration = Duration::from_secs(1);
+/// Files that were copied in move no head, and only a full listing finds them.
+const FULL_LISTING: Duration = Duration::from_secs(60);
+/// How often a slow read says that more is on its way.
+const PATIENCE: Duration = Duration::from_millis(10);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SourceOptions {
+    since: Option<String>,
+    pgp: Option<PgpOptions>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PgpOptions {
+    private_key: PathBuf,
+    passphrase: Option<Secret>,
+}
+
+/// The source `changelog:PATH`, or a folder of a `store` connection.
+pub fn source(folder: Arc<dyn Folder>, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+    let SourceOptions { since, pgp } = options.parse()?;
+    let since = since.map(|since| since.parse()).transpose();
+    let since = since.map_err(|error: String| SettingError::new(error).at("since"))?;
+    let key = pgp.map(|pgp| PrivateKey::read(&options.resolve(pgp.private_key), pgp.passphrase));
+    let key = key.transpose().map_err(|error| error.at("private_key").at("pgp"))?;
+    Ok(Arc::new(LogSource { log: ChangeLog::new(folder, key), since: since.unwrap_or_default() }))
+}
+
+#[derive(Clone)]
+struct LogSource {
+    log: ChangeLog,
+    since: Since,
+}
+
+impl LogSource {
+    async fn cursor(&self, positions: BTreeMap<String, u64>) -> Result<Cursor, Fault> {
+        if let Some(path) = self.log.folder.local_path("").filter(|path| !path.is_dir()) {
+            let message = format!("there is no change log at {}; correct the path", path.display());
+            return Err(Fault::halt(message).because(Cause::Name));
+        }
+        let mut cursor = Cursor {
+            source: self.clone(),
+            positions,
+            batches: VecDeque::new(),
+            reading: None,
+            heads: BTreeMap::new(),
+            listed_at: Instant::now(),
+        };
+        cursor.list().await?;
+        Ok(cursor)
+    }
+}
+
+#[async_trait]
+impl Source for LogSource {
+    fn identifies_messages(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let cursor = self.cursor(context.positions).await?;
+        Ok(Box::new(LogReceiver::new(cursor)))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        self.peek(1).await.map(drop)
+    }
+
+    async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
+        let mut cursor = self.cursor(BTreeMap::new()).await?;
+        let mut messages = Vec::new();
+        while messages.len() < count && cursor.has_more() {
+            messages.extend(cursor.advance().await?.into_iter().map(|it| it.message));
+        }
+        messages.truncate(count);
+        Ok(messages)
+    }
+}
+
+struct Cursor {
+    source: LogSource,
+    /// For each stream, the last position that has been given.
+    positions: BTreeMap<String, u64>,
+    batches: VecDeque<LogBatch>,
+    reading: Option<Reading>,
+    heads: BTreeMap<String, u64>,
+    listed_at: Instant,
+}
+
+struct Reading {
+    stream: Arc<str>,
+    rows: BatchReader,
+    /// That of the next row.
+    position: u64,
+}
+
+fn last_position(batch: &LogBatch) -> u64 {
+    batch.mark.batch << 32 | u64::from(u32::MAX)
+}
+
+impl Cursor {
+    fn has_more(&self) -> bool {
+        self.reading.is_some() || !self.batches.is_empty()
+    }
+
+    async fn list(&mut self) -> Result<(), Fault> {
+        self.batches = self.source.log.batches(self.source.since).await?.into();
+        self.batches.retain(|batch| Some(&last_position(batch)) > self.positions.get(&batch.stream()));
+        self.listed_at = Instant::now();
+        Ok(())
+    }
+
+    /// Does one step of work, which may give no message.
+    async fn advance(&mut self) -> Result<Vec<Incoming>, Fault> {
+        if self.reading.is_some() {
+            return self.read_chunk();
+        }
+        if let Some(batch) = self.batches.pop_front() {
+            if batch.mark.batch > u32::MAX.into() {
+                return Err(Fault::halt(format!("batch {} is beyond what can be replayed", batch.mark)));
+            }
+            let rows = self.source.log.read(&batch).await?;
+            let (stream, position) = (batch.stream().into(), batch.mark.batch << 32);
+            self.reading = Some(Reading { stream, rows, position });
+            return Ok(Vec::new());
+        }
+        tokio::time::sleep(POLL).await;
+        let heads = unsettled_batches(&*self.source.log.folder).await?;
+        if heads != self.heads || self.listed_at.elapsed() >= FULL_LISTING {
+            self.heads = heads;
+            self.list().await?;
+        }
+        Ok(Vec::new())
+    }
+
+    fn read_chunk(&mut self) -> Result<Vec<Incoming>, Fault> {
+        let Some(reading) = &mut self.reading else { return Ok(Vec::new()) };
+        let Some(rows) = reading.rows.next_chunk()? else {
+            let end = reading.position | u64::from(u32::MAX);
+            self.positions.insert(reading.stream.to_string(), end);
+            self.reading = None;
+            return Ok(Vec::new());
+        };
+        let positions = reading.position..;
+        reading.position += rows.num_rows() as u64;
+        let given = self.positions.get(&*reading.stream).copied();
+        let wanted = self.source.since.wanted(&rows);
+        let messages = blocking(|| forebay_rows::to_messages(&rows))?.into_iter().zip(positions);
+        let incoming = messages.zip(&wanted).filter_map(|((message, position), wanted)| {
+            let identity = Identity::Position { stream: reading.stream.clone(), position };
+            (wanted == Some(true) && Some(position) > given).then(|| Incoming::new(message, identity))
+        });
+        Ok(incoming.collect())
+    }
+}
+
+struct LogReceiver {
+    /// Kept between calls, so that dropping `receive` loses no work.
+    step: BoxFuture<'static, (Cursor, Result<Vec<Incoming>, Fault>)>,
+    has_more: bool,
+    ready: VecDeque<Incoming>,
+}
+
+impl LogReceiver {
+    fn new(mut cursor: Cursor) -> Self {
+        let has_more = cursor.has_more();
+        let step = async move {
+            let messages = cursor.advance().await;
+            (cursor, messages)
+        };
+        Self { step: step.boxed(), has_more, ready: VecDeque::new() }
+    }
+}
+
+#[async_trait]
+impl Receiver for LogReceiver {
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        while self.ready.is_empty() {
+            let was_busy = self.has_more;
+            let (cursor, messages) = tokio::select! {
+                biased;
+                stepped = &mut self.step => stepped,
+                () = tokio::time::sleep(PATIENCE), if was_busy => break,
+            };
+            *self = Self::new(cursor);
+            self.ready = messages?.into();
+            if was_busy {
+                break;
+            }
+        }
+        let mut size_bytes = 0;
+        let fitting = self.ready.iter().take(room.messages).take_while(|incoming| {
+            let fits = size_bytes < room.bytes;
+            size_bytes += incoming.message.size_bytes();
+            fits
+        });
+        let count = fitting.count();
+        Ok(Delivery::unacknowledged(self.ready.drain(..count).collect()))
+    }
+
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        Ok(Probe::Idle)
+    }
+}

@@ -1,0 +1,277 @@
+//! Writes a lane's batches to a change log.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+use arrow_select::interleave::interleave_record_batch;
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{
+    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Outcome, Pending, Rejection, Target,
+    TargetTraits, Timestamp, Writer, blocking,
+};
+use forebay_rows::{RowSpec, Rows, Step};
+use serde::Deserialize;
+
+use super::file::ParquetFile;
+use super::head::Head;
+use super::name::FileName;
+use super::partition::Partitioning;
+use super::pgp::Recipients;
+use crate::folder::{Folder, Move};
+
+/// Rows wait here for others of their partition, so that row groups are not tiny.
+const WAITING_BYTES: usize = 24 << 20;
+/// Further partitions get a file each time that the waiting rows are written.
+const MAX_OPEN_FILES: usize = 32;
+/// Well below the 5 GB that S3 copies in one request.
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const ROWS_A_WRITE: usize = 8192;
+const MANY_FILES: usize = 1000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TargetOptions {
+    #[serde(default)]
+    partition_by: Vec<String>,
+    pgp: Option<PgpOptions>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PgpOptions {
+    recipients: Vec<PathBuf>,
+    #[serde(default)]
+    clear_partitions: bool,
+}
+
+/// The target `changelog:PATH`, or a folder of a `store` connection.
+pub fn target(
+    folder: Arc<dyn Folder>,
+    options: &Settings,
+    spec: RowSpec,
+) -> Result<Arc<dyn Target>, SettingError> {
+    let TargetOptions { partition_by, pgp } = options.parse()?;
+    let partitioning = Partitioning::parse(&partition_by).map_err(|it| it.at("partition_by"))?;
+    if !partitioning.is_empty() && pgp.as_ref().is_some_and(|pgp| !pgp.clear_partitions) {
+        return Err(SettingError::new("folder names would show these values unencrypted")
+            .help("remove `partition_by`, or accept that with `clear_partitions = true` in `pgp`")
+            .at("partition_by"));
+    }
+    let recipients = pgp.map(|pgp| {
+        let paths: Vec<_> = pgp.recipients.iter().map(|path| options.resolve(path)).collect();
+        Recipients::read(&paths).map(Arc::new).map_err(|error| error.at("recipients").at("pgp"))
+    });
+    let recipients = recipients.transpose()?;
+    Ok(Arc::new(LogTarget { folder, spec, partitioning: Arc::new(partitioning), recipients }))
+}
+
+#[derive(Clone)]
+struct LogTarget {
+    folder: Arc<dyn Folder>,
+    spec: RowSpec,
+    partitioning: Arc<Partitioning>,
+    recipients: Option<Arc<Recipients>>,
+}
+
+#[async_trait]
+impl Target for LogTarget {
+    fn traits(&self) -> TargetTraits {
+        let default_batch =
+            BatchPolicy { messages: 5_000_000, bytes: 128 << 20, ttl: Duration::from_secs(10) };
+        TargetTraits { guarantee: Guarantee::ExactlyOnce, default_batch }
+    }
+
+    async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
+        let head = Head::new(self.folder.clone(), lane.spool, lane.lane);
+        Ok(Box::new(LogWriter { target: self.clone(), head, prepared: None, has_warned: false }))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        self.folder.test_writing().await
+    }
+}
+
+struct LogWriter {
+    target: LogTarget,
+    head: Head,
+    prepared: Option<(Mark, Vec<Move>)>,
+    has_warned: bool,
+}
+
+#[async_trait]
+impl Writer for LogWriter {
+    /// The head lists its commit's files, so this needs no intent, and no part of the config.
+    async fn recover(&mut self, _pending: Option<&Pending>) -> Result<Option<Mark>, Fault> {
+        self.head.take_over().await
+    }
+
+    async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
+        let mut decoder = self.target.spec.decoder(batch).with_origin();
+        let mut stage = Stage::new(&self.target, &mut self.head, batch);
+        let mut outcome = loop {
+            match decoder.next().await? {
+                Step::Start(_) => stage.discard().await?,
+                Step::Rows(rows) => {
+                    if let Some(column) = self.target.partitioning.missing_column(&rows.batch)
+                        && !std::mem::replace(&mut self.has_warned, true)
+                    {
+                        tracing::warn!("`partition_by` names `{column}`, which these rows lack");
+                    }
+                    stage.add(rows).await?;
+                }
+                Step::Done(outcome) => break outcome,
+            }
+        };
+        stage.finish().await?;
+        if stage.files.len() > MANY_FILES {
+            let count = stage.files.len();
+            tracing::warn!("one batch made {count} files; choose a coarser `partition_by`");
+        }
+        outcome.rows = stage.row_count;
+        outcome.rejections.extend(stage.rejections);
+        self.prepared = Some((batch.mark(), stage.files));
+        Ok(outcome)
+    }
+
+    async fn commit(&mut self) -> Result<(), Fault> {
+        let Some((mark, files)) = self.prepared.take() else { return Ok(()) };
+        self.head.commit(Some(mark), files).await
+    }
+}
+
+/// The staged files of one batch.
+struct Stage<'a> {
+    target: &'a LogTarget,
+    head: &'a mut Head,
+    mark: Mark,
+    time: Timestamp,
+    files: Vec<Move>,
+    /// By partition folder; an unpartitioned log has the one folder "".
+    open: HashMap<String, ParquetFile>,
+    waiting: Waiting,
+    row_count: u64,
+    rejections: BTreeMap<u64, Rejection>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    chunks: Vec<RecordBatch>,
+    /// For each partition folder, its rows as (chunk, row).
+    rows: HashMap<String, Vec<(usize, usize)>>,
+    size_bytes: usize,
+}
+
+impl<'a> Stage<'a> {
+    fn new(target: &'a LogTarget, head: &'a mut Head, batch: &Batch) -> Self {
+        Self {
+            target,
+            head,
+            mark: batch.mark(),
+            time: batch.planned_at(),
+            files: Vec::new(),
+            open: HashMap::new(),
+            waiting: Waiting::default(),
+            row_count: 0,
+            rejections: BTreeMap::new(),
+        }
+    }
+
+    async fn discard(&mut self) -> Result<(), Fault> {
+        self.open.clear();
+        self.rejections.clear();
+        (self.waiting, self.row_count) = Default::default();
+        for file in std::mem::take(&mut self.files) {
+            self.target.folder.remove(&file.staged).await?;
+        }
+        Ok(())
+    }
+
+    async fn add(&mut self, rows: Rows) -> Result<(), Fault> {
+        if self.target.partitioning.is_empty() {
+            let mut file = self.file_for("", &rows.batch).await?;
+            file.write(&rows.batch).await?;
+            self.row_count += rows.batch.num_rows() as u64;
+            return self.keep_or_finish(String::new(), file).await;
+        }
+        blocking(|| self.sort_into_partitions(rows));
+        if self.waiting.size_bytes >= WAITING_BYTES {
+            self.write_waiting().await?;
+        }
+        Ok(())
+    }
+
+    fn sort_into_partitions(&mut self, rows: Rows) {
+        let (chunk, waiting) = (self.waiting.chunks.len(), &mut self.waiting);
+        let rejected_before = self.rejections.len();
+        self.target.partitioning.route(&rows.batch, |row, folder| match folder {
+            Ok(folder) => match waiting.rows.get_mut(folder) {
+                Some(places) => places.push((chunk, row)),
+                None => drop(waiting.rows.insert(folder.to_owned(), vec![(chunk, row)])),
+            },
+            Err(rejection) => drop(self.rejections.entry(rows.seqs[row]).or_insert(rejection)),
+        });
+        if self.rejections.len() > rejected_before {
+            // A dead letter is a whole message, so its other rows go too.
+            waiting.rows.retain(|_, places| {
+                places.retain(|it| it.0 != chunk || !self.rejections.contains_key(&rows.seqs[it.1]));
+                !places.is_empty()
+            });
+        }
+        waiting.size_bytes +=
+            rows.batch.get_array_memory_size() + rows.seqs.len() * size_of::<(usize, usize)>();
+        waiting.chunks.push(rows.batch);
+    }
+
+    async fn write_waiting(&mut self) -> Result<(), Fault> {
+        let Waiting { chunks, rows, .. } = std::mem::take(&mut self.waiting);
+        let chunks: Vec<&RecordBatch> = chunks.iter().collect();
+        // The largest partitions get the open files.
+        let mut partitions: Vec<_> = rows.into_iter().collect();
+        partitions.sort_by_key(|(_, places)| std::cmp::Reverse(places.len()));
+        for (folder, places) in partitions {
+            let mut file = self.file_for(&folder, chunks[0]).await?;
+            for places in places.chunks(ROWS_A_WRITE) {
+                let rows = blocking(|| interleave_record_batch(&chunks, places));
+                let rows = rows.map_err(|error| Fault::halt(format!("cannot partition: {error}")))?;
+                file.write(&rows).await?;
+            }
+            file.end_row_group().await?;
+            self.row_count += places.len() as u64;
+            self.keep_or_finish(folder, file).await?;
+        }
+        Ok(())
+    }
+
+    async fn file_for(&mut self, folder: &str, like: &RecordBatch) -> Result<ParquetFile, Fault> {
+        if let Some(file) = self.open.remove(folder) {
+            return Ok(file);
+        }
+        let recipients = self.target.recipients.clone();
+        let (part, encrypted) = (self.files.len() as u32, recipients.is_some());
+        let name = FileName { time: self.time, mark: self.mark, part, encrypted };
+        let staged = self.head.next_staged_name();
+        let upload = self.target.folder.create(&staged).await?;
+        self.files.push(Move { staged, name: format!("{folder}{name}") });
+        ParquetFile::new(upload, like.schema(), recipients)
+    }
+
+    async fn keep_or_finish(&mut self, folder: String, file: ParquetFile) -> Result<(), Fault> {
+        if self.open.len() >= MAX_OPEN_FILES || file.size_bytes() >= MAX_FILE_BYTES {
+            return file.finish().await;
+        }
+        self.open.insert(folder, file);
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<(), Fault> {
+        self.write_waiting().await?;
+        for (_, file) in std::mem::take(&mut self.open) {
+            file.finish().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! A folder in S3, GCS or Azure Blob.
+
+use std::error::Error as _;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_core::{Cause, Fault};
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::buffered::BufWriter;
+use object_store::path::Path;
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use tokio::io::AsyncWriteExt;
+
+use super::{Entry, Folder, Move, Revision, Upload, name_taken};
+use crate::network;
+
+/// The smallest part that every store takes.
+const PART_BYTES: usize = 5 << 20;
+const CONCURRENT_COPIES: usize = 8;
+
+#[derive(Clone)]
+pub(super) struct Bucket {
+    pub(super) store: Arc<dyn ObjectStore>,
+    pub(super) prefix: Path,
+    pub(super) location: String,
+    pub(super) secrets: Arc<[String]>,
+}
+
+fn if_present<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(Error::NotFound { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Bucket {
+    /// Parsed, not built from parts: that would escape the `%` of a partition's name again.
+    fn path(&self, name: &str) -> Result<Path, Fault> {
+        let whole = format!("{}/{name}", self.prefix);
+        Path::parse(whole.trim_matches('/')).map_err(|error| self.fault("name", &error.into()))
+    }
+
+    pub(super) fn fault(&self, action: &str, error: &Error) -> Fault {
+        let detail = network::without_secrets(&network::describe(error), &self.secrets);
+        let what = format!("cannot {action} {}: {detail}", self.location);
+        let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));
+        // A failed listing is always `Generic`, so its text is all that there is to go by.
+        if says(&["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "401 Unauth"]) {
+            Fault::halt(format!("{what}; check the credentials")).because(Cause::Credentials)
+        } else if says(&["403 Forbidden"]) {
+            Fault::halt(format!("{what}; allow it to list, read, write and delete there"))
+                .because(Cause::Permissions)
+        } else if says(&["NoSuchBucket", "ContainerNotFound", "bucket does not exist"]) {
+            Fault::halt(format!("{what}; create the bucket, or correct `url`")).because(Cause::Name)
+        } else if says(&["400 Bad Request", "501 Not Impl", "incorrectly configured region"])
+            || error.source().is_none()
+        {
+            Fault::halt(format!("{what}; check the connection's `options`"))
+        } else {
+            network::outage(what)
+        }
+    }
+
+    async fn size_of(&self, path: &Path) -> Result<Option<u64>, Fault> {
+        let found = if_present(self.store.head(path).await);
+        Ok(found.map_err(|error| self.fault("read", &error))?.map(|meta| meta.size))
+    }
+
+    async fn publish_one(&self, one: &Move) -> Result<(), Fault> {
+        let (staged, path) = (self.path(&one.staged)?, self.path(&one.name)?);
+        let (ours, mut theirs) = tokio::try_join!(self.size_of(&staged), self.size_of(&path))?;
+        if ours.is_none() {
+            return Ok(());
+        }
+        if theirs.is_none() {
+            self.store.copy(&staged, &path).await.map_err(|error| self.fault("copy in", &error))?;
+            theirs = self.size_of(&path).await?;
+        }
+        match theirs {
+            _ if theirs == ours => self.remove(&one.staged).await,
+            // Azure shows a copy that is under way as an empty blob.
+            None | Some(0) => Err(Fault::retry(format!("{} is still being copied", one.name))),
+            Some(_) => Err(name_taken(&self.location, &one.name)),
+        }
+    }
+}
+
+#[async_trait]
+impl Folder for Bucket {
+    fn location(&self) -> String {
+        self.location.clone()
+    }
+
+    async fn list(&self, under: &str) -> Result<Vec<Entry>, Fault> {
+        let listing = self.store.list(Some(&self.path(under)?)).map_ok(|meta| {
+            let name = &meta.location.as_ref()[self.prefix.as_ref().len()..];
+            Entry { name: name.trim_start_matches('/').to_owned(), size_bytes: meta.size }
+        });
+        listing.try_collect().await.map_err(|error| self.fault("list", &error))
+    }
+
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Revision)>, Fault> {
+        let fault = |error| self.fault("read", &error);
+        let found = if_present(self.store.get(&self.path(name)?).await).map_err(fault)?;
+        let Some(found) = found else { return Ok(None) };
+        let tag =
+            UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
+        Ok(Some((found.bytes().await.map_err(fault)?, Revision::Tag(tag))))
+    }
+
+    async fn swap(
+        &self,
+        name: &str,
+        content: Bytes,
+        expected: Option<&Revision>,
+    ) -> Result<Option<Revision>, Fault> {
+        let mode = match expected {
+            Some(Revision::Tag(tag)) => PutMode::Update(tag.clone()),
+            Some(Revision::Content(_)) | None => PutMode::Create,
+        };
+        match self.store.put_opts(&self.path(name)?, content.into(), mode.into()).await {
+            Ok(written) => Ok(Some(Revision::Tag(written.into()))),
+            Err(Error::Precondition { .. } | Error::AlreadyExists { .. }) => Ok(None),
+            Err(error) => Err(self.fault("write to", &error)),
+        }
+    }
+
+    async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {
+        let parts = BufWriter::with_capacity(self.store.clone(), self.path(name)?, PART_BYTES);
+        Ok(Box::new(BucketUpload { parts: parts.with_max_concurrency(2), bucket: self.clone() }))
+    }
+
+    async fn publish(&self, moves: &[Move]) -> Result<(), Fault> {
+        let copies: Vec<_> = moves.iter().map(|one| self.publish_one(one)).collect();
+        stream::iter(copies).buffer_unordered(CONCURRENT_COPIES).try_collect().await
+    }
+
+    async fn remove(&self, name: &str) -> Result<(), Fault> {
+        let removed = if_present(self.store.delete(&self.path(name)?).await);
+        removed.map(drop).map_err(|error| self.fault("delete in", &error))
+    }
+
+    async fn test_writing(&self) -> Result<(), Fault> {
+        let name = format!("_forebay/probe-{:016x}", rand::random::<u64>());
+        let first = self.swap(&name, Bytes::from_static(b"1"), None).await?;
+        let second = self.swap(&name, Bytes::from_static(b"2"), first.as_ref()).await?;
+        let stale = self.swap(&name, Bytes::from_static(b"3"), first.as_ref()).await?;
+        self.remove(&name).await?;
+        if second.is_some() && stale.is_none() {
+            return Ok(());
+        }
+        Err(Fault::halt(format!(
+            "{} ignores conditional writes, which exactly-once delivery needs; upgrade the store",
+            self.location
+        )))
+    }
+}
+
+struct BucketUpload {
+    parts: BufWriter,
+    bucket: Bucket,
+}
+
+#[async_trait]
+impl Upload for BucketUpload {
+    async fn write(&mut self, bytes: Vec<u8>) -> Result<(), Fault> {
+        self.parts.put(bytes.into()).await.map_err(|error| self.bucket.fault("write to", &error))
+    }
+
+    async fn finish(mut self: Box<Self>) -> Result<(), Fault> {
+        self.parts.shutdown().await.map_err(|error| {
+            self.bucket.fault("write to", &Error::Generic { store: "upload", source: error.into() })
+        })
+    }
+}

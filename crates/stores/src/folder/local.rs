@@ -1,0 +1,213 @@
+//! A folder on a local or mounted disk.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_core::{Cause, Fault, blocking};
+
+use super::{Entry, Folder, Move, Revision, Upload, name_taken};
+
+pub struct LocalFolder {
+    root: PathBuf,
+}
+
+/// Says what could not be done to `path`, and whether it can pass by itself.
+pub(crate) fn disk_fault(action: &str, path: &Path, error: &io::Error) -> Fault {
+    let what = format!("cannot {action} {}: {error}", path.display());
+    match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+            Fault::halt(format!("{what}; make room there"))
+        }
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+            Fault::halt(format!("{what}; give Forebay's user access, or choose another path"))
+                .because(Cause::Permissions)
+        }
+        ErrorKind::NotADirectory
+        | ErrorKind::IsADirectory
+        | ErrorKind::AlreadyExists
+        | ErrorKind::InvalidFilename => {
+            Fault::halt(format!("{what}; correct the path")).because(Cause::Name)
+        }
+        _ => Fault::retry(what),
+    }
+}
+
+fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+impl LocalFolder {
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    /// Makes the folders above `path` that are missing, each durably.
+    pub(crate) fn make_parents(path: &Path) -> io::Result<()> {
+        let parent = parent_of(path);
+        if parent.is_dir() {
+            return Ok(());
+        }
+        Self::make_parents(parent)?;
+        match fs::create_dir(parent) {
+            Err(_) if parent.is_dir() => {}
+            made => made?,
+        }
+        Self::sync_parent(parent)
+    }
+
+    pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
+        File::open(parent_of(path))?.sync_all()
+    }
+
+    /// Checks that a file could be made in `folder`, or in the nearest one above it that exists.
+    pub(crate) fn test_folder(folder: &Path) -> Result<(), Fault> {
+        let existing = folder.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
+        let probe = tempfile::tempfile_in(existing);
+        probe.map(drop).map_err(|error| disk_fault("write in", existing, &error))
+    }
+
+    fn at<T>(
+        &self,
+        action: &str,
+        name: &str,
+        work: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> Result<T, Fault> {
+        let path = self.root.join(name);
+        blocking(|| work(&path)).map_err(|error| disk_fault(action, &path, &error))
+    }
+
+    fn publish_one(&self, Move { staged, name }: &Move) -> Result<(), Fault> {
+        let staged = self.root.join(staged);
+        let published = self.at("publish", name, |path| {
+            let Some(ours) = if_present(staged.metadata())? else { return Ok(true) };
+            // Only one commit can own a name, so nobody takes it between the look and the move.
+            match if_present(path.symlink_metadata())? {
+                Some(theirs) if theirs.len() != ours.len() => return Ok(false),
+                Some(_) => fs::remove_file(&staged)?,
+                None => Self::make_parents(path).and_then(|()| fs::rename(&staged, path))?,
+            }
+            Ok(true)
+        })?;
+        if published { Ok(()) } else { Err(name_taken(&self.location(), name)) }
+    }
+}
+
+fn walk(folder: &Path, prefix: &str, found: &mut Vec<Entry>) -> io::Result<()> {
+    let Some(entries) = if_present(fs::read_dir(folder))? else { return Ok(()) };
+    for entry in entries {
+        let entry = entry?;
+        let Ok(file_name) = entry.file_name().into_string() else { continue };
+        let name = format!("{prefix}{file_name}");
+        if entry.file_type()?.is_dir() {
+            walk(&entry.path(), &format!("{name}/"), found)?;
+        } else if let Some(metadata) = if_present(entry.path().metadata())? {
+            found.push(Entry { name, size_bytes: metadata.len() });
+        }
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Folder for LocalFolder {
+    fn location(&self) -> String {
+        self.root.display().to_string()
+    }
+
+    async fn list(&self, under: &str) -> Result<Vec<Entry>, Fault> {
+        let prefix = if under.is_empty() { String::new() } else { format!("{under}/") };
+        let mut found = Vec::new();
+        self.at("list", under, |path| walk(path, &prefix, &mut found))?;
+        Ok(found)
+    }
+
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Revision)>, Fault> {
+        let content = self.at("read", name, |path| if_present(fs::read(path)))?;
+        Ok(content.map(Bytes::from).map(|content| (content.clone(), Revision::Content(content))))
+    }
+
+    fn local_path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.root.join(name))
+    }
+
+    async fn swap(
+        &self,
+        name: &str,
+        content: Bytes,
+        expected: Option<&Revision>,
+    ) -> Result<Option<Revision>, Fault> {
+        let swapped = self.at("write", name, |path| {
+            Self::make_parents(path)?;
+            let lock = File::create(path.with_extension("lock"))?;
+            lock.try_lock()?;
+            match (if_present(fs::read(path))?, expected) {
+                (None, None) => {}
+                (Some(found), Some(Revision::Content(expected))) if found == *expected => {}
+                _ => return Ok(false),
+            }
+            let draft = path.with_extension("draft");
+            let mut file = File::create(&draft)?;
+            file.write_all(&content)?;
+            file.sync_data()?;
+            fs::rename(draft, path)?;
+            Self::sync_parent(path).map(|()| true)
+        })?;
+        Ok(swapped.then_some(Revision::Content(content)))
+    }
+
+    async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {
+        let file = self.at("create", name, |path| File::create_new(path))?;
+        Ok(Box::new(LocalUpload { file, path: self.root.join(name) }))
+    }
+
+    async fn publish(&self, moves: &[Move]) -> Result<(), Fault> {
+        blocking(|| moves.iter().try_for_each(|one| self.publish_one(one)))?;
+        // Also for files that were moved before: their mover may have died before it synced.
+        let folders: BTreeSet<&str> = moves
+            .iter()
+            .flat_map(|one| one.name.match_indices('/').map(|(end, _)| &one.name[..end]))
+            .chain([""])
+            .collect();
+        folders.into_iter().try_for_each(|name| {
+            self.at("sync", name, |path| {
+                if_present(File::open(path))?.map_or(Ok(()), |folder| folder.sync_all())
+            })
+        })
+    }
+
+    async fn remove(&self, name: &str) -> Result<(), Fault> {
+        self.at("remove", name, |path| if_present(fs::remove_file(path)).map(drop))
+    }
+
+    async fn test_writing(&self) -> Result<(), Fault> {
+        blocking(|| Self::test_folder(&self.root))
+    }
+}
+
+struct LocalUpload {
+    file: File,
+    path: PathBuf,
+}
+
+#[async_trait]
+impl Upload for LocalUpload {
+    async fn write(&mut self, bytes: Vec<u8>) -> Result<(), Fault> {
+        blocking(|| self.file.write_all(&bytes))
+            .map_err(|error| disk_fault("write", &self.path, &error))
+    }
+
+    async fn finish(self: Box<Self>) -> Result<(), Fault> {
+        blocking(|| self.file.sync_data().and_then(|()| LocalFolder::sync_parent(&self.path)))
+            .map_err(|error| disk_fault("sync", &self.path, &error))
+    }
+}

@@ -1,0 +1,86 @@
+//! The few things that a change log needs from a local folder or a bucket.
+//!
+//! Names are relative and separated by `/`. Whatever a call reports as done survives a power cut.
+
+mod bucket;
+mod local;
+mod store;
+
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_core::Fault;
+
+pub(crate) use local::disk_fault;
+pub use local::LocalFolder;
+pub use store::Store;
+
+#[async_trait]
+pub trait Folder: Send + Sync {
+    /// Where it is, for messages. It holds no secret.
+    fn location(&self) -> String;
+
+    /// Every file under the subfolder `under` (empty for all), in no order.
+    async fn list(&self, under: &str) -> Result<Vec<Entry>, Fault>;
+
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Revision)>, Fault>;
+
+    /// The file's path, if it can be read in parts without loading it.
+    fn local_path(&self, _name: &str) -> Option<PathBuf> {
+        None
+    }
+
+    /// Writes a small file whole, if it is still at `expected` (`None`: absent). Returns its new
+    /// revision, or `None` when someone else got there first.
+    async fn swap(
+        &self,
+        name: &str,
+        content: Bytes,
+        expected: Option<&Revision>,
+    ) -> Result<Option<Revision>, Fault>;
+
+    async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault>;
+
+    /// Moves each file that is still at `staged` to its `name`, and replaces nothing.
+    async fn publish(&self, moves: &[Move]) -> Result<(), Fault>;
+
+    /// Removes a file if it is there.
+    async fn remove(&self, name: &str) -> Result<(), Fault>;
+
+    /// Checks that files could be written, and leaves nothing behind.
+    async fn test_writing(&self) -> Result<(), Fault>;
+}
+
+/// A file that is being written. Dropping it may leave a part of it.
+#[async_trait]
+pub trait Upload: Send {
+    async fn write(&mut self, bytes: Vec<u8>) -> Result<(), Fault>;
+
+    async fn finish(self: Box<Self>) -> Result<(), Fault>;
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub name: String,
+    pub size_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Move {
+    pub staged: String,
+    pub name: String,
+}
+
+/// Tells one state of a file from another.
+#[derive(Debug, Clone)]
+pub enum Revision {
+    Content(Bytes),
+    Tag(object_store::UpdateVersion),
+}
+
+fn name_taken(location: &str, name: &str) -> Fault {
+    Fault::halt(format!(
+        "{location}/{name} exists with other content, and is never replaced; move it away"
+    ))
+}

@@ -1,0 +1,248 @@
+//! The `store` connection: a bucket with its credentials.
+//!
+//! The machine's metadata service is asked for credentials only when the config says so.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::Fault;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use futures::StreamExt;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
+use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use object_store::path::Path;
+use object_store::{ObjectStore, RetryConfig};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Deserialize;
+use url::Url;
+
+use super::Folder;
+use super::bucket::Bucket;
+use crate::network::without_secrets;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct StoreSettings {
+    /// `s3://BUCKET`, `gs://BUCKET` or `az://CONTAINER`, with a folder if you like.
+    url: String,
+    /// Settings of the store's client, such as `region`, `endpoint` and `access_key_id`.
+    #[serde(default)]
+    options: BTreeMap<String, Secret>,
+    /// Use the identity of the machine that Forebay runs on when no credentials are given.
+    #[serde(default)]
+    instance_credentials: bool,
+}
+
+/// For each store, the sets of options that let its client do without the metadata service.
+type Credentials = &'static [&'static [&'static str]];
+
+const S3_CREDENTIALS: Credentials = &[
+    &["access_key_id", "secret_access_key"],
+    &["web_identity_token_file", "role_arn"],
+    &["skip_signature"],
+];
+const GCS_CREDENTIALS: Credentials = &[
+    &["service_account"],
+    &["service_account_key"],
+    &["application_credentials"],
+    &["skip_signature"],
+];
+const AZURE_CREDENTIALS: Credentials = &[
+    &["access_key"],
+    &["sas_key"],
+    &["token"],
+    &["client_id", "client_secret", "tenant_id"],
+    &["client_id", "federated_token_file", "tenant_id"],
+    &["use_azure_cli"],
+    &["use_emulator"],
+    &["skip_signature"],
+];
+
+/// A bucket. Making one does not reach it.
+#[derive(Clone)]
+pub struct Store(Bucket);
+
+impl Store {
+    /// `settings` is the connection's table without its `type`.
+    pub fn new(settings: &Settings) -> Result<Self, SettingError> {
+        let settings: StoreSettings = settings.parse()?;
+        let url = Url::parse(&settings.url).ok().filter(|url| {
+            url.has_host() && url.password().is_none() && url.query().is_none()
+        });
+        let url = url.ok_or_else(not_a_store)?;
+        let mut secrets = Vec::new();
+        let store = settings.client(&url, &mut secrets)?;
+        let prefix = Path::from_url_path(url.path()).map_err(|_| not_a_store())?;
+        let location = url.as_str().trim_end_matches('/').to_owned();
+        Ok(Self(Bucket { store, prefix, location, secrets: secrets.into() }))
+    }
+
+    pub fn schema(generator: &mut SchemaGenerator) -> Schema {
+        StoreSettings::json_schema(generator)
+    }
+
+    /// The folder that an address names.
+    pub fn folder(&self, name: &str) -> Result<Arc<dyn Folder>, SettingError> {
+        let mut bucket = self.0.clone();
+        let name = name.trim_matches('/');
+        let whole = format!("{}/{name}", bucket.prefix);
+        bucket.prefix = Path::parse(whole.trim_matches('/')).map_err(|_| {
+            SettingError::new(format!("`{name}` cannot name a folder of a store"))
+                .help("write it like lake/orders, without `.`, `..` or empty parts")
+        })?;
+        bucket.location = format!("{}/{name}", bucket.location).trim_end_matches('/').to_owned();
+        Ok(Arc::new(bucket))
+    }
+
+    /// Checks that the bucket can be reached and takes the credentials.
+    pub async fn test(&self) -> Result<(), Fault> {
+        let first = self.0.store.list(Some(&self.0.prefix)).next().await;
+        first.transpose().map(drop).map_err(|error| self.0.fault("list", &error))
+    }
+}
+
+fn not_a_store() -> SettingError {
+    SettingError::new("this is not a store's URL")
+        .help("write s3://BUCKET, gs://BUCKET or az://CONTAINER; credentials go in `options`")
+        .at("url")
+}
+
+impl StoreSettings {
+    fn client(
+        &self,
+        url: &Url,
+        secrets: &mut Vec<String>,
+    ) -> Result<Arc<dyn ObjectStore>, SettingError> {
+        // The lane retries for ever and shows why; the client only rides out a hiccup.
+        let retry = RetryConfig {
+            max_retries: 2,
+            retry_timeout: Duration::from_secs(20),
+            ..RetryConfig::default()
+        };
+        macro_rules! build {
+            ($builder:ty, $key:ty, $prefix:literal, $credentials:expr) => {{
+                let mut builder = <$builder>::new().with_url(url.as_str()).with_retry(retry);
+                for (key, value) in self.options::<$key>($prefix, $credentials, secrets)? {
+                    builder = builder.with_config(key, value);
+                }
+                builder.build().map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
+            }};
+        }
+        let built = match url.scheme() {
+            "s3" => build!(AmazonS3Builder, AmazonS3ConfigKey, "AWS_", S3_CREDENTIALS),
+            "gs" => build!(GoogleCloudStorageBuilder, GoogleConfigKey, "GOOGLE_", GCS_CREDENTIALS),
+            "az" => build!(MicrosoftAzureBuilder, AzureConfigKey, "AZURE_", AZURE_CREDENTIALS),
+            _ => return Err(not_a_store()),
+        };
+        built.map_err(|error| {
+            SettingError::new(without_secrets(&error.to_string(), secrets)).at("options")
+        })
+    }
+
+    /// The client's options: those of the environment, then the config's, which win.
+    fn options<Key: FromStr + PartialEq + AsRef<str>>(
+        &self,
+        variable_prefix: &str,
+        credentials: Credentials,
+        secrets: &mut Vec<String>,
+    ) -> Result<Vec<(Key, String)>, SettingError> {
+        let mut options = Vec::new();
+        for (name, value) in &self.options {
+            let key: Key = name.to_lowercase().parse().map_err(|_| {
+                SettingError::new(format!("the store's client has no option `{name}`"))
+                    .help("the options are listed in docs/connectors/changelog.md")
+                    .at(name)
+                    .at("options")
+            })?;
+            options.push((key, value.expose().to_owned()));
+        }
+        // Mixed with the environment's, the config's keys could meet a stranger's session token.
+        if !has_credentials(&options, credentials) {
+            options.splice(0..0, from_environment(variable_prefix));
+        }
+        if !has_credentials(&options, credentials) && !self.instance_credentials {
+            return Err(SettingError::new("this store has no credentials").help(format!(
+                "set `{}` in `options`, or `instance_credentials = true` to use this machine's role",
+                credentials[0].join("` and `")
+            )));
+        }
+        let is_secret = |key: &Key| {
+            ["key", "secret", "token"].iter().any(|word| key.as_ref().contains(word))
+        };
+        secrets.extend(options.iter().filter(|it| is_secret(&it.0)).map(|it| it.1.clone()));
+        let names_plain_endpoint = options
+            .iter()
+            .any(|(key, value)| !key.as_ref().contains("proxy") && value.starts_with("http://"));
+        if names_plain_endpoint && let Ok(key) = "allow_http".parse() {
+            options.insert(0, (key, "true".to_owned()));
+        }
+        Ok(options)
+    }
+}
+
+fn from_environment<Key: FromStr>(prefix: &str) -> Vec<(Key, String)> {
+    let variables = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok().filter(|name| name.starts_with(prefix))?;
+        Some((name.to_lowercase().parse().ok()?, value.into_string().ok()?))
+    });
+    variables.collect()
+}
+
+fn has_credentials<Key: FromStr + PartialEq>(options: &[(Key, String)], sets: Credentials) -> bool {
+    let is_set = |name: &&str| {
+        let wanted = name.parse::<Key>().ok();
+        let value = options.iter().rev().find(|(key, _)| Some(key) == wanted.as_ref());
+        value.is_some_and(|(_, value)| {
+            !["", "0", "n", "no", "off", "false"].contains(&value.to_lowercase().as_str())
+        })
+    };
+    sets.iter().any(|set| set.iter().all(is_set))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn store(table: serde_json::Value) -> Result<Store, String> {
+        Store::new(&Settings::from_json(table)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn every_credential_option_is_one_that_its_client_knows() {
+        let names = |sets: Credentials| sets.iter().flat_map(|set| set.iter());
+        assert!(names(S3_CREDENTIALS).all(|it| it.parse::<AmazonS3ConfigKey>().is_ok()));
+        assert!(names(GCS_CREDENTIALS).all(|it| it.parse::<GoogleConfigKey>().is_ok()));
+        assert!(names(AZURE_CREDENTIALS).all(|it| it.parse::<AzureConfigKey>().is_ok()));
+    }
+
+    #[test]
+    fn half_a_credential_is_an_error_and_not_a_fall_back_to_the_machine() {
+        let settings: StoreSettings = serde_json::from_value(json!({
+            "url": "az://c", "options": {"client_id": "x", "use_emulator": "false"}
+        }))
+        .unwrap();
+        let options = settings.options::<AzureConfigKey>("NONE_", AZURE_CREDENTIALS, &mut vec![]);
+        assert!(options.unwrap_err().to_string().contains("instance_credentials = true"));
+    }
+
+    #[test]
+    fn a_folder_cannot_leave_its_store() {
+        let options = json!({"account_name": "a", "access_key": "a2V5"});
+        let store = store(json!({"url": "az://container/base", "options": options})).unwrap();
+        assert_eq!(store.folder("a/b").unwrap().location(), "az://container/base/a/b");
+        assert!(store.folder("../b").is_err());
+    }
+
+    #[test]
+    fn an_unknown_option_or_scheme_is_named() {
+        let error = store(json!({"url": "s3://b", "options": {"regoin": "x"}})).err().unwrap();
+        assert!(error.starts_with("options.regoin: "), "{error}");
+        let error = store(json!({"url": "ftp://b"})).err().unwrap();
+        assert!(error.starts_with("url: "), "{error}");
+    }
+}
