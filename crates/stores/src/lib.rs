@@ -1,5 +1,16 @@
 //! Internal to Forebay: the change log, files, Postgres and HTTP.
 
+mod cell;
+pub mod changelog;
 mod file_source;
+mod file_target;
+mod folder;
+mod http;
+mod lines;
+pub mod postgres;
+mod redact;
 
 pub use file_source::FileSource;
+pub use file_target::file_target;
+pub use folder::{Entry, Folder, LocalFolder, Store};
+pub use http::http_target;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_core::{Cause, Fault};
+use forebay_core::{Cause, Fault, network};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
@@ -13,7 +13,7 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use tokio::io::AsyncWriteExt;
 
 use super::{Entry, Folder, Move, Revision, Upload, name_taken};
-use crate::network;
+use crate::redact::{describe, without_secrets};
 
 /// The smallest part that every store takes.
 const PART_BYTES: usize = 5 << 20;
@@ -42,7 +42,7 @@ impl Bucket {
     }
 
     pub(super) fn fault(&self, action: &str, error: &Error) -> Fault {
-        let detail = network::without_secrets(&network::describe(error), &self.secrets);
+        let detail = without_secrets(&describe(error), &self.secrets);
         let what = format!("cannot {action} {}: {detail}", self.location);
         let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));
         // A failed listing is always `Generic`, so its text is all that there is to go by.
@@ -58,7 +58,7 @@ impl Bucket {
         {
             Fault::halt(format!("{what}; check the connection's `options`"))
         } else {
-            network::outage(what)
+            Fault::retry(what).because(network::cause(error))
         }
     }
 

@@ -21,7 +21,7 @@ use url::Url;
 
 use super::Folder;
 use super::bucket::Bucket;
-use crate::network::without_secrets;
+use crate::redact::without_secrets;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,8 +1,6 @@
-//! Turns a client's error into words that hold no secret, and a cause.
+//! Turns a client's error into words that hold no secret.
 
 use std::error::Error;
-
-use forebay_core::{Cause, Fault};
 
 /// The error with those of its causes that it does not quote already.
 pub(crate) fn describe(error: &dyn Error) -> String {
@@ -30,19 +28,6 @@ pub(crate) fn without_secrets(text: &str, secrets: &[String]) -> String {
         _ => word,
     });
     words.collect::<Vec<_>>().join(" ")
-}
-
-/// The fault for a service that did not answer. Clients tell the reasons apart only in words.
-pub(crate) fn outage(what: String) -> Fault {
-    let says = |words: &[&str]| words.iter().any(|word| what.contains(word));
-    if says(&["certificate", "TLS", "fatal alert", "corrupt message"]) {
-        Fault::halt(format!("{what}; check the server's certificate and the CA to trust"))
-            .because(Cause::Tls)
-    } else if says(&["dns error", "failed to lookup"]) {
-        Fault::retry(what).because(Cause::Name)
-    } else {
-        Fault::retry(what).because(Cause::Network)
-    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,189 @@
+//! One URL: how to reach it, and what its answers mean.
+//!
+//! Errors name only its host and port, since any other part of a URL may be a secret.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use forebay_core::network::{self, Peer};
+use forebay_core::settings::{Secret, SettingError};
+use forebay_core::tls::TlsSettings;
+use forebay_core::units::Span;
+use forebay_core::{Cause, Fault, Rejection, blocking};
+use percent_encoding::percent_decode_str;
+use reqwest::header::{HeaderMap, HeaderValue, RETRY_AFTER};
+use reqwest::{Client, Response, redirect};
+use url::Url;
+
+use super::headers::{self, IDEMPOTENCY_KEY};
+use crate::redact::without_secrets;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A wrong clock or unit at the server must not stop the lane for days.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const READ_ANSWER_BYTES: usize = 64 << 10;
+const QUOTED_ANSWER_BYTES: usize = 300;
+
+pub(super) struct Endpoint {
+    pub(super) label: String,
+    pub(super) headers: HeaderMap,
+    url: Url,
+    timeout: Duration,
+    tls: TlsSettings,
+    /// A server may echo them.
+    secrets: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) enum Verdict {
+    Taken,
+    Refused(Rejection),
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        url: &str,
+        request_headers: &BTreeMap<String, Secret>,
+        timeout: Option<Span>,
+        tls: TlsSettings,
+    ) -> Result<Self, SettingError> {
+        let url = Url::parse(url).map_err(|error| {
+            SettingError::new(format!("this is not a URL: {error}"))
+                .help("write it like https://example.com/hook")
+        })?;
+        let timeout = timeout.map_or(DEFAULT_TIMEOUT, |span| span.0);
+        if timeout.is_zero() {
+            return Err(SettingError::new("no request is answered in no time").at("timeout"));
+        }
+        if url.scheme() == "http" && tls != TlsSettings::default() {
+            let error = SettingError::new("an http:// address has no TLS");
+            return Err(error.help("write https://, or remove `tls`").at("tls"));
+        }
+        Ok(Self {
+            label: url.origin().ascii_serialization(),
+            headers: headers::configured(request_headers).map_err(|it| it.at("request_headers"))?,
+            secrets: secrets_of(&url, request_headers),
+            url,
+            timeout,
+            tls,
+        })
+    }
+
+    pub(super) fn client(&self) -> Result<Client, Fault> {
+        let halt = |error: &dyn std::fmt::Display| {
+            Fault::halt(format!("cannot use TLS with {}: {error}", self.label)).because(Cause::Tls)
+        };
+        let mut tls = blocking(|| self.tls.client_config()).map_err(|error| halt(&error))?;
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // A followed redirect would turn the POST into a GET, or take our headers elsewhere.
+        let client = Client::builder()
+            .tls_backend_preconfigured(tls)
+            .redirect(redirect::Policy::none())
+            .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
+            .timeout(self.timeout);
+        client.build().map_err(|error| halt(&error))
+    }
+
+    /// Connects, and sends no request: any could have an effect.
+    pub(super) async fn test(&self) -> Result<(), Fault> {
+        let (host, port) = (self.url.host_str(), self.url.port_or_known_default());
+        let mut peer = Peer::new("HTTP", host.unwrap_or(""), port.unwrap_or(0));
+        peer.tls = (self.url.scheme() == "https").then(|| self.tls.clone());
+        peer.connect().await.map(drop)
+    }
+
+    pub(super) async fn post(
+        &self,
+        client: &Client,
+        key: &str,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Verdict, Fault> {
+        headers.extend(self.headers.clone());
+        let request = client.post(self.url.clone()).headers(headers).header(IDEMPOTENCY_KEY, key);
+        let response = request.body(body).send().await.map_err(|error| {
+            if error.is_timeout() {
+                let (label, timeout) = (&self.label, Span(self.timeout));
+                Fault::retry(format!("{label} gave no answer in {timeout} (the target's `timeout`)"))
+                    .because(Cause::Network)
+            } else {
+                network::fault(&self.label, &error.without_url())
+            }
+        })?;
+        let status = response.status();
+        let wait = response.headers().get(RETRY_AFTER).and_then(|it| retry_after(it, Utc::now()));
+        let answer = self.start_of_answer(response).await;
+        if status.is_success() {
+            return Ok(Verdict::Taken);
+        }
+        let what = format!("{} answered {status}{answer}", self.label);
+        let halt = |remedy| Fault::halt(format!("{what}; {remedy}"));
+        let fault = match status.as_u16() {
+            401 | 407 => halt("check the credentials").because(Cause::Credentials),
+            403 => halt("check what the credentials allow").because(Cause::Permissions),
+            404 => halt("check the address").because(Cause::Name),
+            300..400 => halt("redirects are not followed, so write the new address"),
+            408 | 429 => Fault::retry(what),
+            400..500 => return Ok(Verdict::Refused(Rejection::new(what))),
+            _ => Fault::retry(what),
+        };
+        Err(wait.into_iter().fold(fault, Fault::after))
+    }
+
+    /// Reading a short answer to its end also lets the connection be used again.
+    async fn start_of_answer(&self, mut response: Response) -> String {
+        let mut answer = Vec::new();
+        while answer.len() < READ_ANSWER_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            answer.extend_from_slice(&chunk);
+        }
+        if answer.is_empty() || response.status().is_success() {
+            return String::new();
+        }
+        let text = without_secrets(&String::from_utf8_lossy(&answer), &self.secrets);
+        format!(": {}", &text[..text.floor_char_boundary(QUOTED_ANSWER_BYTES)])
+    }
+}
+
+fn secrets_of(url: &Url, request_headers: &BTreeMap<String, Secret>) -> Vec<String> {
+    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let (user, password) = (url.username(), url.password().unwrap_or(""));
+    let query = url.query().unwrap_or("");
+    let values = query.split('&').map(|pair| pair.split_once('=').map_or(pair, |it| it.1));
+    let in_url = [user, password, url.path(), query].into_iter().chain(values);
+    let in_headers = request_headers.values().flat_map(|value| {
+        [Some(value.expose()), value.expose().rsplit(' ').next()].into_iter().flatten()
+    });
+    in_url
+        .flat_map(|text| [text.to_owned(), decoded(text)])
+        .chain(in_headers.map(str::to_owned))
+        .chain([BASE64_STANDARD.encode(format!("{}:{}", decoded(user), decoded(password)))])
+        .collect()
+}
+
+fn retry_after(header: &HeaderValue, now: DateTime<Utc>) -> Option<Duration> {
+    let text = header.to_str().ok()?.trim();
+    let until_date = || (DateTime::parse_from_rfc2822(text).ok()?.to_utc() - now).to_std().ok();
+    let wait = text.parse().ok().map(Duration::from_secs).or_else(until_date)?;
+    Some(wait.min(LONGEST_RETRY_AFTER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_at_most_an_hour() {
+        let now = "2015-10-21T07:28:00Z".parse().unwrap();
+        let seconds = |text| retry_after(&HeaderValue::from_static(text), now).map(|it| it.as_secs());
+        assert_eq!(seconds("7"), Some(7));
+        assert_eq!(seconds("Wed, 21 Oct 2015 07:28:30 GMT"), Some(30));
+        assert_eq!(seconds("99999999"), Some(3600));
+        assert_eq!(seconds("soon"), None);
+    }
+}

@@ -1,0 +1,237 @@
+//! The `http://` and `https://` targets: a POST for each batch, at least once.
+//!
+//! A repeat has the same body and the same `Idempotency-Key`. When the server refuses a request
+//! for its content, the messages are halved until the one at fault is alone.
+
+mod endpoint;
+mod headers;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::tls::TlsSettings;
+use forebay_core::units::Span;
+use forebay_core::{
+    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Message, Outcome, Outgoing, Rejection,
+    Target, TargetTraits, Writer,
+};
+use forebay_rows::{Mode, RowSpec};
+use parking_lot::Mutex;
+use reqwest::Client;
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
+use serde::Deserialize;
+
+use self::endpoint::{Endpoint, Verdict};
+use crate::lines::line_of;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HttpOptions {
+    #[serde(default)]
+    body: BodyForm,
+    #[serde(default)]
+    request_headers: BTreeMap<String, Secret>,
+    timeout: Option<Span>,
+    #[serde(default)]
+    tls: TlsSettings,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum BodyForm {
+    /// JSON Lines.
+    #[default]
+    Lines,
+    /// One JSON array.
+    Array,
+    /// A request for each message or row.
+    Single,
+}
+
+/// The target for a URL.
+pub fn http_target(url: &str, options: &Settings, spec: RowSpec) -> Result<Arc<dyn Target>, SettingError> {
+    let HttpOptions { body, request_headers, timeout, tls } = options.parse()?;
+    let endpoint = Endpoint::new(url, &request_headers, timeout, tls.resolved(options))?;
+    Ok(Arc::new(HttpTarget { endpoint: Arc::new(endpoint), body, spec, answers: Arc::default() }))
+}
+
+#[derive(Clone)]
+struct HttpTarget {
+    endpoint: Arc<Endpoint>,
+    body: BodyForm,
+    spec: RowSpec,
+    answers: Arc<Mutex<Answers>>,
+}
+
+/// What the server has said about the current batch, by idempotency key. It outlives a writer, so
+/// that a rate limit cannot send a batch of several requests back to its start for ever.
+#[derive(Default)]
+struct Answers {
+    mark: Mark,
+    by_key: HashMap<String, Verdict>,
+}
+
+#[async_trait]
+impl Target for HttpTarget {
+    fn traits(&self) -> TargetTraits {
+        let default_batch = BatchPolicy { messages: 1000, bytes: 1 << 20, ttl: Duration::ZERO };
+        TargetTraits { guarantee: Guarantee::RepeatsWholeBatches, default_batch }
+    }
+
+    async fn open(&self, _lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
+        let client = self.endpoint.client()?;
+        Ok(Box::new(HttpWriter { target: self.clone(), client, has_warned: false }))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        self.endpoint.test().await
+    }
+}
+
+struct HttpWriter {
+    target: HttpTarget,
+    client: Client,
+    has_warned: bool,
+}
+
+/// A batch's lines or array elements, each with its separator, and where each message's are.
+#[derive(Default)]
+struct Items {
+    bytes: Vec<u8>,
+    messages: Vec<(u64, Range<usize>)>,
+}
+
+fn seq_of(outgoing: &Outgoing) -> u64 {
+    outgoing.origin.map_or(0, |origin| origin.seq)
+}
+
+#[async_trait]
+impl Writer for HttpWriter {
+    async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
+        let mark = batch.mark();
+        if self.target.answers.lock().mark != mark {
+            *self.target.answers.lock() = Answers { mark, by_key: HashMap::new() };
+        }
+        let mut stream = self.target.spec.message_form().read(batch);
+        let (mut items, mut rejections) = (Items::default(), Vec::new());
+        while let Some(chunk) = stream.next().await? {
+            for outgoing in &chunk {
+                let rejection = match self.target.body {
+                    BodyForm::Single => self.post_single(outgoing).await?,
+                    BodyForm::Lines | BodyForm::Array => self.add(&mut items, outgoing).err(),
+                };
+                rejections.extend(rejection.map(|rejection| (seq_of(outgoing), rejection)));
+            }
+        }
+        rejections.extend(self.post_items(mark, &items).await?);
+        let mut outcome = stream.finish();
+        outcome.rejections.extend(rejections);
+        Ok(outcome)
+    }
+}
+
+impl HttpWriter {
+    fn add(&mut self, items: &mut Items, outgoing: &Outgoing) -> Result<(), Rejection> {
+        let (message, start) = (&outgoing.message, items.bytes.len());
+        let is_passthrough = self.target.spec.mode() == Mode::Passthrough;
+        let (item, separator) = match (&message.body, self.target.body) {
+            (Some(body), BodyForm::Array) if is_passthrough => (json_of(body)?, b','),
+            (_, BodyForm::Array) => (line_of(message)?, b','),
+            _ => (line_of(message)?, b'\n'),
+        };
+        if is_passthrough {
+            self.warn_of_what_stays_behind(message);
+        }
+        items.bytes.extend_from_slice(item);
+        items.bytes.push(separator);
+        match items.messages.last_mut() {
+            Some((seq, bytes)) if *seq == seq_of(outgoing) => bytes.end = items.bytes.len(),
+            _ => items.messages.push((seq_of(outgoing), start..items.bytes.len())),
+        }
+        Ok(())
+    }
+
+    fn warn_of_what_stays_behind(&mut self, message: &Message) {
+        let what = match (message.headers.first(), &message.key) {
+            _ if self.has_warned => return,
+            (Some(header), _) => format!("headers such as {:?}", header.name),
+            (None, Some(_)) => "keys".to_owned(),
+            (None, None) => return,
+        };
+        self.has_warned = true;
+        tracing::warn!(
+            "{} gets bodies only, and no {what}; to send those too, set `body = \"single\"` or \
+             `mode = \"message\"` on the target",
+            self.target.endpoint.label
+        );
+    }
+
+    async fn post_items(&self, mark: Mark, items: &Items) -> Result<Vec<(u64, Rejection)>, Fault> {
+        let (mut rejections, whole) = (Vec::new(), 0..items.messages.len());
+        let mut untried = vec![whole.clone()];
+        while let Some(part) = untried.pop().filter(|part| !part.is_empty()) {
+            let ((first_seq, first), (last_seq, last)) =
+                (&items.messages[part.start], &items.messages[part.end - 1]);
+            let bytes = &items.bytes[first.start..last.end];
+            let (body, content_type) = match self.target.body {
+                BodyForm::Array => {
+                    ([b"[", &bytes[..bytes.len() - 1], b"]"].concat(), "application/json")
+                }
+                _ => (bytes.to_vec(), "application/x-ndjson"),
+            };
+            let key =
+                if part == whole { mark.to_string() } else { format!("{mark}.{first_seq}-{last_seq}") };
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+            match self.post_once(key, headers, body.into()).await? {
+                Verdict::Taken => {}
+                Verdict::Refused(rejection) if part.len() == 1 => {
+                    rejections.push((*first_seq, rejection));
+                }
+                Verdict::Refused(_) => {
+                    let middle = part.start.midpoint(part.end);
+                    untried.extend([middle..part.end, part.start..middle]);
+                }
+            }
+        }
+        Ok(rejections)
+    }
+
+    async fn post_single(&self, outgoing: &Outgoing) -> Result<Option<Rejection>, Fault> {
+        let is_row = self.target.spec.mode() != Mode::Passthrough;
+        let headers = match headers::of_message(&outgoing.message, is_row, &self.target.endpoint.headers) {
+            Ok(headers) => headers,
+            Err(rejection) => return Ok(Some(rejection)),
+        };
+        // With the mark, a replayed dead letter is not answered from the server's memory.
+        let mark = self.target.answers.lock().mark;
+        let key = format!("{mark}.{}.{}", seq_of(outgoing), outgoing.origin.map_or(0, |it| it.row));
+        let body = outgoing.message.body.clone().unwrap_or_default();
+        Ok(match self.post_once(key, headers, body).await? {
+            Verdict::Taken => None,
+            Verdict::Refused(rejection) => Some(rejection),
+        })
+    }
+
+    async fn post_once(&self, key: String, headers: HeaderMap, body: bytes::Bytes) -> Result<Verdict, Fault> {
+        if let Some(verdict) = self.target.answers.lock().by_key.get(&key) {
+            return Ok(verdict.clone());
+        }
+        let verdict = self.target.endpoint.post(&self.client, &key, headers, body).await?;
+        self.target.answers.lock().by_key.insert(key, verdict.clone());
+        Ok(verdict)
+    }
+}
+
+/// A body that is not one JSON value would change the array around it.
+fn json_of(body: &[u8]) -> Result<&[u8], Rejection> {
+    serde_json::from_slice::<&serde_json::value::RawValue>(body).map(|_| body).map_err(|error| {
+        Rejection::new(format!(
+            "the body is not JSON ({error}), so it cannot be part of an array; set \
+             `body = \"single\"` or `mode = \"message\"` on this target"
+        ))
+    })
+}

@@ -1,0 +1,251 @@
+//! The `postgres` connection, and what its errors mean for a lane.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::tls::TlsSettings;
+use forebay_core::units::Span;
+use forebay_core::{Cause, Fault, blocking, network};
+use percent_encoding::percent_decode_str;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Deserialize;
+use tokio::task::JoinHandle;
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::{Client, Config, Error};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::unverified::accept_any_server;
+use crate::redact::describe;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct PostgresSettings {
+    /// `postgres://USER:PASSWORD@HOST:5432/DATABASE`, with libpq's parameters.
+    url: Secret,
+    /// Requires TLS, and verifies the server's certificate.
+    tls: Option<TlsSettings>,
+    /// How long a statement may go unanswered before the connection is made again.
+    timeout: Option<Span>,
+}
+
+/// A database. Making one does not reach it.
+#[derive(Clone)]
+pub struct Postgres(Arc<Server>);
+
+struct Server {
+    config: Config,
+    tls: TlsSettings,
+    verifies: bool,
+    timeout: Duration,
+    /// For errors: `Postgres at db:5432`.
+    label: String,
+}
+
+/// Moves the TLS parameters that the client does not know from `url` to `tls`. Returns the rest
+/// of the URL, and whether it asks for the server to be verified.
+fn split_tls(url: &str, tls: &mut TlsSettings) -> (String, bool) {
+    let Some((base, query)) = url.split_once('?') else { return (url.to_owned(), false) };
+    let (mut kept, mut verifies) = (Vec::new(), false);
+    for pair in query.split('&') {
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        let path = || Some(percent_decode_str(value).decode_utf8_lossy().into_owned().into());
+        match (key, value) {
+            ("sslmode", "verify-ca" | "verify-full") | ("sslrootcert", "system") => verifies = true,
+            ("sslmode", "allow") => {}
+            ("sslrootcert", _) => tls.ca_file = path(),
+            ("sslcert", _) => tls.cert_file = path(),
+            ("sslkey", _) => tls.key_file = path(),
+            _ => kept.push(pair),
+        }
+    }
+    (format!("{base}?{}", kept.join("&")), verifies || tls.ca_file.is_some())
+}
+
+impl Postgres {
+    /// `settings` is the connection's table without its `type`.
+    pub fn new(settings: &Settings) -> Result<Self, SettingError> {
+        let PostgresSettings { url, tls, timeout } = settings.parse()?;
+        let has_tls_table = tls.is_some();
+        let mut tls = tls.unwrap_or_default();
+        let (url, url_verifies) = split_tls(url.expose(), &mut tls);
+        // The parser's own words could quote a part of the password.
+        let config = url.parse::<Config>().ok().filter(|config| {
+            let has_stray_at = |host: &Host| matches!(host, Host::Tcp(it) if it.contains('@'));
+            !config.get_hosts().is_empty() && !config.get_hosts().iter().any(has_stray_at)
+        });
+        let mut config = config.ok_or_else(|| {
+            SettingError::new("this is not a Postgres URL, or it has an unknown parameter")
+                .help("write postgres://USER:PASSWORD@HOST:5432/DATABASE, percent-encoding `@`, `/` and `?` in the password")
+                .at("url")
+        })?;
+        let verifies = has_tls_table || url_verifies;
+        if verifies && config.get_ssl_mode() == SslMode::Disable {
+            let error = SettingError::new("`sslmode=disable` contradicts the TLS settings");
+            return Err(error.help("remove one of them").at("url"));
+        }
+        if verifies {
+            config.ssl_mode(SslMode::Require);
+        }
+        if config.get_application_name().is_none() {
+            config.application_name("forebay");
+        }
+        if config.get_connect_timeout().is_none() {
+            config.connect_timeout(CONNECT_TIMEOUT);
+        }
+        config.keepalives_idle(config.get_keepalives_idle().min(Duration::from_secs(60)));
+        let host = match &config.get_hosts()[0] {
+            Host::Tcp(name) => name.clone(),
+            Host::Unix(path) => path.display().to_string(),
+        };
+        let label = format!("Postgres at {host}:{}", config.get_ports().first().unwrap_or(&5432));
+        let timeout = timeout.map_or(DEFAULT_TIMEOUT, |span| span.0);
+        if timeout.is_zero() {
+            return Err(SettingError::new("no statement is answered in no time").at("timeout"));
+        }
+        let tls = tls.resolved(settings);
+        Ok(Self(Arc::new(Server { config, tls, verifies, timeout, label })))
+    }
+
+    pub fn schema(generator: &mut SchemaGenerator) -> Schema {
+        PostgresSettings::json_schema(generator)
+    }
+
+    /// Checks that the database can be reached and takes the credentials.
+    pub async fn test(&self) -> Result<(), Fault> {
+        self.connect().await.map(drop)
+    }
+
+    pub async fn connect(&self) -> Result<Session, Fault> {
+        let server = &self.0;
+        let mut tls = blocking(|| server.tls.client_config()).map_err(|error| {
+            Fault::halt(format!("cannot use TLS with {}: {error}", server.label)).because(Cause::Tls)
+        })?;
+        if !server.verifies {
+            accept_any_server(&mut tls);
+        }
+        tls.alpn_protocols.push(b"postgresql".to_vec());
+        let connecting = server.config.connect(MakeRustlsConnect::new(tls));
+        let (client, connection) = server.in_time(connecting).await?.map_err(|it| server.fault(&it))?;
+        // Its error also reaches the statement that was running.
+        let driver = tokio::spawn(async { drop(connection.await) });
+        Ok(Session { client, driver, server: server.clone() })
+    }
+}
+
+impl Server {
+    async fn in_time<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {
+        tokio::time::timeout(self.timeout, step).await.map_err(|_| {
+            let (label, timeout) = (&self.label, Span(self.timeout));
+            Fault::retry(format!("{label} gave no answer in {timeout} (the connection's `timeout`)"))
+                .because(Cause::Network)
+        })
+    }
+
+    fn fault(&self, error: &Error) -> Fault {
+        let Some(refusal) = error.as_db_error() else {
+            let reason = describe(error);
+            let halt = |remedy| Fault::halt(format!("{}: {reason}; {remedy}", self.label));
+            return if reason.contains("does not support TLS") {
+                halt("turn on `ssl` there, or do not require it").because(Cause::Tls)
+            } else if reason.contains("password missing") {
+                halt("add the password to `url`").because(Cause::Credentials)
+            } else {
+                network::fault(&self.label, error)
+            };
+        };
+        let what = format!("{}: {}", self.label, refusal.message());
+        let halt = |remedy| Fault::halt(format!("{what}; {remedy}"));
+        let code = refusal.code().code();
+        match (code.get(..2).unwrap_or(""), code) {
+            ("28", _) => halt("check the user and password in `url`").because(Cause::Credentials),
+            (_, "42501") => halt("grant that to the user in `url`").because(Cause::Permissions),
+            (_, "3D000" | "3F000") => halt("create it, or correct the name").because(Cause::Name),
+            (_, "42P10") => halt("add a unique index on the columns of `key`"),
+            (_, "25006") => halt("connect to a server that takes writes").because(Cause::Permissions),
+            (_, "53100") => halt("make room on the server"),
+            // Connections, deadlocks, resources, locks, shutdowns and the server's own I/O.
+            ("08" | "25" | "40" | "53" | "55" | "57" | "58", _) => Fault::retry(what),
+            _ => Fault::halt(format!("{what} (SQLSTATE {code})")),
+        }
+    }
+}
+
+/// An open connection. Dropping it closes the socket at once, which ends any open transaction.
+pub struct Session {
+    client: Client,
+    driver: JoinHandle<()>,
+    server: Arc<Server>,
+}
+
+impl Session {
+    /// Awaits a statement within the connection's `timeout`, and classifies its error.
+    pub async fn run<T>(&self, statement: impl Future<Output = Result<T, Error>>) -> Result<T, Fault> {
+        self.attempt(statement).await?.map_err(|error| self.fault(&error))
+    }
+
+    /// Like [`run`](Self::run), for a caller that looks at the error itself.
+    pub(super) async fn attempt<T>(&self, statement: impl Future<Output = T>) -> Result<T, Fault> {
+        self.server.in_time(statement).await
+    }
+
+    /// Says what an error means, in words that hold no secret.
+    pub fn fault(&self, error: &Error) -> Fault {
+        self.server.fault(error)
+    }
+
+    pub(super) async fn run_script(&self, sql: &str) -> Result<(), Fault> {
+        self.run(self.batch_execute(sql)).await
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn postgres(url: &str) -> Result<Postgres, SettingError> {
+        Postgres::new(&Settings::from_json(json!({"url": url})))
+    }
+
+    #[test]
+    fn libpq_parameters_choose_whether_the_server_is_verified() {
+        let verifies = |query: &str| postgres(&format!("postgres://u@db/x?{query}")).unwrap().0.verifies;
+        assert!(!verifies("sslmode=require"));
+        assert!(verifies("sslmode=verify-full"));
+        assert!(verifies("sslmode=require&sslrootcert=ca.pem"));
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_quoting_it() {
+        for url in ["postgres://u:hunter2@db:port/x", "postgres://u:a@hunter2@db/x", "hunter2"] {
+            let error = postgres(url).err().unwrap().to_string();
+            assert!(error.starts_with("url: ") && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

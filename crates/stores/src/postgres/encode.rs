@@ -1,0 +1,179 @@
+//! Rows as tuples of binary COPY.
+
+use std::ops::Range;
+
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::{DataType, Field};
+use bytes::BufMut;
+use forebay_core::{Fault, Rejection};
+use forebay_rows::{JsonWriter, is_json};
+
+use super::fit::{Fit, HAS_NUL, Misfit};
+use super::number::Number;
+use super::table::Layout;
+use crate::cell::{Cell, Cells};
+
+/// Encoded rows, and where each message's rows end.
+#[derive(Default)]
+pub(super) struct Tuples {
+    pub(super) bytes: Vec<u8>,
+    pub(super) messages: Vec<Encoded>,
+}
+
+pub(super) struct Encoded {
+    pub(super) seq: u64,
+    pub(super) bytes: Range<usize>,
+    pub(super) rows: u64,
+}
+
+/// One column's values on their way to one column of the table.
+struct Encoder<'a> {
+    fit: &'a Fit,
+    cells: Cells<'a>,
+    json: JsonWriter<'a>,
+    /// Its text or bytes are JSON already.
+    holds_json: bool,
+    elements: Option<Box<Encoder<'a>>>,
+}
+
+impl<'a> Encoder<'a> {
+    fn new(fit: &'a Fit, field: &'a Field, array: &'a dyn Array, is_body: bool) -> Result<Self, Fault> {
+        let cells = Cells::new(array);
+        let elements = match (fit, field.data_type(), cells.as_list()) {
+            (Fit::Array { element, .. }, DataType::List(field), Some(list)) => {
+                Some(Box::new(Self::new(element, field, list.values(), false)?))
+            }
+            _ => None,
+        };
+        let json = JsonWriter::of_column(field, array)?;
+        Ok(Self { fit, cells, json, holds_json: is_body || is_json(field), elements })
+    }
+
+    /// Appends the value with its length in front. Returns whether there was one.
+    #[inline]
+    fn write(&self, row: usize, number: &mut Number, out: &mut Vec<u8>) -> Result<bool, Misfit> {
+        let cell = self.cells.get(row);
+        out.put_i32(-1);
+        let start = out.len();
+        match (self.fit, cell) {
+            (_, Cell::Null) => return Ok(false),
+            (Fit::Json | Fit::Jsonb, _) => self.write_json(row, cell, out)?,
+            (Fit::Array { element_oid, .. }, _) => self.write_array(row, *element_oid, number, out)?,
+            (Fit::Text { .. }, Cell::Nested) => {
+                let mut json = Vec::new();
+                self.json.write_row(row, &mut json);
+                self.fit.write(Cell::Bytes(&json), number, out)?;
+            }
+            _ => self.fit.write(cell, number, out)?,
+        }
+        let size_bytes = i32::try_from(out.len() - start).map_err(|_| "is too long")?;
+        out[start - 4..start].copy_from_slice(&size_bytes.to_be_bytes());
+        Ok(true)
+    }
+
+    fn write_json(&self, row: usize, cell: Cell, out: &mut Vec<u8>) -> Result<(), Misfit> {
+        const JSONB_VERSION: u8 = 1;
+        let is_binary = matches!(self.fit, Fit::Jsonb);
+        if is_binary {
+            out.push(JSONB_VERSION);
+        }
+        let start = out.len();
+        match cell {
+            Cell::Text(json) if self.holds_json => out.extend_from_slice(json.as_bytes()),
+            Cell::Bytes(json) if self.holds_json => out.extend_from_slice(json),
+            _ => self.json.write_row(row, out),
+        }
+        if is_binary && escapes_nul(&out[start..]) { Err(HAS_NUL) } else { Ok(()) }
+    }
+
+    fn write_array(
+        &self,
+        row: usize,
+        element_oid: u32,
+        number: &mut Number,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Misfit> {
+        let (list, elements) = self.cells.as_list().zip(self.elements.as_ref()).ok_or("is not a list")?;
+        let (start, end) = (list.value_offsets()[row], list.value_offsets()[row + 1]);
+        // Dimensions, flags that the server works out itself, the type, the length, the first index.
+        for word in [1, 0, element_oid, (end - start) as u32, 1] {
+            out.put_u32(word);
+        }
+        (start..end).try_for_each(|at| elements.write(at as usize, number, out).map(drop))
+    }
+}
+
+fn escapes_nul(json: &[u8]) -> bool {
+    memchr::memchr_iter(b'\\', json).any(|at| {
+        json[at..].starts_with(b"\\u0000")
+            && json[..at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 0
+    })
+}
+
+impl Tuples {
+    /// Appends each message whose rows all fit, and returns the others with their reasons.
+    pub(super) fn append(
+        &mut self,
+        layout: &Layout,
+        rows: &RecordBatch,
+        seqs: &[u64],
+    ) -> Result<Vec<(u64, Rejection)>, Fault> {
+        let encoders = layout.columns.iter().map(|column| {
+            let field = rows.schema_ref().field(column.field);
+            Encoder::new(&column.fit, field, rows.column(column.field), column.is_body)
+        });
+        let encoders = encoders.collect::<Result<Vec<_>, _>>()?;
+        let (mut number, mut rejections, mut next_row) = (Number::default(), Vec::new(), 0);
+        for message in seqs.chunk_by(u64::eq) {
+            let (seq, start) = (message[0], self.bytes.len());
+            let written = (next_row..next_row + message.len()).try_for_each(|row| {
+                layout.check_row(rows, row)?;
+                write_tuple(layout, &encoders, row, &mut number, &mut self.bytes)
+            });
+            next_row += message.len();
+            match written {
+                Ok(()) => {
+                    let (bytes, rows) = (start..self.bytes.len(), message.len() as u64);
+                    self.messages.push(Encoded { seq, bytes, rows });
+                }
+                Err(rejection) => {
+                    self.bytes.truncate(start);
+                    rejections.push((seq, rejection));
+                }
+            }
+        }
+        Ok(rejections)
+    }
+}
+
+fn write_tuple(
+    layout: &Layout,
+    encoders: &[Encoder],
+    row: usize,
+    number: &mut Number,
+    out: &mut Vec<u8>,
+) -> Result<(), Rejection> {
+    out.put_i16(encoders.len() as i16);
+    for (column, encoder) in layout.columns.iter().zip(encoders) {
+        let problem = match encoder.write(row, number, out) {
+            Ok(false) if column.is_key => "is null, but it is part of `key`",
+            Ok(_) => continue,
+            Err(problem) => problem,
+        };
+        let (name, type_name) = (&column.name, column.own_type.name());
+        let reason = format!("the value for the column `{name}` ({type_name}) {problem}");
+        return Err(Rejection::new(reason).in_column(name));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_escaped_backslash_before_u0000_is_not_a_nul() {
+        assert!(escapes_nul(br#""x\u0000""#) && escapes_nul(br#""\\\u0000""#));
+        assert!(!escapes_nul(br#""x\\u0000""#));
+    }
+}

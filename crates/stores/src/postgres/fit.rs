@@ -1,0 +1,243 @@
+//! Writes a value in the binary form of a column's type, unless that would change it.
+//!
+//! Postgres rounds what does not fit `numeric(p,s)`, `real` or `timestamp(p)`, and trims what does
+//! not fit `varchar(n)`, all without a word. So those checks are made here.
+
+use bytes::BufMut;
+use chrono::{NaiveTime, Timelike};
+use forebay_core::Value;
+use tokio_postgres::types::{Kind, Type};
+
+use super::number::{Digits, Number};
+use crate::cell::Cell;
+
+const DAY_MICROS: i64 = 86_400_000_000;
+/// From 1970 to 2000, where Postgres counts from.
+const EPOCH_DAYS: i64 = 10_957;
+/// What Postgres adds to the length or precision in a type's modifier.
+const MODIFIER_BASE: i32 = 4;
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Fit {
+    Bool,
+    Int { size_bytes: usize },
+    Real,
+    Double,
+    Numeric(Digits),
+    Text { max_chars: usize },
+    Bytes,
+    Json,
+    Jsonb,
+    Uuid,
+    Date,
+    Time { step_micros: i64 },
+    Timestamp { has_zone: bool, step_micros: i64 },
+    Array { element_oid: u32, element: Box<Fit> },
+}
+
+/// Why a value does not fit; it completes "the value …".
+pub(super) type Misfit = &'static str;
+
+const OTHER_KIND: Misfit = "is of another kind";
+const INEXACT: Misfit = "would be rounded, or is out of range";
+pub(super) const HAS_NUL: Misfit = "has a NUL character, which Postgres cannot store";
+
+impl Fit {
+    /// How to send values for a column, and as which type. If that is not the column's own, the
+    /// server has to cast them. `None` when there is no telling whether it would round.
+    pub(super) fn of(column: &Type, modifier: i32) -> Option<(Self, Type)> {
+        let limit = (modifier >= MODIFIER_BASE).then(|| modifier - MODIFIER_BASE);
+        let text = |max_chars| Self::Text { max_chars };
+        let step_micros = if (0..6).contains(&modifier) { 10i64.pow(6 - modifier as u32) } else { 1 };
+        let fit = match *column {
+            Type::BOOL => Self::Bool,
+            Type::INT2 => Self::Int { size_bytes: 2 },
+            Type::INT4 => Self::Int { size_bytes: 4 },
+            Type::INT8 => Self::Int { size_bytes: 8 },
+            Type::FLOAT4 => Self::Real,
+            Type::FLOAT8 => Self::Double,
+            Type::NUMERIC => Self::Numeric(limit.map_or(Digits::ANY, |limit| {
+                // The scale is 11 bits with a sign.
+                let places = i64::from(((limit & 0x7FF) ^ 1024) - 1024);
+                Digits { whole: i64::from(limit >> 16) - places, places }
+            })),
+            Type::TEXT | Type::NAME => text(usize::MAX),
+            Type::VARCHAR | Type::BPCHAR => text(limit.map_or(usize::MAX, |it| it as usize)),
+            Type::BYTEA => Self::Bytes,
+            Type::JSON => Self::Json,
+            Type::JSONB => Self::Jsonb,
+            Type::UUID => Self::Uuid,
+            Type::DATE => Self::Date,
+            Type::TIME => Self::Time { step_micros },
+            Type::TIMESTAMP => Self::Timestamp { has_zone: false, step_micros },
+            Type::TIMESTAMPTZ => Self::Timestamp { has_zone: true, step_micros },
+            Type::MONEY => {
+                return Some((Self::Numeric(Digits { whole: 17, places: 2 }), Type::NUMERIC));
+            }
+            Type::CHAR => return None,
+            Type::INTERVAL | Type::TIMETZ if modifier >= 0 => return None,
+            _ => match column.kind() {
+                Kind::Enum(_) => text(usize::MAX),
+                Kind::Array(element) => return Self::of_array(column, element, modifier),
+                // Met inside an array, where the domain's own modifier is not reported.
+                Kind::Domain(_) | Kind::Composite(_) => return None,
+                _ => return Some((text(usize::MAX), Type::TEXT)),
+            },
+        };
+        Some((fit, column.clone()))
+    }
+
+    fn of_array(column: &Type, element: &Type, modifier: i32) -> Option<(Self, Type)> {
+        let (fit, sent) = Self::of(element, modifier)?;
+        let array = match sent {
+            _ if sent == *element => column.clone(),
+            Type::NUMERIC => Type::NUMERIC_ARRAY,
+            _ => Type::TEXT_ARRAY,
+        };
+        Some((Self::Array { element_oid: sent.oid(), element: Box::new(fit) }, array))
+    }
+
+    /// Appends a scalar that is not null. JSON and arrays are the caller's to write.
+    #[inline]
+    pub(super) fn write(&self, cell: Cell, number: &mut Number, out: &mut Vec<u8>) -> Result<(), Misfit> {
+        match (self, cell) {
+            (Self::Text { max_chars }, _) => write_text(cell, *max_chars, out)?,
+            (Self::Int { size_bytes }, _) => {
+                let value = match cell {
+                    Cell::Int(value) => value,
+                    _ => number.read(cell).ok_or(OTHER_KIND)?.to_integer().ok_or(INEXACT)?,
+                };
+                let spare_bits = 64 - 8 * size_bytes;
+                if (value << spare_bits) >> spare_bits != value {
+                    return Err(INEXACT);
+                }
+                out.extend_from_slice(&value.to_be_bytes()[8 - size_bytes..]);
+            }
+            (Self::Bool, Cell::Bool(value)) => out.push(value.into()),
+            (Self::Bool, Cell::Text(text @ ("true" | "false"))) => out.push((text == "true").into()),
+            (Self::Double, Cell::Double(value)) => out.put_f64(value),
+            (Self::Double, Cell::Float(value)) if !value.is_finite() => out.put_f64(value.into()),
+            (Self::Double, _) => out.put_f64(same_float(cell, number, Cell::Double)?),
+            (Self::Real, Cell::Float(value)) => out.put_f32(value),
+            (Self::Real, Cell::Double(value)) if !value.is_finite() => out.put_f32(value as f32),
+            (Self::Real, _) => out.put_f32(same_float(cell, number, Cell::Float)?),
+            (Self::Numeric(limits), _) => {
+                let value = number.read(cell).ok_or(OTHER_KIND)?;
+                if !value.fits(*limits) {
+                    return Err(INEXACT);
+                }
+                value.write_numeric(out);
+            }
+            (Self::Bytes, Cell::Bytes(bytes)) => out.extend_from_slice(bytes),
+            (Self::Bytes, Cell::Text(text)) => out.extend_from_slice(text.as_bytes()),
+            (Self::Uuid, Cell::Bytes(bytes)) if bytes.len() == 16 => out.extend_from_slice(bytes),
+            (Self::Uuid, Cell::Text(text)) => match Value::from_text("uuid", text) {
+                Some(Value::Uuid(bytes)) => out.extend_from_slice(&bytes),
+                _ => return Err("is not a UUID"),
+            },
+            (Self::Date, _) => {
+                let days = micros_since_2000(cell, false, DAY_MICROS)? / DAY_MICROS;
+                out.put_i32(days as i32);
+            }
+            (Self::Timestamp { has_zone, step_micros }, _) => {
+                out.put_i64(micros_since_2000(cell, *has_zone, *step_micros)?);
+            }
+            (Self::Time { step_micros }, Cell::Text(text)) => {
+                let time: NaiveTime = text.parse().map_err(|_| "is not a time of day")?;
+                let micros = i64::from(time.num_seconds_from_midnight()) * 1_000_000
+                    + i64::from(time.nanosecond() / 1000);
+                if micros % step_micros != 0 || is_finer_than_micros(text) {
+                    return Err(INEXACT);
+                }
+                out.put_i64(micros);
+            }
+            _ => return Err(OTHER_KIND),
+        }
+        Ok(())
+    }
+}
+
+fn write_text(cell: Cell, max_chars: usize, out: &mut Vec<u8>) -> Result<(), Misfit> {
+    let text = match cell {
+        Cell::Text(text) => text.into(),
+        Cell::Bytes(bytes) => std::str::from_utf8(bytes).map_err(|_| "is not UTF-8")?.into(),
+        _ => cell.to_text().ok_or(OTHER_KIND)?,
+    };
+    if memchr::memchr(0, text.as_bytes()).is_some() {
+        return Err(HAS_NUL);
+    }
+    if text.len() > max_chars && text.chars().count() > max_chars {
+        return Err("is too long");
+    }
+    out.extend_from_slice(text.as_bytes());
+    Ok(())
+}
+
+/// The float whose shortest decimal form is the number in `cell`.
+fn same_float<Float: std::str::FromStr + Copy>(
+    cell: Cell,
+    number: &mut Number,
+    as_cell: fn(Float) -> Cell<'static>,
+) -> Result<Float, Misfit> {
+    let exact = number.read(cell).ok_or(OTHER_KIND)?;
+    let float = cell.to_text().and_then(|text| text.parse().ok()).ok_or(OTHER_KIND)?;
+    if Number::default().read(as_cell(float)) == Some(exact) { Ok(float) } else { Err(INEXACT) }
+}
+
+fn is_finer_than_micros(time: &str) -> bool {
+    let fraction = time.split_once('.').map_or("", |(_, fraction)| fraction);
+    fraction.bytes().take_while(u8::is_ascii_digit).skip(6).any(|digit| digit != b'0')
+}
+
+fn micros_since_2000(cell: Cell, needs_zone: bool, step_micros: i64) -> Result<i64, Misfit> {
+    let micros = match cell.parse_time() {
+        _ if matches!(cell, Cell::Text(text) if is_finer_than_micros(text)) => None,
+        Cell::Instant(micros) => Some(micros),
+        Cell::LocalTime(_) | Cell::Date(_) if needs_zone => {
+            return Err("has no offset; declare it as a `timestamp` to read it in `time_zone`");
+        }
+        Cell::LocalTime(micros) => Some(micros),
+        Cell::Date(days) => i64::from(days).checked_mul(DAY_MICROS),
+        _ => return Err("is not an ISO 8601 date or time"),
+    };
+    let micros = micros.and_then(|micros| micros.checked_sub(EPOCH_DAYS * DAY_MICROS));
+    micros.filter(|micros| micros % step_micros == 0 && *micros != i64::MIN).ok_or(INEXACT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fits(column: &Type, modifier: i32, cell: Cell) -> bool {
+        let (fit, _) = Fit::of(column, modifier).unwrap();
+        fit.write(cell, &mut Number::default(), &mut Vec::new()).is_ok()
+    }
+
+    #[test]
+    fn a_number_fits_only_where_it_stays_the_same() {
+        let numeric_9_2 = (9 << 16 | 2) + MODIFIER_BASE;
+        assert!(fits(&Type::NUMERIC, numeric_9_2, Cell::Double(1.23)));
+        assert!(!fits(&Type::NUMERIC, numeric_9_2, Cell::Double(1.234)));
+        assert!(!fits(&Type::NUMERIC, numeric_9_2, Cell::Int(10_000_000)));
+        assert!(fits(&Type::INT2, -1, Cell::Int(-32_768)));
+        assert!(!fits(&Type::INT2, -1, Cell::Int(32_768)));
+        assert!(!fits(&Type::INT8, -1, Cell::Double(2.9)));
+        assert!(!fits(&Type::FLOAT8, -1, Cell::Int(9_007_199_254_740_993)));
+        assert!(fits(&Type::FLOAT4, -1, Cell::Double(0.1)));
+        assert!(!fits(&Type::FLOAT4, -1, Cell::Double(0.123_456_789)));
+    }
+
+    #[test]
+    fn a_time_fits_only_a_column_that_is_fine_enough() {
+        assert!(fits(&Type::TIMESTAMPTZ, 3, Cell::Text("2025-03-30T02:30:00.123+02:00")));
+        assert!(!fits(&Type::TIMESTAMPTZ, 3, Cell::Instant(1)));
+        assert!(!fits(&Type::TIMESTAMPTZ, -1, Cell::Text("2025-03-30T02:30:00.1234567Z")));
+        assert!(!fits(&Type::DATE, -1, Cell::Text("2025-03-30T02:30:00Z")));
+    }
+
+    #[test]
+    fn trailing_spaces_are_not_trimmed_to_fit() {
+        assert!(fits(&Type::VARCHAR, 2 + MODIFIER_BASE, Cell::Text("éé")));
+        assert!(!fits(&Type::VARCHAR, 2 + MODIFIER_BASE, Cell::Text("ab ")));
+    }
+}

@@ -1,0 +1,219 @@
+//! Writes a lane's batches to a table, one transaction each.
+//!
+//! While the server works on some rows, the next are decoded and encoded.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow_schema::SchemaRef;
+use async_trait::async_trait;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{
+    Batch, BatchPolicy, Cause, Fault, Guarantee, LaneContext, Mark, Outcome, Pending, Target,
+    TargetTraits, Writer, blocking,
+};
+use forebay_rows::{Mode, RowSpec, Rows, Step};
+use serde::Deserialize;
+use tokio::task::JoinSet;
+use tokio_postgres::types::Type;
+
+use super::encode::Tuples;
+use super::load::{Loaded, Loader};
+use super::marks::Marks;
+use super::table::{Layout, Table, exists};
+use super::{Postgres, Session};
+
+/// How far encoding may run ahead of the server.
+const AHEAD_BYTES: usize = 4 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TargetOptions {
+    #[serde(default)]
+    key: Vec<String>,
+}
+
+impl Postgres {
+    /// The target for `TABLE` or `SCHEMA.TABLE`.
+    pub fn target(
+        &self,
+        name: &str,
+        options: &Settings,
+        spec: RowSpec,
+    ) -> Result<Arc<dyn Target>, SettingError> {
+        let TargetOptions { key } = options.parse()?;
+        let body_column = match spec.mode() {
+            Mode::Passthrough => Some("body"),
+            Mode::Message => Some("payload"),
+            Mode::Payload => None,
+        };
+        let table = Arc::new(Table::new(name, key, body_column)?);
+        Ok(Arc::new(TableTarget { postgres: self.clone(), table, spec }))
+    }
+}
+
+struct TableTarget {
+    postgres: Postgres,
+    table: Arc<Table>,
+    spec: RowSpec,
+}
+
+#[async_trait]
+impl Target for TableTarget {
+    fn traits(&self) -> TargetTraits {
+        let default_batch =
+            BatchPolicy { messages: 500_000, bytes: 32 << 20, ttl: Duration::from_millis(200) };
+        TargetTraits { guarantee: Guarantee::ExactlyOnce, default_batch }
+    }
+
+    async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
+        Ok(Box::new(TableWriter {
+            session: Arc::new(self.postgres.connect().await?),
+            marks: Marks::new(&self.table, lane),
+            table: self.table.clone(),
+            spec: self.spec.clone(),
+            committed: None,
+            prepared: None,
+        }))
+    }
+
+    /// Creates what is missing in a transaction that never commits.
+    async fn test(&self) -> Result<(), Fault> {
+        let session = self.postgres.connect().await?;
+        session.run_script("BEGIN READ WRITE").await?;
+        for table in [&self.table.sql, &Marks::table_beside(&self.table)] {
+            if !exists(&session, table).await? {
+                session.run_script(&format!("CREATE TABLE {table} ()")).await?;
+            }
+            let sql = "SELECT WHERE pg_catalog.has_any_column_privilege($1, 'INSERT')";
+            if session.run(session.query_typed(sql, &[(table, Type::TEXT)])).await?.is_empty() {
+                let message = format!("the user in `url` may not insert into {table}; grant that");
+                return Err(Fault::halt(message).because(Cause::Permissions));
+            }
+        }
+        session.run_script("ROLLBACK").await
+    }
+}
+
+struct TableWriter {
+    session: Arc<Session>,
+    marks: Marks,
+    table: Arc<Table>,
+    spec: RowSpec,
+    committed: Option<Mark>,
+    prepared: Option<Mark>,
+}
+
+#[async_trait]
+impl Writer for TableWriter {
+    async fn recover(&mut self, _pending: Option<&Pending>) -> Result<Option<Mark>, Fault> {
+        self.committed = self.marks.take_over(&self.session).await?;
+        Ok(self.committed)
+    }
+
+    async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
+        if self.prepared.replace(batch.mark()).is_some() {
+            self.session.run_script("ROLLBACK").await?;
+        }
+        self.marks.begin(&self.session, self.committed, batch.mark()).await?;
+        self.session.run_script("SAVEPOINT batch").await?;
+        let mut decoder = self.spec.decoder(batch);
+        let mut pass: Option<Pass> = None;
+        let mut outcome = loop {
+            match (decoder.next().await?, &mut pass) {
+                (Step::Start(schema), _) => {
+                    if let Some(mut abandoned) = pass.take() {
+                        abandoned.wait().await?;
+                        self.session.run_script("ROLLBACK TO batch").await?;
+                    }
+                    pass = Some(Pass::new(self, schema).await?);
+                }
+                (Step::Rows(rows), Some(pass)) => pass.add(self, &rows).await?,
+                (Step::Rows(_), None) => unreachable!("a schema comes before its rows"),
+                (Step::Done(outcome), _) => break outcome,
+            }
+        };
+        outcome.rows = 0;
+        if let Some(mut pass) = pass {
+            pass.drain(self).await?;
+            outcome.rows = pass.loaded.rows;
+            outcome.rejections.extend(pass.loaded.rejections);
+        }
+        Ok(outcome)
+    }
+
+    async fn commit(&mut self) -> Result<(), Fault> {
+        self.session.run_script("COMMIT").await?;
+        self.committed = self.prepared.take().or(self.committed);
+        Ok(())
+    }
+}
+
+/// One reading of a batch, under one schema.
+struct Pass {
+    schema: SchemaRef,
+    layout: Layout,
+    loader: Option<Loader>,
+    encoded: Tuples,
+    /// At most one load. Dropping the set ends it.
+    loading: JoinSet<Result<Loaded, Fault>>,
+    loaded: Loaded,
+}
+
+impl Pass {
+    async fn new(writer: &TableWriter, schema: SchemaRef) -> Result<Self, Fault> {
+        let layout = writer.table.lay_out(&writer.session, &schema, false).await?;
+        let (encoded, loading, loaded) = Default::default();
+        Ok(Self { schema, layout, loader: None, encoded, loading, loaded })
+    }
+
+    async fn add(&mut self, writer: &TableWriter, rows: &Rows) -> Result<(), Fault> {
+        if self.layout.lacks_rescued(&rows.batch) {
+            self.drain(writer).await?;
+            self.layout = writer.table.lay_out(&writer.session, &self.schema, true).await?;
+            self.loader = None;
+        }
+        let rejections = blocking(|| self.encoded.append(&self.layout, &rows.batch, &rows.seqs))?;
+        self.loaded.rejections.extend(rejections);
+        if let Some(finished) = self.loading.try_join_next() {
+            self.count(finished)?;
+        }
+        if self.loading.is_empty() || self.encoded.bytes.len() >= AHEAD_BYTES {
+            self.send(writer).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, writer: &TableWriter) -> Result<(), Fault> {
+        self.wait().await?;
+        if self.encoded.messages.is_empty() {
+            return Ok(());
+        }
+        let loader = match self.loader.take() {
+            Some(loader) => loader,
+            None => Loader::new(writer.session.clone(), &writer.table, &self.layout).await?,
+        };
+        self.loading.spawn(loader.clone().load(std::mem::take(&mut self.encoded)));
+        self.loader = Some(loader);
+        Ok(())
+    }
+
+    async fn drain(&mut self, writer: &TableWriter) -> Result<(), Fault> {
+        self.send(writer).await?;
+        self.wait().await
+    }
+
+    async fn wait(&mut self) -> Result<(), Fault> {
+        self.loading.join_next().await.map_or(Ok(()), |finished| self.count(finished))
+    }
+
+    fn count(
+        &mut self,
+        finished: Result<Result<Loaded, Fault>, tokio::task::JoinError>,
+    ) -> Result<(), Fault> {
+        let loaded = finished.map_err(|error| Fault::retry(format!("a COPY broke off: {error}")))??;
+        self.loaded.rows += loaded.rows;
+        self.loaded.rejections.extend(loaded.rejections);
+        Ok(())
+    }
+}
