@@ -5,9 +5,7 @@ use arrow_array::types::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
     TimestampMicrosecondType,
 };
-use arrow_array::{
-    Array, BinaryArray, BooleanArray, ListArray, PrimitiveArray, StringArray,
-};
+use arrow_array::{Array, BinaryArray, BooleanArray, ListArray, PrimitiveArray, StringArray};
 use arrow_buffer::NullBuffer;
 use arrow_schema::{DataType, TimeUnit};
 use base64::Engine;
@@ -22,7 +20,10 @@ pub(crate) enum Cell<'a> {
     Int(i64),
     Float(f32),
     Double(f64),
-    Decimal { unscaled: i128, scale: i8 },
+    Decimal {
+        unscaled: i128,
+        scale: i8,
+    },
     Text(&'a str),
     Bytes(&'a [u8]),
     /// Days since 1970.

@@ -266,7 +266,8 @@ impl Writer for FileWriter {
             let file = open_locked(path).await.map_err(fault)?;
             let (ready, offset) =
                 blocking(|| Ready::new(file, inner, self.torn_at)).map_err(fault)?;
-            let intent = Intent { version: INTENT_VERSION, offset, size_bytes, crc32: crc.finalize() };
+            let intent =
+                Intent { version: INTENT_VERSION, offset, size_bytes, crc32: crc.finalize() };
             outcome.intent = serde_json::to_vec(&intent).expect("numbers are JSON");
             self.ready = Some(ready);
         }

@@ -6,7 +6,9 @@ const REMEDY: &str = "set `mode = \"message\"` on this target";
 
 pub(crate) fn line_of(message: &Message) -> Result<&[u8], Rejection> {
     let Some(body) = &message.body else {
-        return Err(Rejection::new(format!("a tombstone has no body to write as a line; {REMEDY}")));
+        return Err(Rejection::new(format!(
+            "a tombstone has no body to write as a line; {REMEDY}"
+        )));
     };
     match memchr::memchr2(b'\n', b'\r', body) {
         None => Ok(body),

@@ -50,7 +50,9 @@ impl Record {
                 && record.files.iter().all(|it| stays_inside(&it.staged) && stays_inside(&it.name))
         });
         record.ok_or_else(|| {
-            Fault::halt(format!("{place} is damaged; remove it, and it is made again from the files' names"))
+            Fault::halt(format!(
+                "{place} is damaged; remove it, and it is made again from the files' names"
+            ))
         })
     }
 
@@ -118,7 +120,11 @@ impl Head {
         format!("{}/{}-{}{STAGED_SUFFIX}", self.home, self.writer, self.staged_count)
     }
 
-    pub(super) async fn commit(&mut self, mark: Option<Mark>, files: Vec<Move>) -> Result<(), Fault> {
+    pub(super) async fn commit(
+        &mut self,
+        mark: Option<Mark>,
+        files: Vec<Move>,
+    ) -> Result<(), Fault> {
         let record = Record {
             version: FORMAT_VERSION,
             writer: self.writer.clone(),

@@ -49,7 +49,9 @@ impl Level {
             None => (text, Grain::Value, ""),
             Some(("day", column)) => (column.trim(), Grain::Day, "_day"),
             Some(("hour", column)) => (column.trim(), Grain::Hour, "_hour"),
-            Some((other, _)) => return Err(SettingError::unknown("function", other, &["day", "hour"])),
+            Some((other, _)) => {
+                return Err(SettingError::unknown("function", other, &["day", "hour"]));
+            }
         };
         // Readers skip folders that start with `_` or `.`.
         let label = column.replace('.', "_");

@@ -205,9 +205,10 @@ impl OpenFile {
             Some(_) => {}
             None => return Err(damaged(&place, "it has no format version")),
         }
-        let row_bytes = metadata.row_groups().iter().map(|group| {
-            group.total_byte_size().checked_div(group.num_rows()).unwrap_or(0)
-        });
+        let row_bytes = metadata
+            .row_groups()
+            .iter()
+            .map(|group| group.total_byte_size().checked_div(group.num_rows()).unwrap_or(0));
         let chunk_rows = CHUNK_BYTES / row_bytes.max().unwrap_or(0).max(1);
         let unread_rows = metadata.file_metadata().num_rows();
         let rows = RecordBatch::new_empty(builder.schema().clone());

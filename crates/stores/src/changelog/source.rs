@@ -44,7 +44,10 @@ struct PgpOptions {
 }
 
 /// The source `changelog:PATH`, or a folder of a `store` connection.
-pub fn source(folder: Arc<dyn Folder>, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+pub fn source(
+    folder: Arc<dyn Folder>,
+    options: &Settings,
+) -> Result<Arc<dyn Source>, SettingError> {
     let SourceOptions { since, pgp } = options.parse()?;
     let since = since.map(|since| since.parse()).transpose();
     let since = since.map_err(|error: String| SettingError::new(error).at("since"))?;
@@ -132,7 +135,8 @@ impl Cursor {
 
     async fn list(&mut self) -> Result<(), Fault> {
         self.batches = self.source.log.batches(self.source.since).await?.into();
-        self.batches.retain(|batch| Some(&last_position(batch)) > self.positions.get(&batch.stream()));
+        self.batches
+            .retain(|batch| Some(&last_position(batch)) > self.positions.get(&batch.stream()));
         self.listed_at = Instant::now();
         Ok(())
     }
@@ -144,7 +148,10 @@ impl Cursor {
         }
         if let Some(batch) = self.batches.pop_front() {
             if batch.mark.batch > u32::MAX.into() {
-                return Err(Fault::halt(format!("batch {} is beyond what can be replayed", batch.mark)));
+                return Err(Fault::halt(format!(
+                    "batch {} is beyond what can be replayed",
+                    batch.mark
+                )));
             }
             let rows = self.source.log.read(&batch).await?;
             let (stream, position) = (batch.stream().into(), batch.mark.batch << 32);
@@ -175,7 +182,8 @@ impl Cursor {
         let messages = blocking(|| forebay_rows::to_messages(&rows))?.into_iter().zip(positions);
         let incoming = messages.zip(&wanted).filter_map(|((message, position), wanted)| {
             let identity = Identity::Position { stream: reading.stream.clone(), position };
-            (wanted == Some(true) && Some(position) > given).then(|| Incoming::new(message, identity))
+            (wanted == Some(true) && Some(position) > given)
+                .then(|| Incoming::new(message, identity))
         });
         Ok(incoming.collect())
     }

@@ -217,7 +217,8 @@ impl<'a> Stage<'a> {
         if self.rejections.len() > rejected_before {
             // A dead letter is a whole message, so its other rows go too.
             waiting.rows.retain(|_, places| {
-                places.retain(|it| it.0 != chunk || !self.rejections.contains_key(&rows.seqs[it.1]));
+                places
+                    .retain(|it| it.0 != chunk || !self.rejections.contains_key(&rows.seqs[it.1]));
                 !places.is_empty()
             });
         }
@@ -236,7 +237,8 @@ impl<'a> Stage<'a> {
             let mut file = self.file_for(&folder, chunks[0]).await?;
             for places in places.chunks(ROWS_A_WRITE) {
                 let rows = blocking(|| interleave_record_batch(&chunks, places));
-                let rows = rows.map_err(|error| Fault::halt(format!("cannot partition: {error}")))?;
+                let rows =
+                    rows.map_err(|error| Fault::halt(format!("cannot partition: {error}")))?;
                 file.write(&rows).await?;
             }
             file.end_row_group().await?;

@@ -12,8 +12,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_core::Fault;
 
-pub(crate) use local::disk_fault;
 pub use local::LocalFolder;
+pub(crate) use local::disk_fault;
 pub use store::Store;
 
 #[async_trait]

@@ -69,9 +69,9 @@ impl Store {
     /// `settings` is the connection's table without its `type`.
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
         let settings: StoreSettings = settings.parse()?;
-        let url = Url::parse(&settings.url).ok().filter(|url| {
-            url.has_host() && url.password().is_none() && url.query().is_none()
-        });
+        let url = Url::parse(&settings.url)
+            .ok()
+            .filter(|url| url.has_host() && url.password().is_none() && url.query().is_none());
         let url = url.ok_or_else(not_a_store)?;
         let mut secrets = Vec::new();
         let store = settings.client(&url, &mut secrets)?;
@@ -169,9 +169,8 @@ impl StoreSettings {
                 credentials[0].join("` and `")
             )));
         }
-        let is_secret = |key: &Key| {
-            ["key", "secret", "token"].iter().any(|word| key.as_ref().contains(word))
-        };
+        let is_secret =
+            |key: &Key| ["key", "secret", "token"].iter().any(|word| key.as_ref().contains(word));
         secrets.extend(options.iter().filter(|it| is_secret(&it.0)).map(|it| it.1.clone()));
         let names_plain_endpoint = options
             .iter()

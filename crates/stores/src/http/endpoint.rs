@@ -108,8 +108,10 @@ impl Endpoint {
         let response = request.body(body).send().await.map_err(|error| {
             if error.is_timeout() {
                 let (label, timeout) = (&self.label, Span(self.timeout));
-                Fault::retry(format!("{label} gave no answer in {timeout} (the target's `timeout`)"))
-                    .because(Cause::Network)
+                Fault::retry(format!(
+                    "{label} gave no answer in {timeout} (the target's `timeout`)"
+                ))
+                .because(Cause::Network)
             } else {
                 network::fault(&self.label, &error.without_url())
             }
@@ -180,7 +182,8 @@ mod tests {
     #[test]
     fn retry_after_is_seconds_or_a_date_and_at_most_an_hour() {
         let now = "2015-10-21T07:28:00Z".parse().unwrap();
-        let seconds = |text| retry_after(&HeaderValue::from_static(text), now).map(|it| it.as_secs());
+        let seconds =
+            |text| retry_after(&HeaderValue::from_static(text), now).map(|it| it.as_secs());
         assert_eq!(seconds("7"), Some(7));
         assert_eq!(seconds("Wed, 21 Oct 2015 07:28:30 GMT"), Some(30));
         assert_eq!(seconds("99999999"), Some(3600));

@@ -76,9 +76,10 @@ pub(super) fn of_message(
     let ours = ours.iter().filter_map(|(name, value)| {
         Some((*name, Some(HeaderName::from_static(name)), value.as_ref()?))
     });
-    let theirs = message.headers.iter().map(|header| {
-        (header.name.as_str(), name_for(&header.name, configured), &header.value)
-    });
+    let theirs = message
+        .headers
+        .iter()
+        .map(|header| (header.name.as_str(), name_for(&header.name, configured), &header.value));
     let mut size_bytes = 0;
     for (original, name, value) in ours.chain(theirs) {
         let value = value_for(value);
@@ -96,7 +97,8 @@ pub(super) fn of_message(
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         return Ok(headers);
     }
-    for (name, property) in [(CONTENT_TYPE, "content_type"), (CONTENT_ENCODING, "content_encoding")] {
+    for (name, property) in [(CONTENT_TYPE, "content_type"), (CONTENT_ENCODING, "content_encoding")]
+    {
         if let Some(value) = message.property(property) {
             headers.entry(name).or_insert(value_for(value));
         }

@@ -53,7 +53,11 @@ enum BodyForm {
 }
 
 /// The target for a URL.
-pub fn http_target(url: &str, options: &Settings, spec: RowSpec) -> Result<Arc<dyn Target>, SettingError> {
+pub fn http_target(
+    url: &str,
+    options: &Settings,
+    spec: RowSpec,
+) -> Result<Arc<dyn Target>, SettingError> {
     let HttpOptions { body, request_headers, timeout, tls } = options.parse()?;
     let endpoint = Endpoint::new(url, &request_headers, timeout, tls.resolved(options))?;
     Ok(Arc::new(HttpTarget { endpoint: Arc::new(endpoint), body, spec, answers: Arc::default() }))
@@ -183,9 +187,13 @@ impl HttpWriter {
                 }
                 _ => (bytes.to_vec(), "application/x-ndjson"),
             };
-            let key =
-                if part == whole { mark.to_string() } else { format!("{mark}.{first_seq}-{last_seq}") };
-            let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+            let key = if part == whole {
+                mark.to_string()
+            } else {
+                format!("{mark}.{first_seq}-{last_seq}")
+            };
+            let headers =
+                HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
             match self.post_once(key, headers, body.into()).await? {
                 Verdict::Taken => {}
                 Verdict::Refused(rejection) if part.len() == 1 => {
@@ -202,10 +210,11 @@ impl HttpWriter {
 
     async fn post_single(&self, outgoing: &Outgoing) -> Result<Option<Rejection>, Fault> {
         let is_row = self.target.spec.mode() != Mode::Passthrough;
-        let headers = match headers::of_message(&outgoing.message, is_row, &self.target.endpoint.headers) {
-            Ok(headers) => headers,
-            Err(rejection) => return Ok(Some(rejection)),
-        };
+        let headers =
+            match headers::of_message(&outgoing.message, is_row, &self.target.endpoint.headers) {
+                Ok(headers) => headers,
+                Err(rejection) => return Ok(Some(rejection)),
+            };
         // With the mark, a replayed dead letter is not answered from the server's memory.
         let mark = self.target.answers.lock().mark;
         let key = format!("{mark}.{}.{}", seq_of(outgoing), outgoing.origin.map_or(0, |it| it.row));
@@ -216,7 +225,12 @@ impl HttpWriter {
         })
     }
 
-    async fn post_once(&self, key: String, headers: HeaderMap, body: bytes::Bytes) -> Result<Verdict, Fault> {
+    async fn post_once(
+        &self,
+        key: String,
+        headers: HeaderMap,
+        body: bytes::Bytes,
+    ) -> Result<Verdict, Fault> {
         if let Some(verdict) = self.target.answers.lock().by_key.get(&key) {
             return Ok(verdict.clone());
         }

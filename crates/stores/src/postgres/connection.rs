@@ -123,14 +123,16 @@ impl Postgres {
     pub async fn connect(&self) -> Result<Session, Fault> {
         let server = &self.0;
         let mut tls = blocking(|| server.tls.client_config()).map_err(|error| {
-            Fault::halt(format!("cannot use TLS with {}: {error}", server.label)).because(Cause::Tls)
+            Fault::halt(format!("cannot use TLS with {}: {error}", server.label))
+                .because(Cause::Tls)
         })?;
         if !server.verifies {
             accept_any_server(&mut tls);
         }
         tls.alpn_protocols.push(b"postgresql".to_vec());
         let connecting = server.config.connect(MakeRustlsConnect::new(tls));
-        let (client, connection) = server.in_time(connecting).await?.map_err(|it| server.fault(&it))?;
+        let (client, connection) =
+            server.in_time(connecting).await?.map_err(|it| server.fault(&it))?;
         // Its error also reaches the statement that was running.
         let driver = tokio::spawn(async { drop(connection.await) });
         Ok(Session { client, driver, server: server.clone() })
@@ -141,8 +143,10 @@ impl Server {
     async fn in_time<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {
         tokio::time::timeout(self.timeout, step).await.map_err(|_| {
             let (label, timeout) = (&self.label, Span(self.timeout));
-            Fault::retry(format!("{label} gave no answer in {timeout} (the connection's `timeout`)"))
-                .because(Cause::Network)
+            Fault::retry(format!(
+                "{label} gave no answer in {timeout} (the connection's `timeout`)"
+            ))
+            .because(Cause::Network)
         })
     }
 
@@ -166,7 +170,9 @@ impl Server {
             (_, "42501") => halt("grant that to the user in `url`").because(Cause::Permissions),
             (_, "3D000" | "3F000") => halt("create it, or correct the name").because(Cause::Name),
             (_, "42P10") => halt("add a unique index on the columns of `key`"),
-            (_, "25006") => halt("connect to a server that takes writes").because(Cause::Permissions),
+            (_, "25006") => {
+                halt("connect to a server that takes writes").because(Cause::Permissions)
+            }
             (_, "53100") => halt("make room on the server"),
             // Connections, deadlocks, resources, locks, shutdowns and the server's own I/O.
             ("08" | "25" | "40" | "53" | "55" | "57" | "58", _) => Fault::retry(what),
@@ -184,7 +190,10 @@ pub struct Session {
 
 impl Session {
     /// Awaits a statement within the connection's `timeout`, and classifies its error.
-    pub async fn run<T>(&self, statement: impl Future<Output = Result<T, Error>>) -> Result<T, Fault> {
+    pub async fn run<T>(
+        &self,
+        statement: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Fault> {
         self.attempt(statement).await?.map_err(|error| self.fault(&error))
     }
 
@@ -235,7 +244,8 @@ mod tests {
 
     #[test]
     fn libpq_parameters_choose_whether_the_server_is_verified() {
-        let verifies = |query: &str| postgres(&format!("postgres://u@db/x?{query}")).unwrap().0.verifies;
+        let verifies =
+            |query: &str| postgres(&format!("postgres://u@db/x?{query}")).unwrap().0.verifies;
         assert!(!verifies("sslmode=require"));
         assert!(verifies("sslmode=verify-full"));
         assert!(verifies("sslmode=require&sslrootcert=ca.pem"));

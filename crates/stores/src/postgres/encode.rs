@@ -37,7 +37,12 @@ struct Encoder<'a> {
 }
 
 impl<'a> Encoder<'a> {
-    fn new(fit: &'a Fit, field: &'a Field, array: &'a dyn Array, is_body: bool) -> Result<Self, Fault> {
+    fn new(
+        fit: &'a Fit,
+        field: &'a Field,
+        array: &'a dyn Array,
+        is_body: bool,
+    ) -> Result<Self, Fault> {
         let cells = Cells::new(array);
         let elements = match (fit, field.data_type(), cells.as_list()) {
             (Fit::Array { element, .. }, DataType::List(field), Some(list)) => {
@@ -58,7 +63,9 @@ impl<'a> Encoder<'a> {
         match (self.fit, cell) {
             (_, Cell::Null) => return Ok(false),
             (Fit::Json | Fit::Jsonb, _) => self.write_json(row, cell, out)?,
-            (Fit::Array { element_oid, .. }, _) => self.write_array(row, *element_oid, number, out)?,
+            (Fit::Array { element_oid, .. }, _) => {
+                self.write_array(row, *element_oid, number, out)?
+            }
             (Fit::Text { .. }, Cell::Nested) => {
                 let mut json = Vec::new();
                 self.json.write_row(row, &mut json);
@@ -93,7 +100,8 @@ impl<'a> Encoder<'a> {
         number: &mut Number,
         out: &mut Vec<u8>,
     ) -> Result<(), Misfit> {
-        let (list, elements) = self.cells.as_list().zip(self.elements.as_ref()).ok_or("is not a list")?;
+        let (list, elements) =
+            self.cells.as_list().zip(self.elements.as_ref()).ok_or("is not a list")?;
         let (start, end) = (list.value_offsets()[row], list.value_offsets()[row + 1]);
         // Dimensions, flags that the server works out itself, the type, the length, the first index.
         for word in [1, 0, element_oid, (end - start) as u32, 1] {

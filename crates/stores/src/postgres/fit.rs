@@ -48,7 +48,8 @@ impl Fit {
     pub(super) fn of(column: &Type, modifier: i32) -> Option<(Self, Type)> {
         let limit = (modifier >= MODIFIER_BASE).then(|| modifier - MODIFIER_BASE);
         let text = |max_chars| Self::Text { max_chars };
-        let step_micros = if (0..6).contains(&modifier) { 10i64.pow(6 - modifier as u32) } else { 1 };
+        let step_micros =
+            if (0..6).contains(&modifier) { 10i64.pow(6 - modifier as u32) } else { 1 };
         let fit = match *column {
             Type::BOOL => Self::Bool,
             Type::INT2 => Self::Int { size_bytes: 2 },
@@ -99,7 +100,12 @@ impl Fit {
 
     /// Appends a scalar that is not null. JSON and arrays are the caller's to write.
     #[inline]
-    pub(super) fn write(&self, cell: Cell, number: &mut Number, out: &mut Vec<u8>) -> Result<(), Misfit> {
+    pub(super) fn write(
+        &self,
+        cell: Cell,
+        number: &mut Number,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Misfit> {
         match (self, cell) {
             (Self::Text { max_chars }, _) => write_text(cell, *max_chars, out)?,
             (Self::Int { size_bytes }, _) => {
@@ -114,7 +120,9 @@ impl Fit {
                 out.extend_from_slice(&value.to_be_bytes()[8 - size_bytes..]);
             }
             (Self::Bool, Cell::Bool(value)) => out.push(value.into()),
-            (Self::Bool, Cell::Text(text @ ("true" | "false"))) => out.push((text == "true").into()),
+            (Self::Bool, Cell::Text(text @ ("true" | "false"))) => {
+                out.push((text == "true").into())
+            }
             (Self::Double, Cell::Double(value)) => out.put_f64(value),
             (Self::Double, Cell::Float(value)) if !value.is_finite() => out.put_f64(value.into()),
             (Self::Double, _) => out.put_f64(same_float(cell, number, Cell::Double)?),

@@ -44,7 +44,10 @@ fn type_sql(kind: &Type) -> String {
     format!("{}.{}", quoted(kind.schema()), quoted(kind.name()))
 }
 
-fn list<'a>(columns: impl IntoIterator<Item = &'a Column>, each: impl Fn(&Column) -> String) -> String {
+fn list<'a>(
+    columns: impl IntoIterator<Item = &'a Column>,
+    each: impl Fn(&Column) -> String,
+) -> String {
     columns.into_iter().map(each).collect::<Vec<_>>().join(", ")
 }
 
@@ -65,7 +68,8 @@ fn insert_from(stage: &str, table: &Table, columns: &[Column]) -> String {
         return format!("{insert} {values} FROM {stage} staged ORDER BY staged.{ORDINAL}");
     }
     let updates = list(others, |column| format!("{0} = excluded.{0}", name(column)));
-    let action = if updates.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
+    let action =
+        if updates.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
     let (key_values, key) = (list(key.iter().copied(), cast), list(key, name));
     format!(
         "{insert} DISTINCT ON ({key_values}) {values} FROM {stage} staged \
@@ -74,7 +78,11 @@ fn insert_from(stage: &str, table: &Table, columns: &[Column]) -> String {
 }
 
 impl Loader {
-    pub(super) async fn new(session: Arc<Session>, table: &Table, layout: &Layout) -> Result<Self, Fault> {
+    pub(super) async fn new(
+        session: Arc<Session>,
+        table: &Table,
+        layout: &Layout,
+    ) -> Result<Self, Fault> {
         let columns = &layout.columns[..];
         let (mut into, mut before, mut after) = (table.sql.clone(), String::new(), String::new());
         if columns.iter().any(|column| column.is_key || column.sent_type != column.own_type) {

@@ -138,7 +138,9 @@ impl Table {
         let mut layout = Layout { columns: Vec::new(), unplaced: Vec::new(), missing_key };
         for (field, found) in found.into_iter().enumerate() {
             match found {
-                Some(at) => layout.columns.push(self.column(schema, field, &table.columns()[at])?),
+                Some(at) => {
+                    layout.columns.push(self.column(schema, field, &table.columns()[at])?)
+                }
                 None => layout.unplaced.push(field),
             }
         }
@@ -172,7 +174,12 @@ impl Table {
         format!("COMMENT ON COLUMN {}.{} IS {};", self.sql, quoted(name), literal(field.name()))
     }
 
-    fn column(&self, schema: &Schema, field: usize, own: &tokio_postgres::Column) -> Result<Column, Fault> {
+    fn column(
+        &self,
+        schema: &Schema,
+        field: usize,
+        own: &tokio_postgres::Column,
+    ) -> Result<Column, Fault> {
         let (name, own_type) = (own.name().to_owned(), own.type_().clone());
         let (fit, sent_type) = Fit::of(&own_type, own.type_modifier()).ok_or_else(|| {
             Fault::halt(format!(

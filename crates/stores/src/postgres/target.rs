@@ -211,7 +211,8 @@ impl Pass {
         &mut self,
         finished: Result<Result<Loaded, Fault>, tokio::task::JoinError>,
     ) -> Result<(), Fault> {
-        let loaded = finished.map_err(|error| Fault::retry(format!("a COPY broke off: {error}")))??;
+        let loaded =
+            finished.map_err(|error| Fault::retry(format!("a COPY broke off: {error}")))??;
         self.loaded.rows += loaded.rows;
         self.loaded.rejections.extend(loaded.rejections);
         Ok(())

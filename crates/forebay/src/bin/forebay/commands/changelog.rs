@@ -1,0 +1,138 @@
+//! `forebay changelog list|cat`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::Subcommand;
+use forebay_core::settings::Secret;
+use forebay_stores::changelog::{ChangeLog, FileName, LogBatch, PrivateKey, Since};
+use forebay_stores::{Folder, LocalFolder};
+use serde_json::json;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::output::{self, Table};
+use crate::wiring;
+
+/// Not a flag, since other users of the machine can read those.
+const PASSPHRASE_VARIABLE: &str = "FOREBAY_PGP_PASSPHRASE";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the files in the order of capture
+    List {
+        #[command(flatten)]
+        place: Place,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the rows as JSON Lines in the order of capture
+    Cat {
+        #[command(flatten)]
+        place: Place,
+        /// The OpenPGP key for encrypted files; FOREBAY_PGP_PASSPHRASE unlocks it
+        #[arg(long, value_name = "FILE")]
+        private_key: Option<PathBuf>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Place {
+    /// A change log's folder, one of its files, or CONNECTION:FOLDER in a store
+    path: String,
+    /// Start at this time, or at the batch of this file
+    #[arg(long, value_name = "TIME|FILE")]
+    since: Option<Since>,
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    match args.action {
+        Action::List { place, json } => list(&place.open(config_path, None).await?.1, json),
+        Action::Cat { place, private_key } => {
+            let passphrase = std::env::var(PASSPHRASE_VARIABLE).ok().map(Secret::new);
+            let key = private_key.map(|path| PrivateKey::read(&path, passphrase));
+            let key = key.transpose().map_err(Failure::usage)?;
+            let (log, batches) = place.open(config_path, key).await?;
+            cat(&log, &batches, place.since.unwrap_or_default()).await
+        }
+    }
+}
+
+impl Place {
+    async fn open(
+        &self,
+        config_path: &Path,
+        key: Option<PrivateKey>,
+    ) -> Result<(ChangeLog, Vec<LogBatch>), Failure> {
+        let path = self.path.strip_prefix("changelog:").unwrap_or(&self.path);
+        let (folder_path, only_file) = match path.rsplit_once('/').unwrap_or((".", path)) {
+            (folder, name) if FileName::parse(name).is_some() => (folder, Some(name)),
+            _ => (path, None),
+        };
+        let log = ChangeLog::new(folder(folder_path, config_path)?, key);
+        let mut batches = log.batches(self.since.unwrap_or_default()).await?;
+        if let Some(name) = only_file {
+            batches.retain_mut(|batch| {
+                batch.files.retain(|file| file.name == name);
+                !batch.files.is_empty()
+            });
+            if batches.is_empty() && self.since.is_none() {
+                return Err(Failure::usage(format!("there is no file {path}")));
+            }
+        }
+        if batches.is_empty() {
+            output::note(format_args!("{path} holds no change log files to show"));
+        }
+        Ok((log, batches))
+    }
+}
+
+fn folder(path: &str, config_path: &Path) -> Result<Arc<dyn Folder>, Failure> {
+    if Path::new(path).is_dir() {
+        Ok(Arc::new(LocalFolder::new(path)))
+    } else if path.split_once(':').is_some_and(|(connection, _)| !connection.contains('/')) {
+        wiring::store_folder(&Config::load(config_path)?, path)
+    } else {
+        Err(Failure::usage(format!(
+            "{path} is not a change log; give its folder, or CONNECTION:FOLDER for one in a store"
+        )))
+    }
+}
+
+fn list(batches: &[LogBatch], as_json: bool) -> Result<(), Failure> {
+    let files = batches.iter().flat_map(|batch| batch.files.iter().map(move |file| (batch, file)));
+    if as_json {
+        let files = files.map(|(batch, file)| {
+            let (time, mark) = (batch.time.to_string(), batch.mark.to_string());
+            json!({"file": file.name, "time": time, "bytes": file.size_bytes, "mark": mark})
+        });
+        return output::json(&files.collect::<Vec<_>>());
+    }
+    let mut table = Table::new(["TIME", "BYTES", "FILE"]);
+    for (batch, file) in files {
+        table.row([batch.time.to_string(), output::grouped(file.size_bytes), file.name.clone()]);
+    }
+    output::line(table)
+}
+
+async fn cat(log: &ChangeLog, batches: &[LogBatch], since: Since) -> Result<(), Failure> {
+    let mut lines = Vec::new();
+    for batch in batches {
+        let mut reader = log.read(batch).await?;
+        while let Some(rows) = reader.next_chunk()? {
+            lines.clear();
+            forebay_rows::write_json_lines(&since.trim(rows), &mut lines)?;
+            if let Some(lines) = lines.strip_suffix(b"\n") {
+                output::line(String::from_utf8_lossy(lines))?;
+            }
+        }
+    }
+    Ok(())
+}
