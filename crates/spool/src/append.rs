@@ -1,0 +1,168 @@
+//! Writing a log: one frame, one sync.
+//!
+//! - An appender never adds to a segment that it did not make, so no key is used again after a
+//!   cut tail or in a copied folder.
+//! - After any failure it leaves its segment. Linux marks pages clean when a sync fails, so a
+//!   second sync would prove nothing.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::error::During;
+use crate::segment::{
+    FRAME_HEADER_BYTES, FrameFields, NewSegment, SEGMENT_HEADER_BYTES, SegmentName,
+};
+use crate::{DiskFile, Log, SpoolError, Tail};
+
+#[derive(Debug, Clone, Copy)]
+pub struct LogOptions {
+    /// A segment is left once it is this large. Space comes back a segment at a time.
+    pub segment_bytes: u64,
+    /// Makes syncs faster, at the price of a segment's worth of disk.
+    pub preallocate: bool,
+}
+
+/// A frame being filled: push the payload onto it. It is encrypted where it stands.
+pub struct FrameBuffer(pub(crate) Vec<u8>);
+
+impl FrameBuffer {
+    pub fn with_capacity(payload_bytes: usize) -> Self {
+        let mut bytes = Vec::with_capacity(2 * FRAME_HEADER_BYTES + payload_bytes);
+        bytes.resize(FRAME_HEADER_BYTES, 0);
+        Self(bytes)
+    }
+
+    pub fn holding(payload: &[u8]) -> Self {
+        let mut frame = Self::with_capacity(payload.len());
+        frame.extend_from_slice(payload);
+        frame
+    }
+
+    pub fn payload_bytes(&self) -> usize {
+        self.0.len() - FRAME_HEADER_BYTES
+    }
+}
+
+impl Deref for FrameBuffer {
+    type Target = Vec<u8>;
+
+    fn deref(&self) -> &Vec<u8> {
+        &self.0
+    }
+}
+
+impl DerefMut for FrameBuffer {
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+}
+
+/// The one writer of a log. Its owner holds the vault's lock.
+pub struct Appender {
+    log: Log,
+    options: LogOptions,
+    active: Option<Active>,
+}
+
+struct Active {
+    path: PathBuf,
+    file: Arc<dyn DiskFile>,
+    segment: NewSegment,
+    offset: u64,
+}
+
+impl Appender {
+    /// Recovers the log's end. Call [`Tail::check`] first, on every log, so that one which cannot
+    /// be used is found before any is touched.
+    pub fn recover(log: &Log, tail: &Tail, options: LogOptions) -> Result<Self, SpoolError> {
+        tail.check(log, 0)?;
+        log.vault().with_reserve(|| log.vault().env().settle_dir(log.dir()))?;
+        tail.settle(log)?;
+        Ok(Self { log: log.clone(), options, active: None })
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// Stores a frame of `count` entries durably, and returns their sequence numbers.
+    ///
+    /// After an error the frame does not count, unless the process dies before its next append.
+    ///
+    /// # Panics
+    /// If the frame is empty or `count` is 0.
+    pub fn append(
+        &mut self,
+        mut frame: FrameBuffer,
+        count: u64,
+        now_micros: i64,
+    ) -> Result<Range<u64>, SpoolError> {
+        assert!(count > 0 && frame.payload_bytes() > 0, "an empty frame reads as a gap");
+        let mut active = match self.active.take() {
+            Some(active) if active.offset < self.options.segment_bytes => active,
+            left => {
+                left.iter().for_each(Active::give_back_room);
+                self.start_segment(now_micros, self.options.preallocate)?
+            }
+        };
+        let first_seq = self.log.end_seq();
+        let fields = FrameFields { first_seq, count, time_micros: now_micros };
+        let written = active
+            .segment
+            .seal_frame(fields, &mut frame)
+            .and_then(|()| active.file.write_at(&frame, active.offset))
+            .and_then(|()| active.file.sync());
+        if written.is_err() {
+            active.give_back_room();
+        }
+        written.during("write", &active.path)?;
+        active.offset += frame.len() as u64;
+        let mut index = self.log.index();
+        index.resize_newest(active.offset);
+        index.end_seq += count;
+        self.active = Some(active);
+        Ok(first_seq..first_seq + count)
+    }
+
+    /// Follows all entries with an empty segment. Their own can then be released, and damage to
+    /// the last of them can no longer pass for a torn write.
+    pub fn seal(&mut self, now_micros: i64) -> Result<(), SpoolError> {
+        self.active.take().iter().for_each(Active::give_back_room);
+        if self.log.sealed_seq() < self.log.end_seq() {
+            let vault = self.log.vault().clone();
+            vault.with_reserve(|| self.start_segment(now_micros, false))?;
+        }
+        Ok(())
+    }
+
+    fn start_segment(&mut self, now_micros: i64, preallocate: bool) -> Result<Active, SpoolError> {
+        let (log, env) = (&self.log, self.log.vault().env());
+        let first_seq = log.end_seq();
+        let previous = log.index().segments.back().map(|segment| segment.name);
+        // A failed attempt is made again under the same name, so it leaves no file unaccounted for.
+        let name = SegmentName { number: previous.map_or(1, |it| it.number + 1), first_seq };
+        let path = name.path_in(log.dir());
+        let segment = NewSegment::new(log.vault(), first_seq, now_micros);
+        let file = env.install(&path, |file| {
+            file.write_at(&segment.header, 0)?;
+            // On a nearly full disk, go on without.
+            if preallocate && file.allocate(self.options.segment_bytes).is_err() {
+                file.truncate(SEGMENT_HEADER_BYTES)?;
+            }
+            Ok(())
+        })?;
+        log.index().push(name, SEGMENT_HEADER_BYTES);
+        if let Some(empty) = previous.filter(|previous| previous.first_seq == first_seq) {
+            log.drop_empty_segment(empty)?;
+        }
+        Ok(Active { path, file, segment, offset: SEGMENT_HEADER_BYTES })
+    }
+}
+
+impl Active {
+    /// Frees what was preallocated. Nothing depends on it: readers stop at the last frame.
+    fn give_back_room(&self) {
+        let _ = self.file.truncate(self.offset);
+    }
+}

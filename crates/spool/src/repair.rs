@@ -1,0 +1,158 @@
+//! Finding damage, and giving up exactly the entries that it took.
+//!
+//! A damaged segment is copied aside and written again with a gap frame for each lost range, so
+//! sequence numbers keep their meaning and readers can count what they missed.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+
+use crate::error::During;
+use crate::segment::{FrameFields, NewSegment, SEGMENT_HEADER_BYTES, SegmentKey, SegmentName};
+use crate::{FrameBuffer, Log, SpoolError};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Damage {
+    pub path: PathBuf,
+    pub offset: u64,
+    /// The entries that cannot be read. Empty when the damage took none.
+    pub seqs: Range<u64>,
+}
+
+/// The entries that a segment must hold.
+#[derive(Clone, Copy)]
+struct Expected {
+    name: SegmentName,
+    end_seq: u64,
+    /// The newest segment may hold more, and may end in a torn write.
+    is_newest: bool,
+}
+
+enum Piece {
+    Intact(FrameFields, Bytes),
+    Lost(Damage),
+}
+
+impl Log {
+    /// Reads and authenticates every frame. `read_to_seq` is the furthest saved position.
+    pub fn verify(&self, read_to_seq: u64) -> Result<Vec<Damage>, SpoolError> {
+        let mut found = Vec::from_iter(self.wholly_missing(read_to_seq));
+        for expected in self.expected(read_to_seq) {
+            self.walk(expected, |piece| {
+                if let Piece::Lost(damage) = piece {
+                    found.push(damage);
+                }
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// Mends what [`verify`](Self::verify) finds. The caller holds the vault's lock, and opens
+    /// the log again afterwards.
+    pub fn repair(self, read_to_seq: u64, now_micros: i64) -> Result<Vec<Damage>, SpoolError> {
+        let found = self.verify(read_to_seq)?;
+        if let Some(damage) = self.wholly_missing(read_to_seq) {
+            self.vault().env().settle_dir(self.dir())?;
+            self.rewrite(
+                SegmentName { number: 1, first_seq: 0 },
+                [Piece::Lost(damage)],
+                now_micros,
+            )?;
+        }
+        for expected in self.expected(read_to_seq) {
+            let path = expected.name.path_in(self.dir());
+            if found.iter().any(|damage| damage.path == path) {
+                let mut pieces = Vec::new();
+                self.walk(expected, |piece| pieces.push(piece))?;
+                self.vault().set_aside(&path)?;
+                self.rewrite(expected.name, pieces, now_micros)?;
+            }
+        }
+        Ok(found)
+    }
+
+    fn wholly_missing(&self, read_to_seq: u64) -> Option<Damage> {
+        (self.index().segments.is_empty() && read_to_seq > 0).then(|| Damage {
+            path: self.dir().to_owned(),
+            offset: 0,
+            seqs: 0..read_to_seq,
+        })
+    }
+
+    fn expected(&self, read_to_seq: u64) -> Vec<Expected> {
+        let segments = &self.index().segments;
+        let expect = |at: usize| {
+            let next = segments.get(at + 1).map(|next| next.name.first_seq);
+            let end_seq = next.unwrap_or(read_to_seq);
+            Expected { name: segments[at].name, end_seq, is_newest: next.is_none() }
+        };
+        (0..segments.len()).map(expect).collect()
+    }
+
+    fn walk(&self, expected: Expected, mut take: impl FnMut(Piece)) -> Result<(), SpoolError> {
+        let file = self.open_file(expected.name, false)?;
+        let key = match SegmentKey::read(self.vault(), &file, expected.name) {
+            Err(SpoolError::Damaged { .. }) => None,
+            other => Some(other?),
+        };
+        let lost = |offset, seqs| Piece::Lost(Damage { path: file.path.clone(), offset, seqs });
+        let (mut seq, mut end_seq) = (expected.name.first_seq, expected.end_seq);
+        let mut intact_to = if key.is_some() { SEGMENT_HEADER_BYTES } else { 0 };
+        let mut offset = SEGMENT_HEADER_BYTES;
+        while expected.is_newest || seq < end_seq {
+            let here = file.header_at(offset)?.map(|header| (offset, header));
+            let Some((at, header)) =
+                here.map_or_else(|| file.find_header(offset), |it| Ok(Some(it)))?
+            else {
+                break;
+            };
+            let first_seq = header.fields.first_seq;
+            let in_range = first_seq >= seq && (expected.is_newest || header.end_seq() <= end_seq);
+            let sealed = if in_range { file.sealed_payload(at, &header)? } else { None };
+            if expected.is_newest && in_range {
+                // A frame proves that those before it were synced; a whole one, that it was written.
+                end_seq = end_seq.max(if sealed.is_some() { header.end_seq() } else { first_seq });
+            }
+            offset = at + 1;
+            let opened = sealed.zip(key.as_ref()).and_then(|(it, key)| key.open_frame(&header, it));
+            if let Some(payload) = opened {
+                if at != intact_to || first_seq != seq {
+                    take(lost(intact_to, seq..first_seq));
+                }
+                take(Piece::Intact(header.fields, payload));
+                (seq, offset) = (header.end_seq(), at + header.stored_bytes());
+                intact_to = offset;
+            }
+        }
+        if seq < end_seq || key.is_none() {
+            take(lost(intact_to, seq..end_seq.max(seq)));
+        }
+        Ok(())
+    }
+
+    fn rewrite(
+        &self,
+        name: SegmentName,
+        pieces: impl IntoIterator<Item = Piece>,
+        now_micros: i64,
+    ) -> Result<(), SpoolError> {
+        let path = name.path_in(self.dir());
+        let segment = NewSegment::new(self.vault(), name.first_seq, now_micros);
+        let mut bytes = segment.header.clone();
+        for piece in pieces {
+            let (fields, payload) = match piece {
+                Piece::Intact(fields, payload) => (fields, payload),
+                Piece::Lost(Damage { seqs, .. }) if seqs.is_empty() => continue,
+                Piece::Lost(Damage { seqs, .. }) => {
+                    let (first_seq, count) = (seqs.start, seqs.end - seqs.start);
+                    (FrameFields { first_seq, count, time_micros: now_micros }, Bytes::new())
+                }
+            };
+            let mut frame = FrameBuffer::holding(&payload);
+            segment.seal_frame(fields, &mut frame).during("write", &path)?;
+            bytes.extend_from_slice(&frame);
+        }
+        self.vault().env().install(&path, |file| file.write_at(&bytes, 0)).map(drop)
+    }
+}
