@@ -41,7 +41,8 @@ pub struct Batch {
 #[derive(Default)]
 pub(crate) struct Screened {
     pub(crate) rejections: BTreeMap<u64, Rejection>,
-    pub(crate) read_to_end: bool,
+    /// How many records the batch holds, once someone has read it to its end.
+    pub(crate) stored_count: Option<u64>,
 }
 
 impl Batch {
@@ -95,7 +96,12 @@ impl Batch {
     /// Reads the batch from its start. Messages that fail the [`Screen`] are left out, and the
     /// lane makes their dead letters.
     pub fn read(&self) -> Chunks {
-        Chunks { frames: (self.feed)(), unread: VecDeque::new(), batch: self.clone() }
+        Chunks {
+            frames: (self.feed)(),
+            unread: VecDeque::new(),
+            stored_count: 0,
+            batch: self.clone(),
+        }
     }
 
     /// The messages that reading has left out so far.
@@ -109,6 +115,7 @@ impl Batch {
 pub struct Chunks {
     frames: Frames,
     unread: VecDeque<Record>,
+    stored_count: u64,
     batch: Batch,
 }
 
@@ -118,10 +125,11 @@ impl Chunks {
         while size_bytes < CHUNK_BYTES {
             let Some(mut record) = self.unread.pop_front() else {
                 let Some(frame) = self.frames.next() else {
-                    self.batch.screened.lock().read_to_end = true;
+                    self.batch.screened.lock().stored_count = Some(self.stored_count);
                     break;
                 };
                 self.unread = frame?.into();
+                self.stored_count += self.unread.len() as u64;
                 chunk.reserve(self.unread.len());
                 continue;
             };

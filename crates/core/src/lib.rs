@@ -6,6 +6,7 @@
 
 mod batch;
 mod connection;
+pub mod engine;
 mod fault;
 mod form;
 mod limits;

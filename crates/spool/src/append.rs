@@ -82,6 +82,11 @@ impl Appender {
         Ok(Self { log: log.clone(), options, active: None })
     }
 
+    /// Applies from the next segment on.
+    pub fn set_options(&mut self, options: LogOptions) {
+        self.options = options;
+    }
+
     pub fn log(&self) -> &Log {
         &self.log
     }

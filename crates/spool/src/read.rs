@@ -72,11 +72,14 @@ impl Reader {
     /// [`frame`](Self::frame), and then past it.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, SpoolError> {
         let frame = self.frame()?;
-        if let (Some(frame), Some(place)) = (&frame, &mut self.place) {
-            place.pass(&frame.header);
-            self.wanted_seq = place.seq;
-        }
+        frame.iter().for_each(|frame| self.pass(frame));
         Ok(frame)
+    }
+
+    /// Moves to the entry after a frame of this log.
+    pub fn pass(&mut self, frame: &Frame) {
+        self.place.insert(frame.place.clone()).pass(&frame.header);
+        self.wanted_seq = frame.header.end_seq();
     }
 
     /// Moves to any entry. Going forward within a segment costs only the headers in between.
@@ -129,6 +132,11 @@ impl Frame {
         let sealed = sealed.ok_or_else(|| self.damaged("its checksum does not match"))?;
         key.open_frame(&self.header, sealed)
             .ok_or_else(|| self.damaged("it was altered, or is another spool's"))
+    }
+
+    /// For a reader that finds a version in the payload which it does not know.
+    pub fn newer_version(&self, found: u16) -> SpoolError {
+        SpoolError::NewerVersion { path: self.place.segment.0.path.clone(), found }
     }
 
     /// An error that names this frame.

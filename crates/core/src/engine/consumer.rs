@@ -1,0 +1,161 @@
+//! A running consumer: its tasks, and the handle that watches and stops them.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_spool::{Lock, LogOptions, SpoolError};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use super::lane::Lane;
+use super::shared::{Live, LiveLane, Shared};
+use super::spooler::Spooler;
+use super::{
+    AckMode, ConsumerSpec, ConsumerState, ConsumerStatus, LanePhase, LaneStatus, SourcePhase,
+    SourceStatus, SpoolStatus, Store, Trouble, intake, janitor,
+};
+use crate::Fault;
+
+const IDLE_AFTER: Duration = Duration::from_secs(5);
+
+/// Dropping it ends its tasks where they stand, as a crash would. [`stop`](Self::stop) is clean.
+pub struct Consumer {
+    shared: Arc<Shared>,
+    intake: JoinSet<()>,
+    lanes: JoinSet<()>,
+    lock: Arc<Lock>,
+}
+
+impl Consumer {
+    /// Starts its tasks on the current runtime. It blocks on the disk.
+    pub fn start(mut store: Store, spec: ConsumerSpec) -> Result<Self, SpoolError> {
+        store.assign_lanes(&spec.lanes)?;
+        let Store { lock, platform, vault, roster, intake, mut messages, ids, lanes } = store;
+        messages.set_options(LogOptions { segment_bytes: spec.segment_bytes(), preallocate: true });
+        let end_seq = messages.log().end_seq();
+        let live =
+            lanes.iter().map(|it| LiveLane::new(&it.state, it.dead_log.log().clone(), end_seq));
+        let live = Live {
+            source_phase: SourcePhase::Connecting,
+            lanes: live.collect(),
+            ..Live::default()
+        };
+        let shared = Arc::new(Shared {
+            spec,
+            platform,
+            vault,
+            messages: messages.log().clone(),
+            spool: roster.spool,
+            actions: roster.actions,
+            live: Mutex::new(live),
+            spool_full: Arc::default(),
+            work: Default::default(),
+            progress: Default::default(),
+            stop_intake: Default::default(),
+            stop_lanes: Default::default(),
+        });
+        let spooler = Spooler::recover(shared.clone(), messages, ids, intake)?;
+        let (lock, mut intake, mut tasks) = (Arc::new(lock), JoinSet::new(), JoinSet::new());
+        intake.spawn(guarded(&shared, &lock, intake::run(shared.clone(), spooler)));
+        tasks.spawn(guarded(&shared, &lock, janitor::run(shared.clone())));
+        for (index, (spec, lane)) in shared.spec.lanes.iter().zip(lanes).enumerate() {
+            let lane = Lane::new(shared.clone(), index, spec.clone(), lane.state, lane.dead_log);
+            tasks.spawn(guarded(&shared, &lock, lane.run()));
+        }
+        Ok(Self { shared, intake, lanes: tasks, lock })
+    }
+
+    /// Up to date, and without I/O.
+    pub fn status(&self) -> ConsumerStatus {
+        let shared = &self.shared;
+        let (size_bytes, quiet_for) = (shared.used_bytes(), self.quiet_for());
+        let live = shared.live.lock();
+        let end_seq = shared.messages.end_seq();
+        let (state, is_running) = match live.halted_by {
+            Some(_) => (ConsumerState::Halted, false),
+            None if shared.stop_lanes.is_cancelled() => (ConsumerState::Stopped, false),
+            None => (ConsumerState::Running, true),
+        };
+        let targets: Vec<_> =
+            live.lanes.iter().map(|it| status_of(it, end_seq, is_running)).collect();
+        let source_phase = match live.source_phase {
+            _ if !is_running => SourcePhase::Stopped,
+            SourcePhase::Listening if quiet_for >= Some(IDLE_AFTER) => SourcePhase::Idle,
+            phase => phase,
+        };
+        let (id, actions) = (shared.spool.to_string(), shared.actions.clone());
+        ConsumerStatus {
+            state,
+            error: live.halted_by.clone(),
+            received: end_seq + live.duplicates,
+            duplicates: live.duplicates,
+            source: SourceStatus { state: source_phase, error: live.source_trouble.clone() },
+            spool: SpoolStatus { id, size_bytes, actions, ..SpoolStatus::default() }
+                .behind(&targets),
+            targets,
+        }
+    }
+
+    /// For how long the source has been connected with nothing to give. `None` while it is not
+    /// connected, is held back, or has given something that is not in the spool yet.
+    pub fn quiet_for(&self) -> Option<Duration> {
+        let live = self.shared.live.lock();
+        let is_waiting = live.unspooled == 0 && !live.intake_waits_for_lanes;
+        live.quiet_since.filter(|_| is_waiting).map(|since| since.elapsed())
+    }
+
+    /// While this is on, lanes deliver part batches without waiting for their TTL.
+    pub fn set_flush(&self, flush: bool) {
+        self.shared.live.lock().flush_asked = flush;
+        self.shared.work.notify();
+    }
+
+    /// Stops taking messages, acknowledges what is stored, lets batches under way finish, and
+    /// unlocks the folder. Each step that waits for a service gets five seconds.
+    pub async fn stop(mut self) -> ConsumerStatus {
+        if self.shared.spec.ack == AckMode::Delivered {
+            // What is not delivered now will come from the broker a second time.
+            self.set_flush(true);
+        }
+        self.shared.stop_intake.cancel();
+        while self.intake.join_next().await.is_some() {}
+        self.shared.stop_lanes.cancel();
+        while self.lanes.join_next().await.is_some() {}
+        if self.status().state != ConsumerState::Halted
+            && let Err(error) = janitor::sweep(&self.shared)
+        {
+            tracing::warn!(consumer = self.shared.spec.name, "cannot free the spool: {error}");
+        }
+        let status = self.status();
+        drop(self.lock);
+        status
+    }
+}
+
+fn status_of(lane: &LiveLane, end_seq: u64, is_running: bool) -> LaneStatus {
+    let mut status = lane.status.clone();
+    if !lane.is_removed() {
+        status.accepted += end_seq - lane.status_end_seq;
+        status.pending += end_seq - lane.status_end_seq;
+        status.state = if is_running { status.state } else { LanePhase::Stopped };
+    }
+    status
+}
+
+/// Keeps the folder locked while the task lives, and turns a bug into a halt that status shows.
+fn guarded<F>(shared: &Arc<Shared>, lock: &Arc<Lock>, task: F) -> impl Future<Output = ()> + use<F>
+where
+    F: Future<Output = ()>,
+{
+    let (shared, lock) = (shared.clone(), lock.clone());
+    async move {
+        if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+            let fault =
+                Fault::halt("an internal error stopped it; the spool is intact. Please report it");
+            shared.halt(Trouble::of(&fault, shared.platform.now()));
+        }
+        drop(lock);
+    }
+}

@@ -1,0 +1,129 @@
+//! A lane's dead letters: a log of whole messages with their reasons.
+//!
+//! A letter's id is its place in that log. It is synced before the lane's state names it, and it
+//! counts only while the state does, so a batch that is prepared twice leaves no letter twice.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use bytes::BufMut;
+use forebay_spool::{Appender, FrameBuffer, Log, Reader, SpoolError, Vault};
+
+use super::codec::{self, Input, PAYLOAD_VERSION};
+use super::feed;
+use super::ranges::RangeSet;
+use crate::{Record, Rejection, Timestamp, blocking};
+
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// Unique within its lane. A letter that fails again on replay gets a new one.
+    pub id: u64,
+    pub failed_at: Timestamp,
+    pub rejection: Rejection,
+    /// The message as it came, before decompression and the choice of headers.
+    pub record: Record,
+}
+
+/// Appends a letter for each record that has a rejection, as one frame, and returns their ids.
+pub(super) fn bury(
+    vault: &Vault,
+    log: &mut Appender,
+    records: &[Record],
+    rejections: &BTreeMap<u64, Rejection>,
+    now: Timestamp,
+) -> Result<Range<u64>, SpoolError> {
+    let (mut payload, mut count) = (vec![PAYLOAD_VERSION], 0);
+    for record in records {
+        let Some(rejection) = rejections.get(&record.seq) else { continue };
+        codec::put_entry(&mut payload, |out| {
+            codec::put_number(out, record.seq);
+            out.put_i64_le(record.received_at.as_micros());
+            codec::put_bytes(out, &serde_json::to_vec(rejection).expect("it has only text keys"));
+            codec::put_message(out, &record.message, record.defect.as_deref());
+        });
+        count += 1;
+    }
+    if count == 0 {
+        return Ok(log.log().end_seq()..log.log().end_seq());
+    }
+    let append = || log.append(FrameBuffer::holding(&payload), count, now.as_micros());
+    blocking(|| vault.with_reserve(append))
+}
+
+/// Frees the segments of the log that hold none of the `needed` letters. The state that needs no
+/// more than these must be on disk.
+pub(super) fn release(
+    log: &mut Appender,
+    needed: &RangeSet,
+    now: Timestamp,
+) -> Result<(), SpoolError> {
+    if needed.is_empty() {
+        log.seal(now.as_micros())?;
+    }
+    while log.log().release_oldest(needed.first().unwrap_or(u64::MAX), None)? {}
+    Ok(())
+}
+
+/// Reads the letters with the given ids, a frame at a time. Those in a gap are left out.
+#[derive(Clone)]
+pub(super) struct Letters {
+    reader: Reader,
+    wanted: VecDeque<Range<u64>>,
+}
+
+impl Letters {
+    pub(super) fn new(log: &Log, ids: &RangeSet) -> Self {
+        Self { reader: log.reader(0), wanted: ids.runs().collect() }
+    }
+
+    fn read_frame(&mut self) -> Result<Option<Vec<DeadLetter>>, SpoolError> {
+        let Some(first) = self.wanted.front() else { return Ok(None) };
+        self.reader.advance_to(first.start);
+        let Some(frame) = self.reader.next_frame()? else { return Ok(None) };
+        let mut here = Vec::new();
+        while let Some(run) = self.wanted.front_mut().filter(|run| run.start < frame.seqs().end) {
+            here.push(run.start..run.end.min(frame.seqs().end));
+            run.start = frame.seqs().end;
+            self.wanted.pop_front_if(|run| run.is_empty());
+        }
+        if frame.is_gap() {
+            return Ok(Some(Vec::new()));
+        }
+        let failed_at = Timestamp::from_micros(frame.time_micros());
+        feed::parse(&frame, &frame.payload()?, |input| {
+            let (mut letters, mut wanted) = (Vec::new(), here.into_iter().flatten().peekable());
+            for id in frame.seqs() {
+                let entry = input.entry()?;
+                if wanted.next_if_eq(&id).is_some() {
+                    letters.push(read_letter(id, failed_at, entry)?);
+                }
+            }
+            Some(Some(letters))
+        })
+    }
+}
+
+fn read_letter(id: u64, failed_at: Timestamp, mut entry: Input) -> Option<DeadLetter> {
+    let (seq, received_at) = (entry.number()?, entry.time()?);
+    let rejection = serde_json::from_slice(entry.slice()?).ok()?;
+    let (message, defect) = entry.message()?;
+    Some(DeadLetter {
+        id,
+        failed_at,
+        rejection,
+        record: Record { seq, received_at, message, defect },
+    })
+}
+
+impl Iterator for Letters {
+    type Item = Result<Vec<DeadLetter>, SpoolError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let read = blocking(|| self.read_frame());
+        if read.is_err() {
+            self.wanted.clear();
+        }
+        read.transpose()
+    }
+}

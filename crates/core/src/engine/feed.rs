@@ -1,0 +1,149 @@
+//! The frames of the messages log: notes on the source, then the messages.
+//!
+//! A message's identity is in the same frame as the message, so no crash can part them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use forebay_spool::{Frame, Reader, SpoolError};
+use parking_lot::Mutex;
+
+use super::codec::{self, Input, PAYLOAD_VERSION};
+use super::dedup::Id;
+use crate::{Record, Timestamp, blocking};
+
+/// A frame this small is read sooner than a task changes threads.
+const INLINE_READ_BYTES: u64 = 64 << 10;
+
+/// What a frame says of its source.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Notes {
+    /// Since the spool was made.
+    pub(super) duplicates: u64,
+    pub(super) ids: Vec<Id>,
+    /// `None` for a stream that has ended.
+    pub(super) positions: BTreeMap<String, Option<u64>>,
+}
+
+impl Notes {
+    pub(super) fn put(&self, out: &mut Vec<u8>) {
+        out.push(PAYLOAD_VERSION);
+        codec::put_entry(out, |out| {
+            codec::put_number(out, self.duplicates);
+            codec::put_number(out, self.ids.len() as u64);
+            out.extend_from_slice(self.ids.as_flattened());
+            codec::put_number(out, self.positions.len() as u64);
+            for (stream, position) in &self.positions {
+                codec::put_bytes(out, stream.as_bytes());
+                out.push(u8::from(position.is_some()));
+                codec::put_number(out, position.unwrap_or(0));
+            }
+        });
+    }
+
+    pub(super) fn of(frame: &Frame) -> Result<Self, SpoolError> {
+        parse(frame, &frame.payload()?, |input| {
+            let mut input = input.entry()?;
+            let (duplicates, ids) = (input.number()?, input.list(Input::array)?);
+            let positions = input.list(|input| {
+                let (stream, present, position) = (input.text()?, input.array()?, input.number()?);
+                Some((stream, (present == [1]).then_some(position)))
+            })?;
+            Some(Self { duplicates, ids, positions: positions.into_iter().collect() })
+        })
+    }
+}
+
+/// Reads a payload that was authenticated, so one that does not parse is of another version.
+pub(super) fn parse<T>(
+    frame: &Frame,
+    payload: &Bytes,
+    read: impl FnOnce(&mut Input) -> Option<T>,
+) -> Result<T, SpoolError> {
+    match payload.first() {
+        Some(found) if *found > PAYLOAD_VERSION => Err(frame.newer_version((*found).into())),
+        _ => Input::of(payload)
+            .and_then(|mut input| read(&mut input))
+            .ok_or_else(|| frame.damaged("the content cannot be read")),
+    }
+}
+
+/// Decrypts frames, and keeps the one that a batch ends in for the next batch.
+#[derive(Clone, Default)]
+pub(super) struct Decrypter(Arc<Mutex<Option<Decrypted>>>);
+
+/// A frame's sequence numbers and payload.
+type Decrypted = (Range<u64>, Bytes);
+
+impl Decrypter {
+    /// Calls `each` on the stored messages `seqs` of a frame until it returns `false`.
+    pub(super) fn visit(
+        &self,
+        frame: &Frame,
+        seqs: Range<u64>,
+        mut each: impl FnMut(u64, Input) -> Option<bool>,
+    ) -> Result<(), SpoolError> {
+        let mut read = || {
+            let kept = self.0.lock().clone().filter(|(of, _)| *of == frame.seqs());
+            let payload = kept.map_or_else(|| frame.payload(), |(_, payload)| Ok(payload))?;
+            let stopped_short = parse(frame, &payload, |input| {
+                input.entry()?;
+                for seq in frame.seqs().start..seqs.end {
+                    let entry = input.entry()?;
+                    if seq >= seqs.start && !each(seq, entry)? {
+                        return Some(true);
+                    }
+                }
+                Some(seqs.end < frame.seqs().end)
+            })?;
+            let mut kept = self.0.lock();
+            if stopped_short {
+                *kept = Some((frame.seqs(), payload));
+            } else {
+                kept.take_if(|(of, _)| *of == frame.seqs());
+            }
+            Ok(())
+        };
+        if frame.payload_bytes() <= INLINE_READ_BYTES { read() } else { blocking(read) }
+    }
+}
+
+/// The records from a reader's place up to `end_seq`, a frame at a time. Gaps give none.
+#[derive(Clone)]
+pub(super) struct SpooledRecords {
+    pub(super) reader: Reader,
+    pub(super) end_seq: u64,
+    pub(super) decrypter: Decrypter,
+}
+
+impl SpooledRecords {
+    fn read_frame(&mut self) -> Result<Option<Vec<Record>>, SpoolError> {
+        let from_seq = self.reader.seq();
+        if from_seq >= self.end_seq {
+            return Ok(None);
+        }
+        let Some(frame) = self.reader.next_frame()? else { return Ok(None) };
+        let mut records = Vec::new();
+        if !frame.is_gap() {
+            let seqs = from_seq..self.end_seq.min(frame.seqs().end);
+            records.reserve((seqs.end - seqs.start) as usize);
+            let received_at = Timestamp::from_micros(frame.time_micros());
+            self.decrypter.visit(&frame, seqs, |seq, mut entry| {
+                let (message, defect) = entry.message()?;
+                records.push(Record { seq, received_at, message, defect });
+                Some(true)
+            })?;
+        }
+        Ok(Some(records))
+    }
+}
+
+impl Iterator for SpooledRecords {
+    type Item = Result<Vec<Record>, SpoolError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read_frame().transpose()
+    }
+}

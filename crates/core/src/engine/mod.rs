@@ -1,0 +1,48 @@
+//! The engine: one consumer's intake, spool and lanes.
+//!
+//! ```text
+//! source ─▶ intake ─▶ spooler (dedup, encrypt, sync) ─▶ ack
+//!                        └─ a lane a target: plan ─▶ prepare ─▶ store outcome ─▶ commit
+//! ```
+//!
+//! - [`Snapshot`] reads a consumer's folder and changes nothing, also beside a live process.
+//! - [`Store`] is the folder locked and recovered. Operators' commands work on it.
+//! - [`Consumer`] runs a store.
+//!
+//! Disk, clock and randomness come from the [`Platform`], and nothing else here may differ between
+//! two runs: no unbiased `select!`, and no walk over a hash table. The simulator relies on it.
+
+mod admin;
+mod codec;
+mod consumer;
+mod dead;
+mod dedup;
+mod feed;
+mod intake;
+mod janitor;
+mod lane;
+mod planner;
+mod ranges;
+mod repair;
+mod roster;
+mod shared;
+mod snapshot;
+mod spec;
+mod spooler;
+mod state;
+mod status;
+mod store;
+
+pub use admin::{AdminError, Rewind};
+pub use consumer::Consumer;
+pub use dead::DeadLetter;
+pub use forebay_spool::{Env, Keyring, MasterKey, SpoolError};
+pub use repair::{Finding, Report, repair, verify};
+pub use snapshot::Snapshot;
+pub use spec::{AckMode, ConsumerSpec, Dedup, DedupRule, LaneSpec, Platform};
+pub use state::Action;
+pub use status::{
+    ConsumerState, ConsumerStatus, LanePhase, LaneStatus, SourcePhase, SourceStatus, SpoolStatus,
+    Trouble,
+};
+pub use store::Store;

@@ -1,0 +1,115 @@
+//! Finds where a lane's next batch ends. It reads frames' headers as they arrive, and decrypts
+//! only a frame that a batch starts or ends in.
+
+use forebay_spool::{Frame, Log, Reader, SpoolError};
+use tokio::time::Instant;
+
+use super::feed::{Decrypter, SpooledRecords};
+use crate::{BatchPolicy, Timestamp, blocking};
+
+/// A backlog this short is walked sooner than a task changes threads.
+const INLINE_WALK_MESSAGES: u64 = 256;
+
+pub(super) struct Planner {
+    log: Log,
+    policy: BatchPolicy,
+    /// At the batch's start, and at its end so far.
+    start: Reader,
+    end: Reader,
+    size_bytes: u64,
+    oldest: Option<Oldest>,
+    decrypter: Decrypter,
+}
+
+#[derive(Clone, Copy)]
+struct Oldest {
+    received_at: Timestamp,
+    /// On the steady clock, so that setting the wall clock back delays no batch.
+    due: Instant,
+}
+
+impl Planner {
+    pub(super) fn new(log: &Log, policy: BatchPolicy, start_seq: u64) -> Self {
+        let (start, end) = (log.reader(start_seq), log.reader(start_seq));
+        let decrypter = Decrypter::default();
+        Self { log: log.clone(), policy, start, end, size_bytes: 0, oldest: None, decrypter }
+    }
+
+    /// Begins the next batch at `seq`.
+    pub(super) fn restart_at(&mut self, seq: u64) {
+        if seq != self.start.seq() {
+            self.end.advance_to(seq);
+            self.start = self.end.clone();
+            (self.size_bytes, self.oldest) = (0, None);
+        }
+    }
+
+    /// Takes in what the spool has gained, up to a full batch.
+    pub(super) fn extend(&mut self, now: Timestamp) -> Result<(), SpoolError> {
+        let is_short = self.log.end_seq() - self.end.seq() <= INLINE_WALK_MESSAGES;
+        let mut walk = || {
+            while !self.is_full()
+                && let Some(frame) = self.end.frame()?
+            {
+                self.take_from(&frame, now)?;
+            }
+            if self.oldest.is_none() {
+                // This lets go of the file, if its segment is finished.
+                self.start = self.end.clone();
+            }
+            Ok(())
+        };
+        if is_short { walk() } else { blocking(walk) }
+    }
+
+    fn take_from(&mut self, frame: &Frame, now: Timestamp) -> Result<(), SpoolError> {
+        if self.oldest.is_none() {
+            let received_at = Timestamp::from_micros(frame.time_micros());
+            let due = Instant::now() + self.policy.ttl.saturating_sub(now.since(received_at));
+            self.oldest = Some(Oldest { received_at, due });
+            self.start = self.end.clone();
+        }
+        let last_allowed = self.start.seq().saturating_add(self.policy.messages);
+        let mut seqs = self.end.seq()..frame.seqs().end.min(last_allowed);
+        let fits_whole =
+            seqs == frame.seqs() && self.size_bytes + frame.payload_bytes() < self.policy.bytes;
+        if fits_whole || frame.is_gap() {
+            self.size_bytes += frame.payload_bytes();
+        } else {
+            self.decrypter.visit(frame, seqs.clone(), |seq, entry| {
+                self.size_bytes += entry.remaining_bytes() as u64;
+                seqs.end = seq + 1;
+                Some(self.size_bytes < self.policy.bytes)
+            })?;
+        }
+        if seqs.end == frame.seqs().end {
+            self.end.pass(frame);
+        } else {
+            self.end.advance_to(seqs.end);
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.end.seq() - self.start.seq() >= self.policy.messages
+            || self.size_bytes >= self.policy.bytes
+    }
+
+    pub(super) fn end_seq(&self) -> u64 {
+        self.end.seq()
+    }
+
+    /// When the batch must go even if it is not full. `None` while it is empty.
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.oldest.map(|oldest| oldest.due)
+    }
+
+    pub(super) fn oldest_received_at(&self) -> Option<Timestamp> {
+        self.oldest.map(|oldest| oldest.received_at)
+    }
+
+    /// The records from the batch's start up to `end_seq`.
+    pub(super) fn records(&self, end_seq: u64) -> SpooledRecords {
+        SpooledRecords { reader: self.start.clone(), end_seq, decrypter: self.decrypter.clone() }
+    }
+}

@@ -1,0 +1,128 @@
+//! Matching the config's targets with the stored lanes.
+//!
+//! A target takes the lane of its name, or else of its address. If then exactly one target and one
+//! lane with a backlog are left, that is an edit of both, and they belong together. A lane that is
+//! left over is kept for as long as it has a backlog or dead letters.
+
+use forebay_spool::{Appender, Log, SpoolError};
+
+use super::state::{self, LaneEntry, LaneState, ROSTER};
+use super::store::{OpenLane, SIDE_LOG};
+use super::{LaneSpec, Store};
+use crate::LaneId;
+
+impl Store {
+    /// Gives each target a lane, and puts those lanes first, in the targets' order. A consumer
+    /// does this as it starts; a command does it to work on a target that has not run yet.
+    pub fn assign_lanes(&mut self, targets: &[LaneSpec]) -> Result<(), SpoolError> {
+        let (start_seq, end_seq) = (self.messages.log().start_seq(), self.messages.log().end_seq());
+        // Messages that no lane has ever seen belong to the first ones.
+        let first_seq = if self.lanes.is_empty() { start_seq } else { end_seq };
+        let mut left = std::mem::take(&mut self.lanes);
+        for (target, lane) in targets.iter().zip(pair_up(targets, &mut left, end_seq)) {
+            let lane = match lane {
+                Some(lane) => self.updated(lane, |state| state.follow(target, end_seq))?,
+                None => self.new_lane(target, first_seq)?,
+            };
+            self.lanes.push(lane);
+        }
+        for lane in left {
+            if lane.state.has_backlog(end_seq) || !lane.state.dead.is_empty() {
+                tracing::warn!(
+                    "no target is named `{}` any more, but its lane has a backlog or dead letters. \
+                     Put the target back, or give them up with `forebay lane skip` and `forebay \
+                     dead-letters drop`",
+                    lane.state.name
+                );
+                let lane = self
+                    .updated(lane, |state| state.removed_at_seq = Some(state.end_seq(end_seq)))?;
+                self.lanes.push(lane);
+            }
+        }
+        self.save_roster()
+    }
+
+    fn updated(
+        &self,
+        mut lane: OpenLane,
+        change: impl FnOnce(&mut LaneState),
+    ) -> Result<OpenLane, SpoolError> {
+        let before = lane.state.clone();
+        change(&mut lane.state);
+        if lane.state != before {
+            lane.state.save(&self.vault)?;
+        }
+        Ok(lane)
+    }
+
+    fn new_lane(&self, target: &LaneSpec, first_seq: u64) -> Result<OpenLane, SpoolError> {
+        let id = LaneId(u32::from_le_bytes(self.platform.env.random()));
+        let state = LaneState::new(id, &target.name, &target.address, first_seq);
+        state.save(&self.vault)?;
+        let (log, tail) = Log::open(&self.vault, &state::dead_log(id))?;
+        Ok(OpenLane { state, dead_log: Appender::recover(&log, &tail, SIDE_LOG)? })
+    }
+
+    /// Lists the lanes, and then removes the files of any others.
+    fn save_roster(&mut self) -> Result<(), SpoolError> {
+        let entry =
+            |lane: &OpenLane| LaneEntry { id: lane.state.id, name: lane.state.name.clone() };
+        let entries: Vec<_> = self.lanes.iter().map(entry).collect();
+        if entries != self.roster.lanes {
+            self.roster.lanes = entries;
+            state::save(&self.vault, ROSTER, &self.roster)?;
+        }
+        for name in self.vault.names()? {
+            let is_listed = |id| self.roster.lanes.iter().any(|lane| lane.id == id);
+            if state::lane_of(&name).is_some_and(|id| !is_listed(id)) {
+                self.vault.remove(&name)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn pair_up(targets: &[LaneSpec], left: &mut Vec<OpenLane>, end_seq: u64) -> Vec<Option<OpenLane>> {
+    let mut paired: Vec<Option<OpenLane>> = targets.iter().map(|_| None).collect();
+    let rules: [fn(&LaneSpec, &LaneState) -> bool; 2] =
+        [|target, lane| target.name == lane.name, |target, lane| target.address == lane.address];
+    for matches in rules {
+        for (target, slot) in targets.iter().zip(&mut paired).filter(|(_, slot)| slot.is_none()) {
+            *slot = left.iter().position(|it| matches(target, &it.state)).map(|at| left.remove(at));
+        }
+    }
+    let mut unpaired: Vec<_> = paired.iter_mut().filter(|slot| slot.is_none()).collect();
+    let is_stranded = |lane: &LaneState| lane.removed_at_seq.is_none() && lane.has_backlog(end_seq);
+    let stranded: Vec<usize> = (0..left.len()).filter(|at| is_stranded(&left[*at].state)).collect();
+    if let ([slot], [at]) = (&mut unpaired[..], &stranded[..]) {
+        tracing::info!(
+            "the backlog of `{}` goes to the target that replaces it",
+            left[*at].state.name
+        );
+        **slot = Some(left.remove(*at));
+    }
+    paired
+}
+
+impl LaneState {
+    fn has_backlog(&self, spool_end_seq: u64) -> bool {
+        self.next_seq < self.end_seq(spool_end_seq) || !self.replay.is_empty()
+    }
+
+    fn follow(&mut self, target: &LaneSpec, end_seq: u64) {
+        if self.holds_from_seq().is_none() {
+            // While it was out of the config it kept nothing, so it goes on with what comes now.
+            self.first_seq += end_seq - self.next_seq;
+            self.next_seq = end_seq;
+            self.abandon_plan();
+        }
+        if self.address != target.address
+            && let Some(prepared) = self.plan.as_mut().and_then(|plan| plan.prepared.as_mut())
+        {
+            prepared.intent = None;
+        }
+        self.removed_at_seq = None;
+        self.name.clone_from(&target.name);
+        self.address.clone_from(&target.address);
+    }
+}

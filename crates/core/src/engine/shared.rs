@@ -1,0 +1,195 @@
+//! What a running consumer's tasks share: their gauges, and signals that these have changed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use forebay_spool::{Log, SpoolError, Vault};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::state::{Action, LaneState};
+use super::{ConsumerSpec, LanePhase, LaneStatus, Platform, SourcePhase, Trouble};
+use crate::{Backoff, Fault, FaultKind, SpoolId, Timestamp};
+
+/// How long work that is under way may go on after a stop.
+pub(super) const STOP_GRACE: Duration = Duration::from_secs(5);
+
+pub(super) struct Shared {
+    pub(super) spec: ConsumerSpec,
+    pub(super) platform: Platform,
+    pub(super) vault: Vault,
+    pub(super) messages: Log,
+    pub(super) spool: SpoolId,
+    pub(super) actions: Vec<Action>,
+    pub(super) live: Mutex<Live>,
+    pub(super) spool_full: Arc<AtomicBool>,
+    /// Lanes have something new to look at.
+    pub(super) work: Signal,
+    /// A lane has moved, or space may be free.
+    pub(super) progress: Signal,
+    pub(super) stop_intake: CancellationToken,
+    pub(super) stop_lanes: CancellationToken,
+}
+
+#[derive(Default)]
+pub(super) struct Live {
+    pub(super) duplicates: u64,
+    pub(super) intake_saved_seq: u64,
+    pub(super) source_phase: SourcePhase,
+    pub(super) source_trouble: Option<Trouble>,
+    /// Since when the source has been connected with nothing to give.
+    pub(super) quiet_since: Option<Instant>,
+    /// Deliveries that the spooler has not finished with.
+    pub(super) unspooled: usize,
+    pub(super) flush_asked: bool,
+    /// Intake cannot go on until lanes deliver what they have.
+    pub(super) intake_waits_for_lanes: bool,
+    pub(super) halted_by: Option<Trouble>,
+    pub(super) lanes: Vec<LiveLane>,
+}
+
+pub(super) struct LiveLane {
+    /// The counts as they were when the spool ended at `status_end_seq`.
+    pub(super) status: LaneStatus,
+    pub(super) status_end_seq: u64,
+    /// Messages below this are at the target.
+    pub(super) committed_seq: u64,
+    /// The oldest message that its saved state needs.
+    pub(super) holds_from_seq: Option<u64>,
+    pub(super) dead_log: Log,
+}
+
+impl LiveLane {
+    pub(super) fn new(state: &LaneState, dead_log: Log, end_seq: u64) -> Self {
+        Self {
+            status: LaneStatus::of(state, end_seq, LanePhase::Running),
+            status_end_seq: end_seq,
+            committed_seq: state.next_seq,
+            holds_from_seq: state.holds_from_seq(),
+            dead_log,
+        }
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.status.state == LanePhase::Removed
+    }
+}
+
+impl Shared {
+    /// What counts against the quota.
+    pub(super) fn used_bytes(&self) -> u64 {
+        self.messages.size_bytes() + self.dead_letter_bytes()
+    }
+
+    pub(super) fn dead_letter_bytes(&self) -> u64 {
+        self.live.lock().lanes.iter().map(|lane| lane.dead_log.size_bytes()).sum()
+    }
+
+    pub(super) fn is_spool_full(&self) -> bool {
+        self.spool_full.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_spool_full(&self, is_full: bool) {
+        if self.spool_full.swap(is_full, Ordering::Relaxed) != is_full {
+            self.work.notify();
+            self.progress.notify();
+        }
+    }
+
+    /// Whether lanes should deliver part batches now.
+    pub(super) fn should_flush(&self) -> bool {
+        let live = self.live.lock();
+        live.flush_asked || live.intake_waits_for_lanes || self.is_spool_full()
+    }
+
+    /// The lane that holds the oldest message in the spool, if any holds one.
+    pub(super) fn slowest_lane(&self) -> Option<String> {
+        let (end_seq, live) = (self.messages.end_seq(), self.live.lock());
+        let held = live.lanes.iter().filter_map(|it| Some((it.holds_from_seq?, &it.status.name)));
+        held.min().filter(|(seq, _)| *seq < end_seq).map(|(_, name)| name.clone())
+    }
+
+    /// Damage halts the whole consumer, since going on could hide a loss. Other errors may pass.
+    pub(super) fn fault_of(&self, error: SpoolError) -> Fault {
+        if matches!(error, SpoolError::Io { .. }) && !error.is_not_found() {
+            return Fault::retry(error.to_string());
+        }
+        let fault = Fault::halt(error.to_string());
+        self.halt(Trouble::of(&fault, self.platform.now()));
+        fault
+    }
+
+    pub(super) fn halt(&self, trouble: Trouble) {
+        tracing::error!(consumer = self.spec.name, "halted: {}", trouble.message);
+        self.live.lock().halted_by.get_or_insert(trouble);
+        self.stop_intake.cancel();
+        self.stop_lanes.cancel();
+    }
+}
+
+/// Records a fault in `slot`, and says whether it is news and so worth a line in the log.
+pub(super) fn note_trouble(slot: &mut Option<Trouble>, fault: &Fault, now: Timestamp) -> bool {
+    let since = slot.as_ref().map_or(now, |earlier| earlier.since);
+    let earlier = slot.replace(Trouble::of(fault, since));
+    earlier.is_none_or(|earlier| earlier.message != fault.message)
+}
+
+/// The wait before the next attempt. What needs a person is not tried at the fastest pace.
+pub(super) fn wait_after(fault: &Fault, backoff: &mut Backoff) -> Duration {
+    let least = if fault.kind == FaultKind::Halt { Duration::from_secs(1) } else { Duration::ZERO };
+    let asked = fault.retry_after.unwrap_or_default().min(Duration::from_secs(3600));
+    backoff.next_wait().max(least).max(asked)
+}
+
+/// Wakes every task that waits for a condition to look at it again.
+#[derive(Default)]
+pub(super) struct Signal(Notify);
+
+impl Signal {
+    pub(super) fn notify(&self) {
+        self.0.notify_waiters();
+    }
+
+    /// Resolves at the first `notify` after this call, even if it is polled only later.
+    pub(super) fn next(&self) -> impl Future<Output = ()> + '_ {
+        self.0.notified()
+    }
+
+    pub(super) async fn until(&self, mut holds: impl FnMut() -> bool) {
+        loop {
+            let changed = self.next();
+            if holds() {
+                return;
+            }
+            changed.await;
+        }
+    }
+}
+
+/// Sleeps for ever when there is no deadline.
+pub(super) async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Runs `work` unless `token` is cancelled, or for up to `grace` after it is.
+pub(super) async fn within_grace<T>(
+    token: &CancellationToken,
+    grace: Duration,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let expired = async {
+        token.cancelled().await;
+        tokio::time::sleep(grace).await;
+    };
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = expired => None,
+    }
+}

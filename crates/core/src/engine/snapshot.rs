@@ -1,0 +1,132 @@
+//! A consumer's folder as it is on disk. Nothing here changes a file or takes a lock.
+
+use std::ops::Range;
+use std::path::Path;
+
+use bytes::Bytes;
+use forebay_spool::{Keyring, Log, SpoolError, Tail, Vault};
+
+use super::dead::Letters;
+use super::feed::SpooledRecords;
+use super::state::{self, INTAKE, IntakeState, LaneState, MESSAGES_LOG, ROSTER, Roster};
+use super::{AdminError, ConsumerStatus, DeadLetter, LanePhase, LaneStatus, Platform, SpoolStatus};
+use crate::{Record, Timestamp};
+
+/// A live process may release or extend a file while it is read, which can look like damage.
+const ATTEMPTS: usize = 4;
+
+pub struct Snapshot {
+    pub(super) roster: Roster,
+    pub(super) intake: IntakeState,
+    pub(super) lanes: Vec<StoredLane>,
+    pub(super) messages: Log,
+    pub(super) tail: Tail,
+}
+
+pub(super) struct StoredLane {
+    pub(super) state: LaneState,
+    pub(super) dead_log: Log,
+    pub(super) tail: Tail,
+}
+
+impl Snapshot {
+    /// `None` if the consumer has never run. Beside a live process it is up to 200 ms behind.
+    pub fn open(
+        platform: &Platform,
+        dir: &Path,
+        keys: &Keyring,
+    ) -> Result<Option<Self>, SpoolError> {
+        let Some(vault) = Vault::open(&platform.env, dir, keys)? else { return Ok(None) };
+        (1..ATTEMPTS).find_map(|_| Self::of(&vault).ok()).map_or_else(|| Self::of(&vault), Ok)
+    }
+
+    /// Positions are read before the logs that they point into, which only grow meanwhile.
+    pub(super) fn of(vault: &Vault) -> Result<Option<Self>, SpoolError> {
+        let missing = |name: &str| SpoolError::damaged(&vault.path(name), 0, "it is missing");
+        let Some(roster) = state::load::<Roster>(vault, ROSTER)? else {
+            let has_messages = vault.names()?.iter().any(|name| name == MESSAGES_LOG);
+            return if has_messages { Err(missing(ROSTER)) } else { Ok(None) };
+        };
+        let intake: IntakeState = state::load(vault, INTAKE)?.unwrap_or_default();
+        let mut lanes = Vec::new();
+        for entry in &roster.lanes {
+            let name = state::lane_document(entry.id);
+            let mut state: LaneState = state::load(vault, &name)?.ok_or_else(|| missing(&name))?;
+            state.forget_marks_unless_of(roster.spool);
+            let (dead_log, tail) = Log::open(vault, &state::dead_log(entry.id))?;
+            tail.check(&dead_log, state.letters_read_to())?;
+            lanes.push(StoredLane { state, dead_log, tail });
+        }
+        let (messages, tail) = Log::open(vault, MESSAGES_LOG)?;
+        let positions = lanes.iter().map(|lane| lane.state.read_to_seq());
+        tail.check(&messages, positions.fold(intake.through_seq, u64::max))?;
+        Ok(Some(Self { roster, intake, lanes, messages, tail }))
+    }
+
+    /// The counts of a stopped consumer.
+    pub fn status(&self) -> Result<ConsumerStatus, SpoolError> {
+        let mut intake = self.intake.clone();
+        intake.catch_up(&self.messages, |_, _| ())?;
+        let end_seq = self.messages.end_seq();
+        let mut targets = Vec::new();
+        for StoredLane { state, .. } in &self.lanes {
+            let mut status = LaneStatus::of(state, end_seq, LanePhase::Stopped);
+            if let Some(seq) = state.holds_from_seq() {
+                let frame = self.messages.reader(seq).frame()?;
+                status.oldest_pending_at = frame.map(|it| Timestamp::from_micros(it.time_micros()));
+            }
+            targets.push(status);
+        }
+        let logs = self.lanes.iter().map(|lane| &lane.dead_log).chain([&self.messages]);
+        let spool = SpoolStatus {
+            id: self.roster.spool.to_string(),
+            size_bytes: logs.map(Log::size_bytes).sum(),
+            actions: self.roster.actions.clone(),
+            ..SpoolStatus::default()
+        };
+        Ok(ConsumerStatus {
+            received: end_seq + intake.duplicates,
+            duplicates: intake.duplicates,
+            spool: spool.behind(&targets),
+            targets,
+            ..ConsumerStatus::default()
+        })
+    }
+
+    pub fn lane_names(&self) -> Vec<String> {
+        self.lanes.iter().map(|lane| lane.state.name.clone()).collect()
+    }
+
+    /// A lane's dead letters whose ids lie in `ids`, oldest first, read as they are asked for.
+    pub fn dead_letters(
+        &self,
+        lane: &str,
+        ids: Range<u64>,
+    ) -> Result<impl Iterator<Item = Result<DeadLetter, SpoolError>> + use<>, AdminError> {
+        let lane = self.lane(lane)?;
+        let frames = Letters::new(&lane.dead_log, &lane.state.dead.clone().remove(ids));
+        Ok(frames.flat_map(|frame| match frame {
+            Ok(letters) => letters.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        }))
+    }
+
+    /// What the lane's target keeps between batches, such as an inferred schema.
+    pub fn target_state(&self, lane: &str) -> Result<Bytes, AdminError> {
+        Ok(self.lane(lane)?.state.target_state.0.clone())
+    }
+
+    /// The last `count` messages that the spool still holds, delivered or not, oldest first.
+    pub fn newest_records(&self, count: usize) -> Result<Vec<Record>, SpoolError> {
+        let end_seq = self.messages.end_seq();
+        let from_seq = end_seq.saturating_sub(count as u64).max(self.messages.start_seq());
+        let (reader, decrypter) = (self.messages.reader(from_seq), Default::default());
+        let frames: Result<Vec<_>, _> = SpooledRecords { reader, end_seq, decrypter }.collect();
+        Ok(frames?.concat())
+    }
+
+    fn lane(&self, name: &str) -> Result<&StoredLane, AdminError> {
+        let lane = self.lanes.iter().find(|lane| lane.state.name == name);
+        lane.ok_or_else(|| AdminError::no_such_lane(name, self.lane_names()))
+    }
+}

@@ -1,0 +1,122 @@
+//! What a consumer is asked to do, and what it runs on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_spool::Env;
+
+use crate::{
+    Backoff, BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, Screen, Source, SourceContext, Target,
+    Timestamp,
+};
+
+/// The disk, randomness and wall clock. Time spans come from Tokio's clock.
+#[derive(Clone)]
+pub struct Platform {
+    pub env: Env,
+    pub clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
+}
+
+impl Platform {
+    pub fn system() -> Self {
+        Self { env: Env::system(), clock: Arc::new(Timestamp::now) }
+    }
+
+    pub(super) fn now(&self) -> Timestamp {
+        (self.clock)()
+    }
+
+    pub(super) fn backoff(&self) -> Backoff {
+        Backoff::with_seed(u64::from_le_bytes(self.env.random()))
+    }
+}
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ConsumerSpec {
+    pub name: String,
+    /// As status shows it. Ids of different addresses never match each other.
+    pub source_address: String,
+    pub source: Arc<dyn Source>,
+    pub lanes: Vec<LaneSpec>,
+    pub ack: AckMode,
+    pub dedup: Dedup,
+    pub max_in_flight: usize,
+    /// Caps each delivery, and each batch of each lane.
+    pub max_messages: Option<usize>,
+    pub max_message_bytes: usize,
+    /// The quota for messages and dead letters together.
+    pub spool_max_bytes: u64,
+    /// How long delivered messages stay, as long as the quota allows.
+    pub spool_keep: Duration,
+    /// How long a source may be silent before it is probed.
+    pub watchdog: Duration,
+}
+
+impl ConsumerSpec {
+    /// A consumer with the default settings and no lane yet.
+    pub fn new(name: &str, source_address: &str, source: Arc<dyn Source>) -> Self {
+        Self {
+            name: name.to_owned(),
+            source_address: source_address.to_owned(),
+            source,
+            lanes: Vec::new(),
+            ack: AckMode::Spooled,
+            dedup: Dedup::default(),
+            max_in_flight: SourceContext::DEFAULT_MAX_IN_FLIGHT,
+            max_messages: None,
+            max_message_bytes: DEFAULT_MAX_MESSAGE_BYTES,
+            spool_max_bytes: 10 << 30,
+            spool_keep: Duration::ZERO,
+            watchdog: Duration::from_secs(60),
+        }
+    }
+
+    /// Small enough that a full spool frees room in steps.
+    pub(super) fn segment_bytes(&self) -> u64 {
+        (self.spool_max_bytes / 8).clamp(256, 16 << 20)
+    }
+
+    /// Enough for lanes' checkpoints and some dead letters on a full disk.
+    pub(super) fn reserve_bytes(&self) -> u64 {
+        self.spool_max_bytes.min(8 << 20)
+    }
+}
+
+#[derive(Clone)]
+pub struct LaneSpec {
+    pub name: String,
+    pub address: String,
+    pub target: Arc<dyn Target>,
+    /// `None` takes the target's default.
+    pub batch: Option<BatchPolicy>,
+    pub screen: Screen,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum AckMode {
+    Spooled,
+    /// Once every lane has delivered the message or made it a dead letter.
+    Delivered,
+}
+
+#[derive(Debug, Clone)]
+pub struct Dedup {
+    /// Where the user says that a message's id is. Without one there, the source's own is used.
+    pub rule: Option<DedupRule>,
+    pub window: Duration,
+    pub max_ids: usize,
+}
+
+impl Default for Dedup {
+    fn default() -> Self {
+        Self { rule: None, window: Duration::from_secs(24 * 3600), max_ids: 1_000_000 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum DedupRule {
+    Header(String),
+    /// `message_id` and `key` name those fields of the message.
+    Property(String),
+}

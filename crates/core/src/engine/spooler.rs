@@ -1,0 +1,176 @@
+//! Group commit: whatever arrived during the last sync becomes the next frame.
+//!
+//! What the spooler remembers changes only after a frame is durable. So a duplicate is only ever
+//! matched with an original that is safe, or that shares its frame.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use forebay_spool::{Appender, FrameBuffer, Log, SpoolError};
+
+use super::codec;
+use super::dedup::{IdSet, id_of};
+use super::feed::Notes;
+use super::shared::Shared;
+use super::state::{self, INTAKE, IntakeState};
+use crate::{Delivery, Identity, Incoming, Timestamp};
+
+pub(super) struct Spooler {
+    shared: Arc<Shared>,
+    messages: Appender,
+    ids_log: Appender,
+    ids: IdSet,
+    state: IntakeState,
+    /// Whether `state` has changes that neither a frame nor its document holds.
+    unrecorded: bool,
+}
+
+impl IntakeState {
+    /// Catches up with the frames that were written after this state was saved.
+    pub(super) fn catch_up(
+        &mut self,
+        messages: &Log,
+        mut each: impl FnMut(&Notes, Timestamp),
+    ) -> Result<(), SpoolError> {
+        let mut reader = messages.reader(self.through_seq.max(messages.start_seq()));
+        while let Some(frame) = reader.next_frame()? {
+            if !frame.is_gap() {
+                let notes = Notes::of(&frame)?;
+                each(&notes, Timestamp::from_micros(frame.time_micros()));
+                self.absorb(notes);
+            }
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, notes: Notes) {
+        self.duplicates = self.duplicates.max(notes.duplicates);
+        for (stream, position) in notes.positions {
+            match position {
+                Some(position) => self.positions.insert(stream, position),
+                None => self.positions.remove(&stream),
+            };
+        }
+    }
+}
+
+impl Spooler {
+    pub(super) fn recover(
+        shared: Arc<Shared>,
+        messages: Appender,
+        ids_log: Appender,
+        mut state: IntakeState,
+    ) -> Result<Self, SpoolError> {
+        let mut ids = IdSet::load(ids_log.log(), shared.spec.dedup.clone())?;
+        state.catch_up(messages.log(), |notes, at| {
+            notes.ids.iter().for_each(|id| ids.insert(*id, at));
+        })?;
+        let spooler = Self { shared, messages, ids_log, ids, state, unrecorded: false };
+        spooler.publish();
+        Ok(spooler)
+    }
+
+    pub(super) fn state(&self) -> &IntakeState {
+        &self.state
+    }
+
+    /// Makes every message of these deliveries durable, or finds that it already is.
+    pub(super) fn store(
+        &mut self,
+        deliveries: &[Delivery],
+        size_bytes: usize,
+    ) -> Result<(), SpoolError> {
+        let now = self.shared.platform.now();
+        self.ids.expire(now);
+        let (notes, fresh) = self.sift(deliveries);
+        if fresh.is_empty() {
+            self.unrecorded = true;
+        } else {
+            self.shared.vault.hold_reserve(self.shared.spec.reserve_bytes())?;
+            let mut frame = FrameBuffer::with_capacity(size_bytes + 64 * fresh.len());
+            notes.put(&mut frame);
+            for incoming in &fresh {
+                let (message, defect) = (&incoming.message, incoming.defect.as_deref());
+                codec::put_entry(&mut frame, |out| codec::put_message(out, message, defect));
+            }
+            self.messages.append(frame, fresh.len() as u64, now.as_micros())?;
+        }
+        notes.ids.iter().for_each(|id| self.ids.insert(*id, now));
+        self.state.absorb(notes);
+        self.publish();
+        self.shared.work.notify();
+        Ok(())
+    }
+
+    /// Parts new messages from redeliveries.
+    fn sift<'a>(&self, deliveries: &'a [Delivery]) -> (Notes, Vec<&'a Incoming>) {
+        let spec = &self.shared.spec;
+        let mut notes = Notes { duplicates: self.state.duplicates, ..Notes::default() };
+        let (mut fresh, mut in_frame) = (Vec::new(), HashSet::new());
+        for delivery in deliveries {
+            fresh.reserve(delivery.messages.len());
+            for incoming in &delivery.messages {
+                let is_new = self.advances(&mut notes, &incoming.identity)
+                    && id_of(incoming, &spec.source_address, spec.dedup.rule.as_ref()).is_none_or(
+                        |id| {
+                            let is_new = !self.ids.contains(&id) && in_frame.insert(id);
+                            notes.ids.extend(is_new.then_some(id));
+                            is_new
+                        },
+                    );
+                notes.duplicates += u64::from(!is_new);
+                fresh.extend(is_new.then_some(incoming));
+            }
+            notes.positions.extend(delivery.ended_streams.iter().map(|it| (it.clone(), None)));
+        }
+        (notes, fresh)
+    }
+
+    /// Notes the position, unless it is at or below its stream's.
+    fn advances(&self, notes: &mut Notes, identity: &Identity) -> bool {
+        let Identity::Position { stream, position } = identity else { return true };
+        if let Some(highest) = notes.positions.get_mut(&**stream) {
+            let advances = *highest < Some(*position);
+            *highest = (*highest).max(Some(*position));
+            return advances;
+        }
+        let advances = self.state.positions.get(&**stream) < Some(position);
+        if advances {
+            notes.positions.insert(stream.to_string(), Some(*position));
+        }
+        advances
+    }
+
+    /// Whether a finished segment waits for a [`checkpoint`](Self::checkpoint).
+    pub(super) fn holds_a_segment(&self) -> bool {
+        self.messages.log().sealed_seq() > self.state.through_seq
+    }
+
+    /// Saves what the frames say of the source, so that they can be released.
+    pub(super) fn checkpoint(&mut self) -> Result<(), SpoolError> {
+        let through_seq = self.messages.log().end_seq();
+        if through_seq == self.state.through_seq && !self.unrecorded {
+            return Ok(());
+        }
+        let (vault, now) = (&self.shared.vault, self.shared.platform.now());
+        vault.with_reserve(|| self.ids.save(&mut self.ids_log, now))?;
+        state::save(vault, INTAKE, &IntakeState { through_seq, ..self.state.clone() })?;
+        (self.state.through_seq, self.unrecorded) = (through_seq, false);
+        self.publish();
+        self.shared.progress.notify();
+        Ok(())
+    }
+
+    /// Ends the segment, so that every message stored so far can be released once delivered.
+    pub(super) fn seal(&mut self) -> Result<(), SpoolError> {
+        self.messages.seal(self.shared.platform.now().as_micros())?;
+        self.shared.progress.notify();
+        self.checkpoint()
+    }
+
+    fn publish(&self) {
+        let mut live = self.shared.live.lock();
+        live.duplicates = self.state.duplicates;
+        live.intake_saved_seq = self.state.through_seq;
+    }
+}

@@ -1,0 +1,238 @@
+//! The documents in a consumer's folder. Each is versioned JSON, encrypted by the vault and
+//! replaced whole, so whatever one document says changes atomically.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use forebay_spool::{SpoolError, Vault};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::ranges::RangeSet;
+use crate::{LaneId, Mark, SpoolId, Timestamp};
+
+const VERSION: u16 = 1;
+const MAX_ACTIONS: usize = 100;
+
+pub(super) const MESSAGES_LOG: &str = "messages";
+pub(super) const IDS_LOG: &str = "ids";
+pub(super) const ROSTER: &str = "spool.state";
+pub(super) const INTAKE: &str = "intake.state";
+
+pub(super) fn lane_document(lane: LaneId) -> String {
+    format!("lane-{lane}.state")
+}
+
+pub(super) fn dead_log(lane: LaneId) -> String {
+    format!("dead-{lane}")
+}
+
+/// The lane whose document or dead-letter log has this name.
+pub(super) fn lane_of(name: &str) -> Option<LaneId> {
+    let id = LaneId(u32::from_str_radix(name.split(['-', '.']).nth(1)?, 16).ok()?);
+    (name == lane_document(id) || name == dead_log(id)).then_some(id)
+}
+
+pub(super) fn save(vault: &Vault, name: &str, state: &impl Serialize) -> Result<(), SpoolError> {
+    let mut bytes = VERSION.to_le_bytes().to_vec();
+    serde_json::to_writer(&mut bytes, state).expect("states have only text keys");
+    vault.write_document(name, &bytes)
+}
+
+pub(super) fn load<T: DeserializeOwned>(
+    vault: &Vault,
+    name: &str,
+) -> Result<Option<T>, SpoolError> {
+    let Some(bytes) = vault.read_document(name)? else { return Ok(None) };
+    let path = vault.path(name);
+    match bytes.split_first_chunk().map(|(version, json)| (u16::from_le_bytes(*version), json)) {
+        Some((found, _)) if found > VERSION => Err(SpoolError::NewerVersion { path, found }),
+        content => content
+            .and_then(|(_, json)| serde_json::from_slice(json).ok())
+            .ok_or_else(|| SpoolError::damaged(&path, 0, "its content cannot be read")),
+    }
+}
+
+/// The spool's id and its lanes. A lane exists once it is listed here.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Roster {
+    pub(super) spool: SpoolId,
+    pub(super) lanes: Vec<LaneEntry>,
+    pub(super) actions: Vec<Action>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct LaneEntry {
+    pub(super) id: LaneId,
+    pub(super) name: String,
+}
+
+/// Something that an operator did to the data.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Action {
+    #[serde(with = "super::status::rfc3339")]
+    pub at: Timestamp,
+    pub what: String,
+}
+
+pub(super) fn record(actions: &mut Vec<Action>, at: Timestamp, what: String) {
+    actions.push(Action { at, what });
+    actions.drain(..actions.len().saturating_sub(MAX_ACTIONS));
+}
+
+/// What the frames below `through_seq` said of their source. Those frames may then be released.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct IntakeState {
+    pub(super) through_seq: u64,
+    pub(super) duplicates: u64,
+    pub(super) positions: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct LaneState {
+    pub(super) id: LaneId,
+    pub(super) name: String,
+    pub(super) address: String,
+    /// The lane has accepted the spool's messages from here on, and `accepted_again` more.
+    pub(super) first_seq: u64,
+    pub(super) accepted_again: u64,
+    /// Everything below is settled.
+    pub(super) next_seq: u64,
+    /// Where the spool ended when the lane's target left the config.
+    pub(super) removed_at_seq: Option<u64>,
+    pub(super) last_mark: Option<Mark>,
+    pub(super) plan: Option<Plan>,
+    pub(super) counts: Counts,
+    /// Entries of the dead-letter log. One that is in neither set does not count.
+    pub(super) dead: RangeSet,
+    pub(super) replay: RangeSet,
+    pub(super) target_state: Blob,
+    pub(super) wake_at: Option<Timestamp>,
+    pub(super) actions: Vec<Action>,
+}
+
+/// A batch whose bounds are fixed: the spool up to `mark.next_seq`, or else `replay`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Plan {
+    pub(super) mark: Mark,
+    pub(super) planned_at: Timestamp,
+    pub(super) replay: RangeSet,
+    pub(super) prepared: Option<Prepared>,
+}
+
+/// What becomes true if the plan is committed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Prepared {
+    pub(super) counts: Counts,
+    pub(super) dead: Range<u64>,
+    pub(super) target_state: Option<Blob>,
+    /// `None` once the lane has another address, whose target could not read it.
+    pub(super) intent: Option<Blob>,
+    pub(super) wake_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Counts {
+    pub(super) delivered: u64,
+    pub(super) discarded: u64,
+    pub(super) lost: u64,
+    pub(super) rows: u64,
+    pub(super) rescued: u64,
+    pub(super) late_rows: u64,
+}
+
+impl LaneState {
+    pub(super) fn new(id: LaneId, name: &str, address: &str, first_seq: u64) -> Self {
+        let (name, address) = (name.to_owned(), address.to_owned());
+        Self { id, name, address, first_seq, next_seq: first_seq, ..Self::default() }
+    }
+
+    pub(super) fn save(&self, vault: &Vault) -> Result<(), SpoolError> {
+        save(vault, &lane_document(self.id), self)
+    }
+
+    pub(super) fn prepared(&self) -> Option<(&Plan, &Prepared)> {
+        self.plan.as_ref().and_then(|plan| Some((plan, plan.prepared.as_ref()?)))
+    }
+
+    /// Applies the prepared plan, which the target now holds.
+    pub(super) fn commit_plan(&mut self) {
+        let Some(Plan { mark, replay, prepared: Some(prepared), .. }) = self.plan.take() else {
+            unreachable!("only a prepared plan is committed");
+        };
+        self.next_seq = mark.next_seq;
+        self.last_mark = Some(mark);
+        replay.runs().for_each(|run| drop(self.replay.remove(run)));
+        self.dead.insert(prepared.dead);
+        self.counts.delivered += prepared.counts.delivered;
+        self.counts.lost += prepared.counts.lost;
+        self.counts.rows += prepared.counts.rows;
+        self.counts.rescued += prepared.counts.rescued;
+        self.counts.late_rows += prepared.counts.late_rows;
+        self.wake_at = prepared.wake_at;
+        if let Some(state) = prepared.target_state {
+            self.target_state = state;
+        }
+    }
+
+    /// Gives the plan up. The target may hold its mark, which must not look foreign later.
+    pub(super) fn abandon_plan(&mut self) {
+        if let Some(plan) = self.plan.take() {
+            self.last_mark = Some(plan.mark);
+        }
+    }
+
+    /// After a fork, the old marks say nothing about the new spool.
+    pub(super) fn forget_marks_unless_of(&mut self, spool: SpoolId) {
+        self.plan.take_if(|plan| plan.mark.spool != spool);
+        self.last_mark.take_if(|mark| mark.spool != spool);
+    }
+
+    /// Where its share of a spool that ends at `end_seq` ends.
+    pub(super) fn end_seq(&self, end_seq: u64) -> u64 {
+        self.removed_at_seq.unwrap_or(end_seq)
+    }
+
+    /// The oldest message that the spool must keep for it.
+    pub(super) fn holds_from_seq(&self) -> Option<u64> {
+        (self.removed_at_seq != Some(self.next_seq)).then_some(self.next_seq)
+    }
+
+    /// The furthest place in the spool that it knows of.
+    pub(super) fn read_to_seq(&self) -> u64 {
+        let planned = self.plan.as_ref().map_or(0, |plan| plan.mark.next_seq);
+        self.next_seq.max(planned).max(self.removed_at_seq.unwrap_or(0))
+    }
+
+    /// The entries of the dead-letter log that it needs, or may yet.
+    pub(super) fn needed_letters(&self) -> RangeSet {
+        let mut needed = self.dead.clone();
+        needed.extend(&self.replay);
+        needed.insert(self.prepared().map_or(0..0, |(_, prepared)| prepared.dead.clone()));
+        needed
+    }
+
+    pub(super) fn letters_read_to(&self) -> u64 {
+        self.needed_letters().runs().last().map_or(0, |run| run.end)
+    }
+}
+
+/// Bytes that only a target understands, as base64.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Blob(pub(super) Bytes);
+
+impl Serialize for Blob {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&BASE64_STANDARD.encode(&self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Blob {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(input)?);
+        bytes.map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,191 @@
+//! What a consumer reports. For every lane, in messages:
+//! `accepted = delivered + dead_letters + discarded + lost + pending`.
+
+use serde::{Deserialize, Serialize};
+
+use super::state::{Action, LaneState};
+use crate::{Fault, FaultKind, Timestamp};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ConsumerStatus {
+    pub state: ConsumerState,
+    /// Why it is halted.
+    pub error: Option<Trouble>,
+    /// Duplicates included.
+    pub received: u64,
+    pub duplicates: u64,
+    pub source: SourceStatus,
+    pub spool: SpoolStatus,
+    pub targets: Vec<LaneStatus>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerState {
+    Running,
+    #[default]
+    Stopped,
+    /// Its stored data cannot be used as it is.
+    Halted,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SourceStatus {
+    pub state: SourcePhase,
+    pub error: Option<Trouble>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SourcePhase {
+    #[default]
+    Stopped,
+    Connecting,
+    Listening,
+    /// Connected, with no message for some seconds.
+    Idle,
+    Disconnected,
+    /// The spool or the disk is full.
+    Paused,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SpoolStatus {
+    pub id: String,
+    /// Messages and dead letters, as they count against the quota.
+    pub size_bytes: u64,
+    /// Messages that some target still lacks, and that may exist on this disk alone.
+    pub undelivered: u64,
+    #[serde(with = "rfc3339::optional")]
+    pub oldest_undelivered_at: Option<Timestamp>,
+    /// The target that is furthest behind.
+    pub held_by: Option<String>,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LaneStatus {
+    pub name: String,
+    pub address: String,
+    pub state: LanePhase,
+    pub error: Option<Trouble>,
+    pub accepted: u64,
+    pub delivered: u64,
+    pub dead_letters: u64,
+    pub discarded: u64,
+    pub lost: u64,
+    pub pending: u64,
+    pub rows: u64,
+    pub rescued: u64,
+    pub late_rows: u64,
+    #[serde(with = "rfc3339::optional")]
+    pub oldest_pending_at: Option<Timestamp>,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LanePhase {
+    Running,
+    Paused,
+    #[default]
+    Stopped,
+    /// No target in the config is this lane's, but it still has a backlog or dead letters.
+    Removed,
+}
+
+/// A fault that has not passed yet.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trouble {
+    pub message: String,
+    /// Whether someone has to act, as opposed to an outage that may pass.
+    pub needs_action: bool,
+    /// When the first of the faults in a row came.
+    #[serde(with = "rfc3339")]
+    pub since: Timestamp,
+}
+
+impl Trouble {
+    pub fn of(fault: &Fault, since: Timestamp) -> Self {
+        Self { message: fault.message.clone(), needs_action: fault.kind == FaultKind::Halt, since }
+    }
+}
+
+impl SpoolStatus {
+    pub(super) fn behind(self, targets: &[LaneStatus]) -> Self {
+        let furthest = targets.iter().filter(|it| it.pending > 0).max_by_key(|it| it.pending);
+        Self {
+            undelivered: furthest.map_or(0, |lane| lane.pending),
+            held_by: furthest.map(|lane| lane.name.clone()),
+            oldest_undelivered_at: targets.iter().filter_map(|it| it.oldest_pending_at).min(),
+            ..self
+        }
+    }
+}
+
+impl LaneStatus {
+    /// A target that has no lane yet.
+    pub fn unstarted(name: &str, address: &str) -> Self {
+        Self { name: name.to_owned(), address: address.to_owned(), ..Self::default() }
+    }
+
+    pub(super) fn of(state: &LaneState, spool_end_seq: u64, phase: LanePhase) -> Self {
+        let end_seq = state.end_seq(spool_end_seq).max(state.next_seq);
+        Self {
+            state: if state.removed_at_seq.is_some() { LanePhase::Removed } else { phase },
+            accepted: end_seq - state.first_seq + state.accepted_again,
+            delivered: state.counts.delivered,
+            dead_letters: state.dead.len(),
+            discarded: state.counts.discarded,
+            lost: state.counts.lost,
+            pending: end_seq - state.next_seq + state.replay.len(),
+            rows: state.counts.rows,
+            rescued: state.counts.rescued,
+            late_rows: state.counts.late_rows,
+            actions: state.actions.clone(),
+            ..Self::unstarted(&state.name, &state.address)
+        }
+    }
+}
+
+pub(super) mod rfc3339 {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    use crate::Timestamp;
+
+    pub fn serialize<S: Serializer>(time: &Timestamp, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(time)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Timestamp, D::Error> {
+        Timestamp::parse(&String::deserialize(input)?)
+            .ok_or_else(|| de::Error::custom("not a time"))
+    }
+
+    pub mod optional {
+        use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+        use crate::Timestamp;
+
+        #[derive(Serialize, Deserialize)]
+        struct Dated(#[serde(with = "super")] Timestamp);
+
+        pub fn serialize<S: Serializer>(
+            time: &Option<Timestamp>,
+            out: S,
+        ) -> Result<S::Ok, S::Error> {
+            time.map(Dated).serialize(out)
+        }
+
+        pub fn deserialize<'de, D: Deserializer<'de>>(
+            input: D,
+        ) -> Result<Option<Timestamp>, D::Error> {
+            Ok(Option::<Dated>::deserialize(input)?.map(|dated| dated.0))
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! A consumer's folder, locked and recovered.
+//!
+//! Everything is read and checked before anything is written, so a wrong key, a newer version or
+//! damage changes no file.
+
+use std::path::Path;
+
+use forebay_spool::{Appender, Keyring, Lock, Log, LogOptions, SpoolError, Vault};
+
+use super::snapshot::StoredLane;
+use super::state::{self, IDS_LOG, IntakeState, LaneState, ROSTER, Roster};
+use super::{Platform, Snapshot};
+use crate::SpoolId;
+
+/// For the ids and dead letters, which are written seldom.
+pub(super) const SIDE_LOG: LogOptions = LogOptions { segment_bytes: 4 << 20, preallocate: false };
+
+pub struct Store {
+    pub(super) lock: Lock,
+    pub(super) platform: Platform,
+    pub(super) vault: Vault,
+    pub(super) roster: Roster,
+    pub(super) intake: IntakeState,
+    pub(super) messages: Appender,
+    pub(super) ids: Appender,
+    pub(super) lanes: Vec<OpenLane>,
+}
+
+pub(super) struct OpenLane {
+    pub(super) state: LaneState,
+    pub(super) dead_log: Appender,
+}
+
+impl Store {
+    /// Makes the folder if it is new; its parent must exist. It blocks on the disk.
+    pub fn open(platform: &Platform, dir: &Path, keys: &Keyring) -> Result<Self, SpoolError> {
+        let lock = Vault::lock(&platform.env, dir)?;
+        let vault = Vault::open_or_create(&platform.env, dir, keys)?;
+        let Snapshot { roster, intake, lanes, messages, tail } = loop {
+            match Snapshot::of(&vault)? {
+                Some(snapshot) => break snapshot,
+                None => state::save(&vault, ROSTER, &Roster::new(platform))?,
+            }
+        };
+        let (ids, ids_tail) = Log::open(&vault, IDS_LOG)?;
+        ids_tail.check(&ids, 0)?;
+        lanes.iter().try_for_each(|lane| check_starts(lane, &messages))?;
+
+        vault.mend_key_copies(keys)?;
+        if tail.torn_bytes() > 0 {
+            tracing::warn!(
+                "set aside {} bytes of a write to {} that a crash cut short; none of it had been \
+                 acknowledged",
+                tail.torn_bytes(),
+                messages.dir().display()
+            );
+        }
+        let recover = |lane: StoredLane| {
+            let dead_log = Appender::recover(&lane.dead_log, &lane.tail, SIDE_LOG)?;
+            Ok(OpenLane { state: lane.state, dead_log })
+        };
+        Ok(Self {
+            messages: Appender::recover(&messages, &tail, SIDE_LOG)?,
+            ids: Appender::recover(&ids, &ids_tail, SIDE_LOG)?,
+            lanes: lanes.into_iter().map(recover).collect::<Result<_, SpoolError>>()?,
+            platform: platform.clone(),
+            lock,
+            vault,
+            roster,
+            intake,
+        })
+    }
+
+    /// Wraps a consumer's data key with the current master key, and says whether it had one. It
+    /// needs no lock, and is safe beside a live process.
+    pub fn rewrap(platform: &Platform, dir: &Path, keys: &Keyring) -> Result<bool, SpoolError> {
+        let vault = Vault::open(&platform.env, dir, keys)?;
+        vault.map_or(Ok(false), |vault| vault.rewrap(keys).map(|()| true))
+    }
+}
+
+impl Roster {
+    pub(super) fn new(platform: &Platform) -> Self {
+        let spool = SpoolId(u64::from_le_bytes(platform.env.random()));
+        Self { spool, lanes: Vec::new(), actions: Vec::new() }
+    }
+}
+
+/// Fails if a log no longer reaches back to what the lane needs.
+fn check_starts(lane: &StoredLane, messages: &Log) -> Result<(), SpoolError> {
+    let needs = [
+        (messages, lane.state.holds_from_seq()),
+        (&lane.dead_log, lane.state.needed_letters().first()),
+    ];
+    for (log, needed) in needs {
+        if let Some(needed) = needed.filter(|needed| *needed < log.start_seq()) {
+            let (name, last) = (&lane.state.name, log.start_seq() - 1);
+            let what = format!("entries {needed} to {last}, which `{name}` needs, are missing");
+            return Err(SpoolError::damaged(log.dir(), 0, what));
+        }
+    }
+    Ok(())
+}
