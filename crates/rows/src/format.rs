@@ -104,6 +104,11 @@ impl<'a> Feed<'a> {
         }
     }
 
+    /// Forgets what was fed of the present document, so that it can be fed again.
+    pub fn discard_document(&mut self) {
+        self.tape.clear();
+    }
+
     /// Makes the rows of the document that was fed. Return its error from `parse`.
     pub fn end_document(&mut self) -> Result<(), Rejection> {
         if self.stopped.is_none() {

@@ -8,6 +8,7 @@
 //! - A rejected message leaves no row behind.
 //! - An inferred schema only gains columns and fields.
 
+pub mod avro;
 mod datacontract;
 mod decoder;
 mod envelope;
@@ -28,6 +29,7 @@ mod testing;
 #[cfg(test)]
 mod tests;
 pub mod types;
+mod xml;
 
 pub use decoder::{Decoder, Rows, Step};
 pub use json::{JsonWriter, write_json_lines};

@@ -94,7 +94,9 @@ pub struct RowSettings {
     metadata: Vec<Metadata>,
     /// The names or globs of the headers to forward.
     headers: Option<Value>,
+    #[schemars(with = "Option<crate::xml::XmlSettings>")]
     xml: Option<Map<String, Value>>,
+    #[schemars(with = "Option<crate::avro::AvroSettings>")]
     avro: Option<Map<String, Value>>,
     /// What a message with no body gives in payload mode.
     tombstones: Option<Tombstones>,
@@ -254,7 +256,7 @@ impl PayloadSpec {
         let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
         let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
         Ok(Self {
-            format: payload_format(keys, table, declared.as_ref().map(|it| &it.fields[..]))?,
+            format: payload_format(keys, table, declared.as_ref())?,
             rules: Rules {
                 declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
                 xml,
@@ -270,15 +272,25 @@ impl PayloadSpec {
 
 fn payload_format(
     keys: &RowSettings,
-    _table: &Settings,
-    _declared: Option<&[Field]>,
+    table: &Settings,
+    declared: Option<&Declared>,
 ) -> Result<Option<Arc<dyn Format>>, SettingError> {
+    let options = |own: &Option<Map<String, Value>>| Settings {
+        table: own.clone().unwrap_or_default(),
+        base_dir: table.base_dir.clone(),
+    };
     Ok(Some(match keys.format {
         FormatName::Json => return Ok(None),
         FormatName::String => Arc::new(WholeBody::Text),
         FormatName::Bytes => Arc::new(WholeBody::Bytes),
-        FormatName::Xml | FormatName::Avro => {
-            return Err(SettingError::new("this build cannot read the format").at("format"));
+        FormatName::Xml => crate::xml::format(&options(&keys.xml)).map_err(|it| it.at("xml"))?,
+        FormatName::Avro => {
+            // Columns that pick or convert values say nothing of how the record was written.
+            let is_plain = |it: &ColumnSettings| it.path.is_none() && it.pattern.is_none();
+            let record = declared
+                .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
+            crate::avro::format(&options(&keys.avro), record.map(|it| &it.fields[..]))
+                .map_err(|it| it.at("avro"))?
         }
     }))
 }

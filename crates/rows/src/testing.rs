@@ -50,6 +50,28 @@ pub(crate) fn decode(spec: &RowSpec, bodies: &[impl AsRef<[u8]>]) -> Decoded {
     at_once(drain(spec.decoder(&batch(bodies)))).unwrap()
 }
 
+/// Decodes batch after batch, as a lane does.
+pub(crate) fn in_batches(spec: &RowSpec, batches: &[&[impl AsRef<[u8]>]]) -> Vec<Decoded> {
+    let mut state = Vec::new();
+    let next = |bodies: &&[_]| {
+        let decoded =
+            at_once(drain(spec.decoder(&batch(bodies).with_state(state.clone())))).unwrap();
+        state = decoded.outcome.state.clone().unwrap_or(state.clone());
+        decoded
+    };
+    batches.iter().map(next).collect()
+}
+
+/// The rows of all the bodies, decoded in batches of this size.
+pub(crate) fn rows_in_batches(
+    spec: &RowSpec,
+    bodies: &[impl AsRef<[u8]>],
+    size: usize,
+) -> Vec<Value> {
+    let batches: Vec<_> = bodies.chunks(size).collect();
+    in_batches(spec, &batches).into_iter().flat_map(|decoded| decoded.rows).collect()
+}
+
 /// Does what a sink does.
 pub(crate) async fn drain(mut decoder: Decoder) -> Result<Decoded, Fault> {
     let (mut text, mut schema, mut starts) = (Vec::new(), SchemaRef::new(Schema::empty()), 0);

@@ -1,23 +1,11 @@
 use serde_json::{Value, json};
 
+use crate::StoredSchema;
 use crate::fuzz::at_once;
-use crate::testing::{Decoded, batch, decode, drain, spec};
-use crate::{RowSpec, StoredSchema};
+use crate::testing::{Decoded, batch, decode, drain, in_batches, spec};
 
 fn infer(bodies: &[&str]) -> Decoded {
     decode(&spec(""), bodies)
-}
-
-/// Decodes batch after batch, as a lane does.
-pub(super) fn in_batches(spec: &RowSpec, batches: &[&[impl AsRef<[u8]>]]) -> Vec<Decoded> {
-    let mut state = Vec::new();
-    let next = |bodies: &&[_]| {
-        let decoded =
-            at_once(drain(spec.decoder(&batch(bodies).with_state(state.clone())))).unwrap();
-        state = decoded.outcome.state.clone().unwrap_or(state.clone());
-        decoded
-    };
-    batches.iter().map(next).collect()
 }
 
 #[test]

@@ -283,6 +283,26 @@ fn a_json_array_over_the_limit_is_split_by_element() {
     assert_eq!(messages_of("a.json", &content, 1000), [content]);
 }
 
+/// A container of Avro strings, with a block for each of `blocks`.
+fn container(blocks: &[(u8, &str)]) -> String {
+    const SYNC: &str = "0123456789abcdef";
+    let mut text = format!("Obj\x01\x02\x16avro.schema\x10\"string\"\0{SYNC}");
+    for (count, records) in blocks {
+        let [count, size] = [*count, records.len() as u8].map(|it| char::from(it * 2));
+        text += &format!("{count}{size}{records}{SYNC}");
+    }
+    text
+}
+
+#[test]
+fn an_avro_container_over_the_limit_is_split_by_record_and_a_bad_block_costs_only_itself() {
+    let blocks = [(2, "\x02a\x04bb"), (0, ""), (2, "\x02c\x7Ed"), (1, "\x02e")];
+    let mut messages = messages_of("a.avro", container(&blocks) + "\x02\x20cut", 100);
+    assert!(messages.remove(5).contains("cut short"), "{messages:?}");
+    assert!(messages.remove(3).contains("1 records were read and the rest skipped"));
+    assert_eq!(messages, ["\x02a", "\x04bb", "\x02c", "\x02e"].map(|it| container(&[(1, it)])));
+}
+
 #[test]
 fn what_cannot_be_split_is_a_dead_letter_that_says_why() {
     let long = "9".repeat(40);

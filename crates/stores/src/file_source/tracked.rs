@@ -2,15 +2,22 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use forebay_core::{Identity, Incoming, Message};
+use forebay_core::{Identity, Incoming, Message, Timestamp};
 
 use super::split::{Content, Document, Lines, Piece, View, read_lines};
 use super::stream::{FileId, Reading, Stamp, Stream};
+
+/// Tests read little at a time, so that small files cross many reads.
+const READ_BYTES: usize = if cfg!(test) { 64 } else { 1 << 20 };
+/// A file this old when first seen has settled. It is well over the settling time, since a file
+/// server's clock may be behind ours.
+const OLD: Duration = Duration::from_secs(5);
 
 pub enum Progress {
     Read(Vec<Incoming>),
@@ -61,7 +68,7 @@ impl Tracked {
         Self {
             path: path.to_owned(),
             is_listed: true,
-            changed_at: now,
+            changed_at: now.checked_sub(OLD).filter(|_| is_old(metadata)).unwrap_or(now),
             active_at: now,
             stamp,
             stream,
@@ -146,6 +153,7 @@ impl Tracked {
             size_bytes: self.stamp.size_bytes,
             is_settled: is_settled && is_unchanged()?,
             max_message_bytes,
+            read_bytes: READ_BYTES,
         };
         let (pieces, position) = match self.stream.reading {
             Reading::Lines { generation } => match read_lines(&view, self.position)? {
@@ -193,6 +201,13 @@ impl Tracked {
         };
         pieces.into_iter().map(incoming).collect()
     }
+}
+
+/// Goes by the inode's time of change, which a copying tool cannot set back.
+fn is_old(metadata: &Metadata) -> bool {
+    let changed_at =
+        Timestamp::from_micros(metadata.ctime().saturating_add(1).saturating_mul(1_000_000));
+    Timestamp::now().since(changed_at) >= OLD
 }
 
 fn first_reading(path: &Path, stamp: Stamp) -> Reading {

@@ -9,7 +9,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::text::Encoding;
-use super::{Document, MAX_PIECES_PER_READ, Piece, READ_BYTES, View};
+use super::{Document, MAX_PIECES_PER_READ, Piece, View};
 
 /// The offset past the opening bracket, if the file starts with one.
 pub fn opens_array(view: &View) -> io::Result<Option<u64>> {
@@ -21,7 +21,7 @@ pub fn opens_array(view: &View) -> io::Result<Option<u64>> {
 /// The first unit from `offset` on that is not white space, and where it is.
 fn skip_space(view: &View, encoding: Encoding, mut offset: u64) -> io::Result<Option<(u64, u8)>> {
     while offset < view.size_bytes {
-        let bytes = view.read_up_to(offset, READ_BYTES.min(4096))?;
+        let bytes = view.read_up_to(offset, view.read_bytes.min(4096))?;
         let found = encoding.ascii(&bytes).enumerate().find(|(_, it)| !it.is_ascii_whitespace());
         if let Some((at, unit)) = found {
             return Ok(Some((offset + (at * encoding.width) as u64, unit)));
@@ -41,7 +41,7 @@ pub fn read_elements(view: &View, mut start: u64) -> io::Result<(Vec<Piece>, u64
     }
     let (mut pieces, mut nesting, mut offset) = (Vec::new(), Nesting::default(), start);
     while offset < view.size_bytes {
-        let bytes = view.read_up_to(offset, READ_BYTES)?;
+        let bytes = view.read_up_to(offset, view.read_bytes)?;
         let first_start = start;
         for (at, unit) in encoding.ascii(&bytes).enumerate() {
             if !nesting.ends_element(unit) {

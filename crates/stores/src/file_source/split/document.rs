@@ -2,11 +2,15 @@
 
 use std::io;
 
+use forebay_rows::avro::Splitter;
+
 use super::array::{opens_array, read_elements};
+use super::container::Container;
 use super::{Piece, View};
 
 pub struct Document {
     position: u64,
+    container: Option<Container>,
 }
 
 impl Document {
@@ -14,7 +18,7 @@ impl Document {
     pub const END: u64 = u64::MAX;
 
     pub fn after(position: u64) -> Self {
-        Self { position }
+        Self { position, container: None }
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -23,19 +27,36 @@ impl Document {
 
     /// The next pieces; there may be none although more will follow.
     pub fn read(&mut self, view: &View) -> io::Result<Vec<Piece>> {
-        let size_bytes = view.size_bytes;
-        let (pieces, position) = if self.is_exhausted() {
-            (Vec::new(), Self::END)
+        if self.is_exhausted() {
+            return Ok(Vec::new());
+        }
+        if let Some(container) = &mut self.container {
+            let pieces = container.read(view)?;
+            if container.is_exhausted(view) {
+                self.position = Self::END;
+            }
+            return Ok(pieces);
+        }
         // A file that was begun in pieces goes on in pieces, also under a higher limit.
-        } else if self.position == 0 && size_bytes <= view.max_message_bytes as u64 {
+        let last = if self.position == 0 && view.size_bytes <= view.max_message_bytes as u64 {
             let body = view.read_up_to(0, view.max_message_bytes)?;
-            (vec![Piece { body, position: Self::END, defect: None }], Self::END)
+            Piece { body, position: Self::END, defect: None }
         } else if let Some(first) = opens_array(view)? {
-            read_elements(view, self.position.max(first))?
+            let (pieces, position) = read_elements(view, self.position.max(first))?;
+            self.position = position;
+            return Ok(pieces);
+        } else if Splitter::is_container(&view.read_up_to(0, 4)?) {
+            match Container::after(view, self.position)? {
+                Ok(container) => {
+                    self.container = Some(container);
+                    return Ok(Vec::new());
+                }
+                Err(dead_letter) => dead_letter,
+            }
         } else {
-            (vec![view.too_large("the file", 0, size_bytes, Self::END)?], Self::END)
+            view.too_large("the file", 0, view.size_bytes, Self::END)?
         };
-        self.position = position;
-        Ok(pieces)
+        self.position = Self::END;
+        Ok(vec![last])
     }
 }

@@ -8,7 +8,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::text::Encoding;
-use super::{MAX_PIECES_PER_READ, Piece, READ_BYTES, View};
+use super::{MAX_PIECES_PER_READ, Piece, View};
 
 const CHECK_BITS: u32 = 20;
 const WINDOW_BYTES: usize = 1024;
@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
         head_checksum.update(&head);
         let buffer_offset = offset.saturating_sub(WINDOW_BYTES as u64);
         let buffer =
-            view.read_up_to(buffer_offset, (offset - buffer_offset) as usize + READ_BYTES)?;
+            view.read_up_to(buffer_offset, (offset - buffer_offset) as usize + view.read_bytes)?;
         let (encoding, _) = Encoding::detect(&head);
         Ok(Self { view, encoding, head, head_checksum, buffer, buffer_offset })
     }
@@ -134,7 +134,8 @@ impl<'a> Reader<'a> {
             if !may_read {
                 return Ok(None);
             }
-            (self.buffer, self.buffer_offset) = (self.view.read_up_to(from, READ_BYTES)?, from);
+            (self.buffer, self.buffer_offset) =
+                (self.view.read_up_to(from, self.view.read_bytes)?, from);
         }
     }
 

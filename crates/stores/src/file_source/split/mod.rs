@@ -5,6 +5,7 @@
 //! clocks, so the fuzz targets compile this module as it is.
 
 mod array;
+mod container;
 mod document;
 mod lines;
 mod text;
@@ -17,8 +18,6 @@ use forebay_core::units::ByteSize;
 pub use self::document::Document;
 pub use self::lines::{Lines, read_lines};
 
-/// Tests read little at a time, so that small files cross many reads.
-const READ_BYTES: usize = if cfg!(test) { 64 } else { 1 << 20 };
 const MAX_PIECES_PER_READ: usize = 8192;
 /// How much of something unusable its dead letter keeps. The file still has the rest.
 const EXCERPT_BYTES: usize = 64 << 10;
@@ -36,6 +35,8 @@ pub struct View<'a> {
     /// Whether its writer seems to have finished.
     pub is_settled: bool,
     pub max_message_bytes: usize,
+    /// How much to read at a time: a multiple of four, so that it is whole code units.
+    pub read_bytes: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

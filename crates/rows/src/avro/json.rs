@@ -1,0 +1,120 @@
+//! Avro's JSON encoding, which Pub/Sub offers, and in which defaults are written.
+//!
+//! Fields may come in any order or be left to their defaults, so this reads from a parsed tree.
+
+use forebay_core::Rejection;
+use serde_json::{Map, Value};
+
+use super::binary::within;
+use super::output::Output;
+use super::plan::{Branch, Member, Node, NodeId, Plan};
+use crate::format::Scalar;
+
+/// The body as JSON, if it is a whole object with something in it. No binary record is that,
+/// short of being made for the purpose.
+pub fn recognise(body: &[u8]) -> Option<Value> {
+    let text = body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body).trim_ascii();
+    if !matches!(text, [b'{', .., b'}']) {
+        return None;
+    }
+    serde_json::from_slice(text).ok().filter(|it: &Map<_, _>| !it.is_empty()).map(Value::Object)
+}
+
+pub fn read(plan: &Plan, id: NodeId, value: &Value, out: &mut Output) -> Result<(), Rejection> {
+    let mismatch = || {
+        let mut shown = value.to_string();
+        shown.truncate(shown.floor_char_boundary(60));
+        Rejection::new(format!("`{shown}` is not of the type that the Avro schema has for it"))
+    };
+    match (&plan[id], value) {
+        (Node::Null, Value::Null) => out.scalar(Scalar::Null),
+        (Node::Boolean, Value::Bool(truth)) => out.scalar(Scalar::Bool(*truth)),
+        (Node::Number(meaning), _) => meaning.write(value.as_i64().ok_or_else(mismatch)?, out),
+        (Node::Double, _) => out.scalar(Scalar::Double(real(value).ok_or_else(mismatch)?)),
+        (Node::Float, _) => {
+            let fits = |real: &f64| !real.is_finite() || (*real as f32).is_finite();
+            out.scalar(Scalar::Float(real(value).filter(fits).ok_or_else(mismatch)? as f32))
+        }
+        (Node::String, Value::String(text)) => out.scalar(Scalar::Text(text)),
+        (Node::Enum(symbols), Value::String(symbol)) if symbols.contains(symbol) => {
+            out.scalar(Scalar::Text(symbol))
+        }
+        (Node::Bytes(size, meaning), Value::String(text)) => {
+            let bytes: Option<Vec<u8>> = text.chars().map(|it| it.try_into().ok()).collect();
+            let bytes = bytes.filter(|bytes| size.is_none_or(|size| size == bytes.len()));
+            meaning.write(&bytes.ok_or_else(mismatch)?, out)
+        }
+        (Node::Union(branches), _) => {
+            let (branch, value) = branch_of(plan, branches, value).ok_or_else(mismatch)?;
+            read(plan, branch.node, value, out)
+        }
+        (Node::Array(item), Value::Array(values)) => {
+            out.begin_array()?;
+            values.iter().try_for_each(|value| read(plan, *item, value, out))?;
+            out.end();
+            Ok(())
+        }
+        (Node::Map(item), Value::Object(entries)) => {
+            out.begin_object()?;
+            for (key, value) in entries {
+                out.key(key)?;
+                read(plan, *item, value, out)?;
+            }
+            out.end();
+            Ok(())
+        }
+        (Node::Record(members), Value::Object(fields)) => read_record(plan, members, fields, out),
+        _ => Err(mismatch()),
+    }
+}
+
+fn read_record(
+    plan: &Plan,
+    members: &[Member],
+    fields: &Map<String, Value>,
+    out: &mut Output,
+) -> Result<(), Rejection> {
+    out.begin_object()?;
+    let mut used = 0;
+    for member in members {
+        let given = fields.get(&member.name).inspect(|_| used += 1);
+        out.key(&member.name)?;
+        match given.or(member.default.as_ref()) {
+            Some(value) => read(plan, member.node, value, out),
+            None => Err(Rejection::new("the field is missing, and has no default")),
+        }
+        .map_err(|rejection| within(member, rejection))?;
+    }
+    let is_unknown = |name: &&String| members.iter().all(|member| member.name != **name);
+    if used < fields.len()
+        && let Some(name) = fields.keys().find(is_unknown)
+    {
+        return Err(Rejection::new(format!("the field `{name}` is not in the Avro schema")));
+    }
+    out.end();
+    Ok(())
+}
+
+/// A value is wrapped as `{"its type": value}`, unless it is null or a default.
+fn branch_of<'a>(
+    plan: &Plan,
+    branches: &'a [Branch],
+    value: &'a Value,
+) -> Option<(&'a Branch, &'a Value)> {
+    let wrapper = value.as_object().filter(|it| it.len() == 1).and_then(|it| it.iter().next());
+    let wrapped = wrapper.and_then(|(name, inner)| {
+        let by_last_part = || branches.iter().find(|it| it.name.rsplit('.').next() == Some(name));
+        Some((branches.iter().find(|it| it.name == *name).or_else(by_last_part)?, inner))
+    });
+    let takes_it = |branch: &&Branch| matches!(plan[branch.node], Node::Null) == value.is_null();
+    wrapped.or_else(|| Some((branches.iter().find(takes_it)?, value)))
+}
+
+fn real(value: &Value) -> Option<f64> {
+    match value.as_str() {
+        Some("NaN") => Some(f64::NAN),
+        Some("Infinity") => Some(f64::INFINITY),
+        Some("-Infinity") => Some(f64::NEG_INFINITY),
+        _ => value.as_f64(),
+    }
+}

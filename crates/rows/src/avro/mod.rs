@@ -1,0 +1,252 @@
+//! Avro payloads: finds each message's framing and its writer's schema.
+//!
+//! Parsing never waits. The registry is asked beforehand, in [`Parser::prepare`], so that its outage
+//! pauses the lane before any message has been judged.
+
+mod binary;
+mod columns;
+mod container;
+mod cursor;
+mod json;
+mod logical;
+mod output;
+mod plan;
+mod registry;
+mod resolve;
+mod schema;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::{Fault, Message, Record, Rejection};
+use parking_lot::Mutex;
+
+use self::container::Header;
+pub use self::container::{OpenBlock, Splitter};
+use self::cursor::Cursor;
+use self::output::Output;
+use self::plan::Plan;
+use self::registry::Registry;
+pub use self::settings::AvroSettings;
+pub(crate) use self::settings::format;
+use crate::format::{Feed, Format, Parser};
+
+const SINGLE_OBJECT_MAGIC: &[u8] = b"\xC3\x01";
+/// A cache of more schemas than this is emptied.
+const MAX_CACHED_SCHEMAS: usize = 1000;
+const MAX_CONTAINER_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+struct Schemas {
+    /// For a datum that does not say what wrote it.
+    given: Option<GivenSchema>,
+    /// What other writers' records are brought to.
+    reader: Option<serde_json::Value>,
+    registry: Option<Registry>,
+    by_id: Mutex<HashMap<u32, Arc<Plan>>>,
+}
+
+struct GivenSchema {
+    plan: Plan,
+    /// What comes before a datum in single-object encoding.
+    single_object_prefix: Vec<u8>,
+    /// Where it came from, for errors.
+    origin: &'static str,
+}
+
+struct Avro(Arc<Schemas>);
+
+impl Format for Avro {
+    fn parser(&self) -> Box<dyn Parser> {
+        Box::new(AvroParser {
+            schemas: Arc::clone(&self.0),
+            by_id: HashMap::new(),
+            recent_containers: Vec::new(),
+            block: Vec::new(),
+            text: String::new(),
+        })
+    }
+}
+
+struct AvroParser {
+    schemas: Arc<Schemas>,
+    /// Has every id of the present chunk. A refusal is kept only here, so that a replay asks again.
+    by_id: HashMap<u32, Result<Arc<Plan>, Rejection>>,
+    /// Schemas as containers spell them, the latest first.
+    recent_containers: Vec<(Vec<u8>, Arc<Plan>)>,
+    block: Vec<u8>,
+    text: String,
+}
+
+#[async_trait]
+impl Parser for AvroParser {
+    async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
+        let Some(registry) = &self.schemas.registry else { return Ok(()) };
+        if self.by_id.len() > MAX_CACHED_SCHEMAS {
+            self.by_id.clear();
+        }
+        for record in records {
+            let id = record.message.body.as_deref().and_then(confluent_frame).map(|it| it.0);
+            if let Some(id) = id.filter(|id| !self.by_id.contains_key(id)) {
+                let plan = self.schemas.registered(registry, id).await?;
+                self.by_id.insert(id, plan);
+            }
+        }
+        Ok(())
+    }
+
+    fn parse(&mut self, _: &Message, body: &[u8], feed: &mut Feed<'_>) -> Result<(), Rejection> {
+        if body.starts_with(container::MAGIC) {
+            return self.read_container(body, feed);
+        }
+        let out = &mut Output::new(feed, &mut self.text);
+        out.allow_for(body.len());
+        let has_registry = self.schemas.registry.is_some();
+        if has_registry && let Some((id, datum)) = confluent_frame(body) {
+            let unasked = || Rejection::new("a registry's framing cannot be read inside `unwrap`");
+            let plan = self.by_id.get(&id).ok_or_else(unasked)?.as_ref().map_err(Clone::clone)?;
+            return read_datum(plan, body, datum, out, || format!("the registry's schema {id}"));
+        }
+        match &self.schemas.given {
+            Some(given) => given.read(body, has_registry, out),
+            None if has_registry => Err(unframed()),
+            None => Err(Rejection::new(
+                "it is not an Avro container, so its writer's schema is unknown; set \
+                 `avro.registry` or `avro.schema_file`, or declare a `schema` with no `rows`, `path` or `pattern`",
+            )),
+        }
+    }
+}
+
+impl AvroParser {
+    fn read_container(&mut self, body: &[u8], feed: &mut Feed<'_>) -> Result<(), Rejection> {
+        let mut cursor = Cursor::new(body);
+        let header = Header::read(&mut cursor)?;
+        let plan = self.container_plan(&header)?;
+        let out = &mut Output::new(feed, &mut self.text);
+        let (mut records_read, mut size_bytes) = (0, 0);
+        while !cursor.rest.is_empty() {
+            let offset = body.len() - cursor.rest.len();
+            let block = header.blocks.read(&mut cursor, &mut self.block);
+            let (count, block) = block.map_err(|rejection| rejection.at_byte(offset))?;
+            size_bytes += block.len();
+            if size_bytes > MAX_CONTAINER_BYTES {
+                return Err(Rejection::new(
+                    "the Avro container decompresses to more than 256 MiB; write smaller ones, or \
+                     read it as a file with a `max_message_size` below its size, which splits it",
+                ));
+            }
+            out.allow_for(block.len());
+            let mut block = Cursor::new(block);
+            for _ in 0..count {
+                records_read += 1;
+                binary::read_record(&plan, &mut block, out).flatten().map_err(
+                    |mut rejection| {
+                        rejection.reason.insert_str(0, &format!("Avro record {records_read}: "));
+                        rejection.at_byte(offset)
+                    },
+                )?;
+            }
+            container::check_block_is_used_up(&block).map_err(|it| it.at_byte(offset))?;
+        }
+        Ok(())
+    }
+
+    fn container_plan(&mut self, header: &Header) -> Result<Arc<Plan>, Rejection> {
+        const KEPT: usize = 16;
+        if let Some((_, plan)) = self.recent_containers.iter().find(|it| it.0 == header.schema) {
+            return Ok(Arc::clone(plan));
+        }
+        let plan = Arc::new(header.plan(self.schemas.reader.as_ref())?);
+        self.recent_containers.truncate(KEPT - 1);
+        self.recent_containers.insert(0, (header.schema.to_vec(), Arc::clone(&plan)));
+        Ok(plan)
+    }
+}
+
+impl Schemas {
+    async fn registered(
+        &self,
+        registry: &Registry,
+        id: u32,
+    ) -> Result<Result<Arc<Plan>, Rejection>, Fault> {
+        if let Some(plan) = self.by_id.lock().get(&id) {
+            return Ok(Ok(Arc::clone(plan)));
+        }
+        let plan = registry.schemas(id).await?.and_then(|it| Plan::new(it, self.reader.as_ref()));
+        let plan = plan.map(Arc::new).inspect(|plan| {
+            let mut cache = self.by_id.lock();
+            if cache.len() >= MAX_CACHED_SCHEMAS {
+                cache.clear();
+            }
+            cache.insert(id, Arc::clone(plan));
+        });
+        Ok(plan.map_err(|why| Rejection::new(format!("its schema, {id}, cannot be used: {why}"))))
+    }
+}
+
+impl GivenSchema {
+    fn read(&self, body: &[u8], has_registry: bool, out: &mut Output) -> Result<(), Rejection> {
+        if let Some(datum) = body.strip_prefix(&self.single_object_prefix[..]) {
+            return read_datum(&self.plan, body, datum, out, || self.origin.into());
+        }
+        if let Some(value) = json::recognise(body) {
+            out.begin_record();
+            json::read(&self.plan, self.plan.root, &value, out)?;
+            return out.end_record(&self.plan);
+        }
+        // A bare datum that starts with a zero could not be told from a framed one.
+        if has_registry {
+            return Err(unframed());
+        }
+        read_datum(&self.plan, body, body, out, || {
+            let hint = match body {
+                [0xC3, 1, ..] => "; it starts like single-object encoding with another schema",
+                [0, 0, _, _, _, ..] => {
+                    "; it starts like Confluent's framing, which needs `avro.registry`"
+                }
+                [b'{', b'"' | b' ' | b'\r' | b'\n', ..] => {
+                    "; it starts like JSON, but is not valid"
+                }
+                _ => "",
+            };
+            format!("{}{hint}", self.origin)
+        })
+    }
+}
+
+/// Reads `datum`, which is the end of `body`, and must be exactly one value.
+fn read_datum(
+    plan: &Plan,
+    body: &[u8],
+    datum: &[u8],
+    out: &mut Output,
+    schema_name: impl Fn() -> String,
+) -> Result<(), Rejection> {
+    let mut cursor = Cursor::new(datum);
+    let mut rejection = match (binary::read_record(plan, &mut cursor, out), cursor.rest.len()) {
+        (Ok(rows), 0) => return rows,
+        (Ok(_), left) => Rejection::new(format!("{left} bytes are left over")),
+        (Err(rejection), _) => rejection,
+    };
+    rejection.reason += &format!(", so it is damaged or was not written with {}", schema_name());
+    Err(rejection.at_byte(body.len() - cursor.rest.len()))
+}
+
+/// The schema's id, which is a positive 32-bit number, and the datum.
+fn confluent_frame(body: &[u8]) -> Option<(u32, &[u8])> {
+    let (id, datum) = body.strip_prefix(&[0])?.split_first_chunk()?;
+    Some((i32::from_be_bytes(*id).try_into().ok()?, datum))
+}
+
+fn unframed() -> Rejection {
+    Rejection::new(
+        "it does not start with a zero byte and a schema's id, as Confluent's framing does; for \
+         bare Avro, set `avro.schema_file` in place of `avro.registry`",
+    )
+    .at_byte(0)
+}

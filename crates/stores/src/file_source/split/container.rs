@@ -1,0 +1,113 @@
+//! An Avro container, a message a record. Each message is itself a container, so it keeps its schema.
+//!
+//! A position is the offset of a block, followed by how many of its records have been taken.
+
+use std::io;
+
+use forebay_core::Rejection;
+use forebay_rows::avro::{OpenBlock, Splitter};
+
+use super::{Document, MAX_PIECES_PER_READ, Piece, View};
+
+const COUNT_BITS: u32 = 24;
+/// The count of a block that is done with.
+const ALL: u64 = (1 << COUNT_BITS) - 1;
+
+pub struct Container {
+    splitter: Splitter,
+    block: Option<Block>,
+    next_offset: u64,
+    /// What comes at or before this position was taken by an earlier run.
+    taken: u64,
+}
+
+struct Block {
+    records: OpenBlock,
+    offset: u64,
+    count: u64,
+}
+
+impl Container {
+    /// Gives the file's one dead letter if its header cannot be used.
+    pub fn after(view: &View, position: u64) -> io::Result<Result<Self, Piece>> {
+        if view.size_bytes >> (u64::BITS - COUNT_BITS) != 0 {
+            return view.too_large("the file", 0, view.size_bytes, Document::END).map(Err);
+        }
+        match Splitter::new(&view.read_up_to(0, Splitter::HEAD_BYTES)?) {
+            Ok(splitter) => {
+                let next_offset = (position >> COUNT_BITS).max(splitter.header_bytes as u64);
+                Ok(Ok(Self { splitter, block: None, next_offset, taken: position }))
+            }
+            Err(why) => view.excerpt(0, view.size_bytes, Document::END, &why.reason).map(Err),
+        }
+    }
+
+    pub fn is_exhausted(&self, view: &View) -> bool {
+        self.block.is_none() && self.next_offset >= view.size_bytes
+    }
+
+    pub fn read(&mut self, view: &View) -> io::Result<Vec<Piece>> {
+        let mut pieces = match self.block.take() {
+            Some(block) => self.read_records(view, block)?,
+            None if self.is_exhausted(view) => Vec::new(),
+            None => self.open_block(view)?.into_iter().collect(),
+        };
+        pieces.retain(|piece| piece.position > self.taken);
+        Ok(pieces)
+    }
+
+    fn open_block(&mut self, view: &View) -> io::Result<Option<Piece>> {
+        let offset = self.next_offset;
+        // Unless it ends where it says, nothing after a block can be trusted.
+        self.next_offset = view.size_bytes;
+        let head = view.read_up_to(offset, Splitter::BLOCK_HEAD_BYTES)?;
+        let opened = match Splitter::block_bytes(&head) {
+            Ok(size_bytes) => {
+                let block = view.read_up_to(offset, size_bytes)?;
+                if self.splitter.ends_in_sync(&block) {
+                    self.next_offset = offset + block.len() as u64;
+                }
+                self.splitter.open(&block)
+            }
+            Err(why) => Err(why),
+        };
+        match opened {
+            Ok(records) => self.block = Some(Block { records, offset, count: 0 }),
+            Err(why) => return self.damaged(view, offset, 0, &why).map(Some),
+        }
+        Ok(None)
+    }
+
+    fn read_records(&mut self, view: &View, mut block: Block) -> io::Result<Vec<Piece>> {
+        let (mut pieces, mut size_bytes) = (Vec::new(), 0);
+        while size_bytes < view.read_bytes && pieces.len() < MAX_PIECES_PER_READ {
+            let record = match block.count + 1 {
+                ALL => Err(Rejection::new("a block has more than 16 million records")),
+                _ => self.splitter.next(&mut block.records),
+            };
+            match record {
+                Ok(Some(record)) => {
+                    block.count += 1;
+                    size_bytes += record.len();
+                    let position = block.offset << COUNT_BITS | block.count;
+                    pieces.push(Piece { body: record.into(), position, defect: None });
+                }
+                Ok(None) => return Ok(pieces),
+                Err(why) => {
+                    pieces.push(self.damaged(view, block.offset, block.count, &why)?);
+                    return Ok(pieces);
+                }
+            }
+        }
+        self.block = Some(block);
+        Ok(pieces)
+    }
+
+    fn damaged(&self, view: &View, offset: u64, read: u64, why: &Rejection) -> io::Result<Piece> {
+        let end = self.next_offset;
+        let reason = format!(
+            "{why}; of bytes {offset} to {end}, {read} records were read and the rest skipped"
+        );
+        view.excerpt(offset, end, offset << COUNT_BITS | ALL, &reason)
+    }
+}
