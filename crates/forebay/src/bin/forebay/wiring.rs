@@ -3,11 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use forebay_core::publisher::broker_target;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Connection, Destination, Fault, Source, Target};
-use forebay_stores::FileSource;
+use forebay_rows::{RowSpec, Schemas};
+use forebay_stores::postgres::Postgres;
+use forebay_stores::{FileSource, Folder, LocalFolder, Store, changelog, file_target, http_target};
 
-use crate::config::{Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, under};
+use crate::config::{Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, under};
 use crate::failure::Failure;
 use crate::server::Inbox;
 
@@ -15,12 +18,16 @@ use crate::server::Inbox;
 #[derive(Clone)]
 pub enum Service {
     Broker(Arc<dyn Connection>),
+    Postgres(Postgres),
+    Store(Store),
 }
 
 impl Service {
     pub async fn test(&self) -> Result<(), Fault> {
         match self {
             Self::Broker(broker) => broker.test().await,
+            Self::Postgres(postgres) => postgres.test().await,
+            Self::Store(store) => store.test().await,
         }
     }
 }
@@ -78,7 +85,15 @@ pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Fail
 
 pub fn service(config: &Config, name: &str) -> Result<Service, SettingError> {
     let (kind, settings) = config.connection(name)?;
-    let service = forebay_brokers::connection(&kind, &settings).map(Service::Broker);
+    let kinds = [forebay_brokers::kinds(), vec!["postgres", "store"]].concat();
+    let service = match kind.as_str() {
+        "postgres" => Postgres::new(&settings).map(Service::Postgres),
+        "store" => Store::new(&settings).map(Service::Store),
+        kind if kinds.contains(&kind) => {
+            forebay_brokers::connection(kind, &settings).map(Service::Broker)
+        }
+        kind => Err(SettingError::unknown("connection type", kind, &kinds).at("type")),
+    };
     service.map_err(|error| under(&["connections", name], error))
 }
 
@@ -102,9 +117,37 @@ pub fn destination(config: &Config, address: &str) -> Result<Arc<dyn Destination
         }
         match service_of(config, &address)? {
             Service::Broker(broker) => broker.destination(&address.name, &address.options),
+            _ => Err(wrong_end(&address, "a broker")),
         }
     };
     make().map_err(|error| config.explain(error))
+}
+
+/// A store's folder as the command line gives it.
+pub fn store_folder(config: &Config, address: &str) -> Result<Arc<dyn Folder>, Failure> {
+    let make = || {
+        let address = Address::parse(address, config.document.settings(Default::default()))?;
+        match service_of(config, &address)? {
+            Service::Store(store) => store.folder(&address.name),
+            _ => Err(wrong_end(&address, "a change log")),
+        }
+    };
+    make().map_err(|error| config.explain(error))
+}
+
+fn local_folder(address: &Address) -> Arc<dyn Folder> {
+    Arc::new(LocalFolder::new(address.options.resolve(&address.name)))
+}
+
+/// How a lane of this consumer in `mode` makes rows.
+pub fn row_spec(
+    config: &Config,
+    consumer: &ConsumerConfig,
+    mode: Mode,
+) -> Result<RowSpec, SettingError> {
+    let schemas = Schemas::parse(&config.schemas()?).map_err(|error| under(&["schemas"], error))?;
+    RowSpec::parse(&consumer.row_settings(mode), &schemas, &consumer.from.shown)
+        .map_err(|error| consumer.locate(error))
 }
 
 pub fn source(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<dyn Source>, SettingError> {
@@ -112,9 +155,14 @@ pub fn source(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<dyn Sour
     let source: Result<Arc<dyn Source>, _> = match from.prefix.as_str() {
         "inbox" => return Ok(inbox(config, consumer)?),
         "file" => file_source(config, from),
+        "changelog" => changelog::source(local_folder(from), &from.options),
         prefix if BUILT_IN.contains(&prefix) => Err(wrong_end(from, "a source")),
         _ => match service_of(config, from)? {
             Service::Broker(broker) => broker.source(&from.name, &from.options),
+            Service::Store(store) => {
+                store.folder(&from.name).and_then(|folder| changelog::source(folder, &from.options))
+            }
+            Service::Postgres(_) => Err(wrong_end(from, "a source")),
         },
     };
     source.map_err(|error| from.locate(error))
@@ -164,8 +212,14 @@ fn target(
     lane: &LaneConfig,
 ) -> Result<Arc<dyn Target>, SettingError> {
     let (from, to) = (&consumer.from, &lane.address);
+    let spec = row_spec(config, consumer, lane.mode)?;
+    let is_store = |name| config.connection(name).is_ok_and(|(kind, _)| kind == "store");
+    let is_within =
+        |to: &Address| to.options.resolve(&to.name).starts_with(from.options.resolve(&from.name));
     let feeds_itself = match (from.prefix.as_str(), to.prefix.as_str()) {
         ("file", "file") => reads(&from.options.resolve(&from.name), &to.options.resolve(&to.name)),
+        ("changelog", "changelog") => is_within(to),
+        (from, prefix) if from == prefix && is_store(from) => is_within(to),
         _ => from.expose() == to.expose() && to.options.table.is_empty(),
     };
     let target: Result<Arc<dyn Target>, _> = match to.prefix.as_str() {
@@ -173,9 +227,18 @@ fn target(
             Err(SettingError::new("the consumer would read its own output for ever")
                 .help("deliver to an address that `from` does not cover"))
         }
+        "changelog" => changelog::target(local_folder(to), &to.options, spec),
+        "file" => file_target(&to.name, &to.options, spec.message_form()),
+        "http" | "https" => http_target(&to.expose(), &to.options, spec),
         prefix if BUILT_IN.contains(&prefix) => Err(wrong_end(to, "a target")),
         _ => match service_of(config, to)? {
-            Service::Broker(_) => Err(wrong_end(to, "a target")),
+            Service::Broker(broker) => broker
+                .destination(&to.name, &to.options)
+                .map(|destination| broker_target(destination, spec.message_form())),
+            Service::Postgres(postgres) => postgres.target(&to.name, &to.options, spec),
+            Service::Store(store) => store
+                .folder(&to.name)
+                .and_then(|folder| changelog::target(folder, &to.options, spec)),
         },
     };
     target.map_err(|error| to.locate(error))

@@ -1,5 +1,6 @@
 //! One module a command.
 
+mod changelog;
 mod check;
 mod init;
 mod publish;
@@ -18,6 +19,8 @@ pub enum Command {
     Check(check::Args),
     /// Publish a message a line to a broker
     Publish(publish::Args),
+    /// Show a change log's files or rows
+    Changelog(changelog::Args),
 }
 
 impl Command {
@@ -26,6 +29,7 @@ impl Command {
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
             Self::Publish(args) => publish::run(args, config_path).await,
+            Self::Changelog(args) => changelog::run(args, config_path).await,
         }
     }
 }
