@@ -27,8 +27,8 @@ use crate::folder::{Folder, Move};
 const WAITING_BYTES: usize = 24 << 20;
 /// Further partitions get a file each time that the waiting rows are written.
 const MAX_OPEN_FILES: usize = 32;
-/// Well below the 5 GB that S3 copies in one request.
-const MAX_FILE_BYTES: u64 = 1 << 30;
+/// A store must copy a file within one request's time.
+const MAX_FILE_BYTES: u64 = 512 << 20;
 const ROWS_A_WRITE: usize = 8192;
 const MANY_FILES: usize = 1000;
 

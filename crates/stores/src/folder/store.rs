@@ -36,6 +36,9 @@ struct StoreSettings {
     instance_credentials: bool,
 }
 
+/// Enough to copy or download a whole file.
+const REQUEST_TIMEOUT: &str = "2m";
+
 /// For each store, the sets of options that let its client do without the metadata service.
 type Credentials = &'static [&'static [&'static str]];
 
@@ -178,6 +181,7 @@ impl StoreSettings {
         if names_plain_endpoint && let Ok(key) = "allow_http".parse() {
             options.insert(0, (key, "true".to_owned()));
         }
+        options.splice(0..0, "timeout".parse().ok().map(|key| (key, REQUEST_TIMEOUT.to_owned())));
         Ok(options)
     }
 }
