@@ -73,12 +73,15 @@ class KafkaService(Service):
         ports = {name: free_port() for name in ["PLAINTEXT", "CONTROLLER", *SECURED, *PROXIED]}
         advertised = ports | {name: free_port() for name in PROXIED}
         certificates = make_certificates(self.folder / "tls")
+        # Event Hubs takes its whole connection string as the password of one fixed user.
+        endpoint = f"Endpoint=sb://{LOOPBACK}:{ports['SASL_SSL']}/"
+        connection_string = f"{endpoint};SharedAccessKeyName={USER};SharedAccessKey={PASSWORD}"
         self.properties = self.folder / "server.properties"
         self.properties.write_text(
             ONE_SMALL_NODE
             + f"log.dirs={self.folder / 'data'}\n"
             + _listeners(ports, advertised)
-            + _security(certificates)
+            + _security(certificates, connection_string)
         )
         cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         users = [f"--add-scram={kind}=[name={USER},password={PASSWORD}]" for kind in SCRAM]
@@ -89,6 +92,7 @@ class KafkaService(Service):
             **{f"{name}_BROKERS": f"{LOOPBACK}:{ports[name]}" for name in SECURED},
             "USERNAME": USER,
             "PASSWORD": PASSWORD,
+            "CONNECTION_STRING": connection_string,
             "PROXY_PORTS": ",".join(f"{advertised[name]}:{ports[name]}" for name in PROXIED),
             **certificates.variables(),
         }
@@ -114,7 +118,7 @@ def _listeners(ports: dict[str, int], advertised: dict[str, int]) -> str:
     )
 
 
-def _security(certificates: Certificates) -> str:
+def _security(certificates: Certificates, connection_string: str) -> str:
     keystore = certificates.ca.with_name("keystore.pem")
     keystore.write_text(certificates.server_key.read_text() + certificates.server_cert.read_text())
     lines = [
@@ -126,8 +130,9 @@ def _security(certificates: Certificates) -> str:
         f"sasl.enabled.mechanisms=PLAIN,{','.join(SCRAM)}",
     ]
     package = "org.apache.kafka.common.security"
+    users = f'user_{USER}="{PASSWORD}" user_$ConnectionString="{connection_string}"'
     logins = {
-        "plain": f'{package}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
+        "plain": f"{package}.plain.PlainLoginModule required {users};",
         **{kind.lower(): f"{package}.scram.ScramLoginModule required;" for kind in SCRAM},
     }
     for listener in ["sasl_plaintext", "sasl_ssl"]:

@@ -35,7 +35,7 @@ const GUARDED: &[(&str, &[&str], &str)] = &[
     ("enable.auto.commit", &[], OFFSETS),
     ("enable.auto.offset.store", &[], OFFSETS),
     ("enable.gapless.guarantee", &[], DURABLE),
-    ("enable.idempotence", &["true"], DURABLE),
+    ("enable.idempotence", &["true", "false"], "without it, one request is sent at a time"),
     ("enable.partition.eof", &[], "Forebay needs it to tell when a topic is idle"),
     ("enable.ssl.certificate.verification", &["true"], "name the authority in `tls.ca_file`"),
     ("group.id", &[], "use the option `group` beside the source's address"),
@@ -153,7 +153,7 @@ impl Cluster {
             serve_events();
             wait *= 2;
             if witness.saw_every_broker_fail() || wait > PATIENCE / 2 {
-                return Err(witness.explain(self, &error));
+                return Err(faults::of_first_contact(self, witness.explain(self, &error)));
             }
         }
     }

@@ -17,11 +17,13 @@ const KAFKA_PORT: u16 = 9093;
 
 /// What Microsoft recommends for librdkafka. Azure drops a connection that is idle for 240 s, and
 /// one that sends a request of more than 1,046,528 bytes.
-const RECOMMENDED: [(&str, &str); 4] = [
+const RECOMMENDED: [(&str, &str); 6] = [
+    ("enable.idempotence", "false"),
     ("message.max.bytes", "1000000"),
     ("metadata.max.age.ms", "180000"),
     ("request.timeout.ms", "60000"),
     ("session.timeout.ms", "30000"),
+    ("topic.metadata.refresh.interval.ms", "60000"),
 ];
 
 /// An Event Hubs namespace, of the Standard tier or above.

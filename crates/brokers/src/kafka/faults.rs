@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 
-use forebay_core::{Cause, Fault};
+use forebay_core::{Cause, Fault, FaultKind};
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use super::cluster::Cluster;
 
 /// Keeps what a client reports on the side. A failed call says only "timed out" or "transport
 /// failure", while the reason, such as a wrong password, comes as an event.
@@ -81,6 +83,28 @@ impl AsRef<Self> for Witness {
     }
 }
 
+/// A listener that wants TLS, no TLS or a login just hangs up, so only the step at which it did
+/// tells what is wrong. A broker that is going down does the same, so it stays an outage.
+pub(super) fn of_first_contact(cluster: &Cluster, fault: Fault) -> Fault {
+    let protocol = cluster.property("security.protocol").unwrap_or("").to_ascii_lowercase();
+    let hung_up_in = |state: &str| {
+        fault.message.contains("closed by peer")
+            && fault.message.contains(&format!("state {state}"))
+    };
+    let (cause, question) = if fault.kind == FaultKind::Halt {
+        return fault;
+    } else if hung_up_in("SSL_HANDSHAKE") {
+        (Cause::Tls, "is this its TLS port?")
+    } else if hung_up_in("APIVERSION_QUERY") && !protocol.ends_with("ssl") {
+        (Cause::Tls, "does this port need `tls`?")
+    } else if hung_up_in("UP") && !protocol.starts_with("sasl") {
+        (Cause::Credentials, "does this port need `sasl`?")
+    } else {
+        return fault;
+    };
+    Fault::retry(format!("{fault}; {question}")).because(cause)
+}
+
 /// Whether the code says only that no answer came.
 pub(super) fn is_vague(code: Code) -> bool {
     matches!(
@@ -122,9 +146,6 @@ pub(super) fn of_code(object: &dyn Display, code: Code, reason: &str) -> Fault {
             "{object} lacks a feature: {reason}; if it has no transactions, set \
              `transactions = false` on the target"
         )),
-        // A listener that wants TLS or SASL just hangs up, as a failing one does, so these retry.
-        _ if is_vague(code) && reason.contains("SSL") => unreachable(Cause::Tls),
-        _ if is_vague(code) && reason.contains("SASL") => unreachable(Cause::Credentials),
         _ if is_vague(code) => unreachable(Cause::Network),
         _ => Fault::retry(format!("{object}: {reason}")),
     }
@@ -132,8 +153,6 @@ pub(super) fn of_code(object: &dyn Display, code: Code, reason: &str) -> Fault {
 
 #[cfg(test)]
 mod tests {
-    use forebay_core::FaultKind;
-
     use super::*;
 
     #[test]

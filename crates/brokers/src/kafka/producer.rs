@@ -50,18 +50,21 @@ impl Outlet {
             ("partitioner", &"murmur2_random"),
         ]);
         config
-            .set("enable.idempotence", "true")
             .set("batch.size", batch_bytes.to_string())
             // Whoever sends bounds what is unconfirmed.
             .set("queue.buffering.max.messages", "0")
             .set("queue.buffering.max.kbytes", i32::MAX.to_string());
         if let Some(id) = transactional_id {
-            config.set("transactional.id", id);
+            config.set("transactional.id", id).set("enable.idempotence", "true");
+            return config;
+        }
+        let timeout_ms = self.topic.cluster.number("message.timeout.ms").unwrap_or(90_000);
+        config.set("message.timeout.ms", timeout_ms.to_string());
+        // Nothing may overtake a batch that failed and will be sent again.
+        if self.topic.cluster.property("enable.idempotence") == Some("false") {
+            config.remove("max.in.flight").set("max.in.flight.requests.per.connection", "1");
         } else {
-            // Nothing may overtake a batch that failed and will be sent again.
-            config.set("enable.gapless.guarantee", "true");
-            let timeout_ms = self.topic.cluster.number("message.timeout.ms").unwrap_or(60_000);
-            config.set("message.timeout.ms", timeout_ms.to_string());
+            config.set("enable.idempotence", "true").set("enable.gapless.guarantee", "true");
         }
         config
     }

@@ -23,13 +23,12 @@ type Answer = (usize, Result<(), SendError>);
 #[async_trait]
 impl Destination for Address {
     fn limits(&self) -> Limits {
-        message::limits()
+        message::limits(self.is_fifo())
     }
 
     /// SQS answers every request, so a direct message is confirmed too.
     async fn open(&self, _: Assurance) -> Result<Box<dyn Link>, Fault> {
-        let fifo = self.name.ends_with(".fifo");
-        Ok(Box::new(SqsLink { queue: self.find().await?, fifo, stopped_by: None }))
+        Ok(Box::new(SqsLink { queue: self.find().await?, fifo: self.is_fifo(), stopped_by: None }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -87,7 +86,7 @@ fn plan(messages: &[Outgoing], fifo: bool) -> Vec<Vec<Request>> {
 }
 
 fn split(messages: &[Outgoing], indexes: impl IntoIterator<Item = usize>) -> Vec<Request> {
-    let limits = message::limits();
+    let limits = message::limits(false);
     let (mut requests, mut request_bytes) = (Vec::<Request>::new(), 0);
     for index in indexes {
         let size_bytes = limits.size_bytes(&messages[index].message);

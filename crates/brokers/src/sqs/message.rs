@@ -13,17 +13,15 @@ pub(super) const MAX_BYTES: usize = 1 << 20;
 /// The group of messages without a key, since a FIFO queue insists on one.
 const NO_KEY: &str = "forebay-no-key";
 
-pub(super) fn limits() -> Limits {
+pub(super) fn limits(fifo: bool) -> Limits {
     Limits {
         // The name of the type counts.
         header_overhead_bytes: "String".len(),
         takes_body: |body| str::from_utf8(body).is_ok_and(is_xml_text),
         empty_body: EmptyBody::Refused,
         tombstones: false,
-        takes_key: |key| {
-            let legal = (1..=128).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic);
-            legal && key != NO_KEY.as_bytes()
-        },
+        // On a standard queue a group would turn on fair queuing, which orders nothing.
+        takes_key: if fifo { is_group } else { |_| false },
         max_headers: 10,
         repeated_headers: false,
         takes_header_name,
@@ -37,6 +35,11 @@ pub(super) fn limits() -> Limits {
         },
         ..Limits::new("SQS", MAX_BYTES)
     }
+}
+
+fn is_group(key: &[u8]) -> bool {
+    let legal = (1..=128).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic);
+    legal && key != NO_KEY.as_bytes()
 }
 
 fn is_xml_text(text: &str) -> bool {
@@ -139,7 +142,7 @@ mod tests {
 
     #[test]
     fn only_xml_characters_go_unencoded() {
-        let takes_body = limits().takes_body;
+        let takes_body = limits(false).takes_body;
         assert!(takes_body("a\tb\r\n😀\u{7F}".as_bytes()));
         assert!(
             ![&b"a\0"[..], b"\xFF", b"\x1B", "\u{FFFE}".as_bytes()].into_iter().any(takes_body)

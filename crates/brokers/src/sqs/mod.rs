@@ -211,6 +211,10 @@ impl Address {
         Ok(Self { account: Arc::clone(account), name: name.to_owned(), url })
     }
 
+    fn is_fifo(&self) -> bool {
+        self.name.ends_with(".fifo")
+    }
+
     async fn find(&self) -> Result<Queue, Fault> {
         let client = self.account.client().await?.clone();
         let label = format!("queue `{}` on {}", self.name, self.account);
