@@ -47,6 +47,7 @@ const GUARDED: &[(&str, &[&str], &str)] = &[
 
 /// Second names of the properties that are guarded or have a default here.
 const ALIASES: &[(&str, &str)] = &[
+    ("compression.codec", "compression.type"),
     ("delivery.timeout.ms", "message.timeout.ms"),
     ("metadata.broker.list", "bootstrap.servers"),
     ("request.required.acks", "acks"),

@@ -143,12 +143,20 @@ pub(super) fn each_header(
     Ok(())
 }
 
-/// Stops a producer from sending what it still holds. The crate's `purge` waits for the brokers'
+/// Whether a record of a delivery report failed only for another one in its batch. When there is
+/// just one bad record, librdkafka gives all the same code, and only this text differs.
+pub(super) fn failed_for_another(record: &BorrowedMessage<'_>) -> bool {
+    // SAFETY: the text is null, or lives as long as `record`.
+    unsafe {
+        let text = sys::rd_kafka_message_produce_errstr(record.ptr());
+        !text.is_null() && CStr::from_ptr(text).to_string_lossy().contains("was part of a batch")
+    }
+}
+
+/// Fails the messages that a producer has not sent yet. The crate's `purge` waits for the brokers'
 /// threads, which may be stuck in a name look-up.
 pub(super) fn purge_without_waiting<C: ClientContext>(producer: &Client<C>) {
-    let flags = sys::RD_KAFKA_PURGE_F_QUEUE
-        | sys::RD_KAFKA_PURGE_F_INFLIGHT
-        | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
+    let flags = sys::RD_KAFKA_PURGE_F_QUEUE | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
     // SAFETY: the client is alive, and the call is thread-safe.
     unsafe { sys::rd_kafka_purge(producer.native_ptr(), flags) };
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forebay_core::{Confirmation, Fault, Outgoing, Rejection, SendError};
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseProducer, DeliveryResult, Producer as _, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message as _};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::cluster::Topic;
 use super::faults::Witness;
@@ -27,21 +28,36 @@ const FIRST_BATCH_BYTES: usize = 1_000_000;
 /// More than the framing of a batch with one record.
 pub(super) const FRAMING_BYTES: usize = 128;
 
+/// Stands for a message that was too large to be sent at all. No broker gives it to a producer.
+const KNOWN_TOO_LARGE: Code = Code::InvalidMessageSize;
+const PURGE_EVERY: Duration = Duration::from_millis(100);
+/// Each refusal costs a new producer, so for this long larger messages are refused unsent.
+const TOO_LARGE_MEMORY: Duration = Duration::from_secs(10);
+
 /// A topic, and what has been learnt about writing to it.
 #[derive(Clone)]
 pub(super) struct Outlet {
     pub(super) topic: Topic,
     batch_bytes: Arc<AtomicUsize>,
+    /// The size of the last message that the broker found too large, and when.
+    too_large: Arc<Mutex<Option<(usize, Instant)>>>,
 }
 
 impl Outlet {
     pub(super) fn new(topic: Topic) -> Self {
         let batch_bytes = topic.cluster.number("batch.size").unwrap_or(FIRST_BATCH_BYTES);
-        Self { topic, batch_bytes: Arc::new(batch_bytes.into()) }
+        Self { topic, batch_bytes: Arc::new(batch_bytes.into()), too_large: Arc::default() }
     }
 
     pub(super) fn max_request_bytes(&self) -> usize {
         self.topic.cluster.number("message.max.bytes").unwrap_or(BROKER_MAX_BYTES)
+    }
+
+    /// With compression, one message's refusal says nothing of a larger one.
+    fn hopeless_bytes(&self) -> Option<usize> {
+        let (size_bytes, refused_at) = (*self.too_large.lock())?;
+        let plain = matches!(self.topic.cluster.property("compression.type"), None | Some("none"));
+        (plain && refused_at.elapsed() < TOO_LARGE_MEMORY).then_some(size_bytes)
     }
 
     fn config(&self, transactional_id: Option<&str>, batch_bytes: usize) -> ClientConfig {
@@ -94,6 +110,7 @@ impl Producer {
                 batch_bytes,
                 witness: Witness::default(),
                 sends: Mutex::default(),
+                failed: AtomicBool::new(false),
                 dropped: AtomicBool::new(false),
             };
             let client: Client = config
@@ -113,27 +130,46 @@ impl Producer {
         if count == 0 {
             return Box::pin(std::future::ready(Vec::new()));
         }
-        let (done, results) = oneshot::channel();
+        let (done, mut results) = oneshot::channel();
         let first = self.next_ticket;
         self.next_ticket += count;
         let send = Unconfirmed { count, unanswered: count, failures: Vec::new(), done };
         reports.sends.lock().insert(first, send);
 
-        // After a message that could not be queued for a passing reason, none may overtake it.
-        let mut stopped_by = None;
+        // No message may overtake one that will be sent again.
+        let mut stopped_by = reports.failed.load(Ordering::Relaxed).then_some(Code::PurgeQueue);
+        let hopeless_bytes = reports.outlet.hopeless_bytes();
         for (ticket, Outgoing { message, .. }) in (first..).zip(messages) {
             let code = stopped_by.or_else(|| {
+                if hopeless_bytes.is_some_and(|least| record::size_bytes(message) >= least) {
+                    return Some(KNOWN_TOO_LARGE);
+                }
                 let record = record::of_message(&reports.outlet.topic.name, message, ticket);
                 let (error, _) = self.client.send(record).err()?;
                 Some(error.rdkafka_error_code().unwrap_or(Code::Fail))
             });
             if let Some(code) = code {
-                stopped_by = Some(code).filter(|code| *code != Code::MessageSizeTooLarge);
-                reports.answer(ticket, Some((code, message.size_bytes())));
+                let too_large = matches!(code, KNOWN_TOO_LARGE | Code::MessageSizeTooLarge);
+                stopped_by = (!too_large).then_some(code);
+                let code = if too_large { KNOWN_TOO_LARGE } else { code };
+                reports.answer(ticket, Some((code, record::size_bytes(message))));
             }
         }
-        let lost = move |_| vec![Err(SendError::Fault(thread_ended())); count];
-        Box::pin(async move { results.await.unwrap_or_else(lost) })
+        let client = Arc::clone(&self.client);
+        Box::pin(async move {
+            loop {
+                match timeout(PURGE_EVERY, &mut results).await {
+                    Ok(Ok(results)) => return results,
+                    Ok(Err(_)) => return vec![Err(SendError::Fault(thread_ended())); count],
+                    // Batches that were in flight behind a failed one are queued again, and would
+                    // stay there until they time out.
+                    Err(_) if client.context().failed.load(Ordering::Relaxed) => {
+                        native::purge_without_waiting(client.client());
+                    }
+                    Err(_) => {}
+                }
+            }
+        })
     }
 
     /// Makes a call that blocks.
@@ -191,6 +227,8 @@ pub(super) struct Reports {
     witness: Witness,
     /// By the ticket of their first message.
     sends: Mutex<BTreeMap<usize, Unconfirmed>>,
+    /// Whether a message failed after it was queued.
+    failed: AtomicBool,
     dropped: AtomicBool,
 }
 
@@ -215,6 +253,7 @@ impl Reports {
     }
 
     fn judge(&self, &Failure { code, size_bytes, .. }: &Failure) -> SendError {
+        const TOO_LARGE: &str = "it is larger than the topic's `max.message.bytes`";
         let topic = &self.outlet.topic;
         let rejected = |why: &str| {
             SendError::Rejected(Rejection::new(format!("{topic} refused the message: {why}")))
@@ -225,9 +264,11 @@ impl Reports {
                 "its time is outside the topic's `message.timestamp.before.max.ms` or \
                  `message.timestamp.after.max.ms`",
             ),
+            KNOWN_TOO_LARGE => rejected(TOO_LARGE),
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
                 if size_bytes + FRAMING_BYTES / 2 >= self.batch_bytes {
-                    return rejected("it is larger than the topic's `max.message.bytes`");
+                    *self.outlet.too_large.lock() = Some((size_bytes, Instant::now()));
+                    return rejected(TOO_LARGE);
                 }
                 self.outlet.batch_bytes.fetch_min(self.batch_bytes / 4, Ordering::Relaxed);
                 SendError::Fault(Fault::retry(format!(
@@ -235,6 +276,9 @@ impl Reports {
                     self.batch_bytes
                 )))
             }
+            Code::InvalidDifferentRecord | Code::PurgeQueue => SendError::Fault(Fault::retry(
+                format!("{topic} did not take an earlier message; sending the later ones again"),
+            )),
             _ => SendError::Fault(self.witness.explain_code(topic, code)),
         }
     }
@@ -249,7 +293,10 @@ impl ProducerContext for Reports {
             let _ = native::each_header(record, |name, value| {
                 size_bytes += name.len() + value.map_or(0, <[u8]>::len);
             });
-            (error.rdkafka_error_code().unwrap_or(Code::Fail), size_bytes)
+            let code = error.rdkafka_error_code().unwrap_or(Code::Fail);
+            let innocent = native::failed_for_another(record);
+            self.failed.store(true, Ordering::Relaxed);
+            (if innocent { Code::InvalidDifferentRecord } else { code }, size_bytes)
         });
         self.answer(ticket, failure);
     }

@@ -81,6 +81,16 @@ pub(super) fn of_message<'a>(
     }
 }
 
+/// The bytes of a message that go into its record.
+pub(super) fn size_bytes(message: &Message) -> usize {
+    let header_bytes = |header: &Header| match &header.value {
+        Value::Null => header.name.len(),
+        value => header.name.len() + value.size_bytes(),
+    };
+    let parts = [&message.body, &message.key].into_iter().flatten().map(Bytes::len);
+    parts.chain(message.headers.iter().map(header_bytes)).sum()
+}
+
 fn headers(headers: &[Header]) -> OwnedHeaders {
     headers.iter().fold(OwnedHeaders::new_with_capacity(headers.len()), |all, header| {
         let text;

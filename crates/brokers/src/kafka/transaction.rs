@@ -180,7 +180,8 @@ impl KafkaWriter {
         Ok((!attempts.spoilt && attempts.fault.is_none()).then(|| stream.finish()))
     }
 
-    /// Aborts by taking the id up anew, with a producer that makes smaller batches.
+    /// Aborts by taking the id up anew. A producer cannot change its batch size, or go on
+    /// after a failure.
     async fn restart(&mut self) -> Result<(), Fault> {
         let session = Session::start(&self.target.outlet, &self.id).await?;
         if session.mark.is_some() && session.mark != self.session.mark {
@@ -213,13 +214,10 @@ impl Writer for KafkaWriter {
             }
             // A refusal fails the messages around it too, which says nothing about them.
             let (spoilt, fault) = (std::mem::take(&mut attempts.spoilt), attempts.fault.take());
-            match fault {
-                _ if self.session.producer.is_outdated() => self.restart().await?,
-                Some(fault) if !spoilt => return Err(fault),
-                _ => {
-                    self.session.producer.call(|client| client.abort_transaction(PATIENCE)).await?
-                }
+            if let Some(fault) = fault.filter(|_| !spoilt && !self.session.producer.is_outdated()) {
+                return Err(fault);
             }
+            self.restart().await?;
         };
         outcome.rejections.extend(attempts.rejected);
         self.last_mark = Some(batch.mark());
