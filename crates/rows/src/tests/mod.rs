@@ -1,3 +1,7 @@
 //! The rules for rows, tested from a consumer's keys to the rows that a sink gets.
 
+mod declared;
 mod inferred;
+mod json;
+mod modes;
+mod properties;
