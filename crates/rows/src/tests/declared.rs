@@ -48,7 +48,11 @@ fn a_value_fits_when_nothing_is_lost() {
         ("json", "{ \"a\" : [1.0,\n\"x y\"] }", r#"{"a":[1.0,"x y"]}"#),
         ("json", r#""text""#, r#""text""#),
         ("array<int>", "[1,null]", "[1,null]"),
-        ("map<string,date>", r#"{"a":null,"b":1,"b":"2020-01-01"}"#, r#"{"a":null,"b":"2020-01-01"}"#),
+        (
+            "map<string,date>",
+            r#"{"a":null,"b":1,"b":"2020-01-01"}"#,
+            r#"{"a":null,"b":"2020-01-01"}"#,
+        ),
         ("STRUCT<a: Int, `b c`: string>", r#"{"b c":"x","z":1}"#, r#"{"a":null,"b c":"x"}"#),
     ] {
         assert_eq!(read(kind, value).as_deref(), Some(expected), "{value} as {kind}");
@@ -101,7 +105,11 @@ fn far_dates_keep_their_value_and_zoneless_times_take_the_configured_zone() {
         ("Europe/Berlin", "2025-03-30T02:30:00", "2025-03-30T01:30:00Z"),
         ("Europe/Berlin", "2025-10-26T02:30:00", "2025-10-26T00:30:00Z"),
     ] {
-        let read = read_with(&format!("time_zone = '{zone}'"), "type = 'timestamp'", &format!("{value:?}"));
+        let read = read_with(
+            &format!("time_zone = '{zone}'"),
+            "type = 'timestamp'",
+            &format!("{value:?}"),
+        );
         assert_eq!(read, Some(format!("{expected:?}")), "{value} in {zone}");
     }
 }
@@ -113,7 +121,12 @@ fn a_pattern_says_how_a_time_is_written() {
         ("timestamp", "epoch_ms", r#""-1""#, Some("1969-12-31T23:59:59.999Z")),
         ("timestamp", "epoch_us", "-0.5", Some("1969-12-31T23:59:59.999999Z")),
         ("timestamp", "epoch_s", "1700000000000", None),
-        ("timestamp", "%d.%m.%Y %H:%M:%S.%f%z", r#""01.02.2025 10:00:00.5+0100""#, Some("2025-02-01T09:00:00.500Z")),
+        (
+            "timestamp",
+            "%d.%m.%Y %H:%M:%S.%f%z",
+            r#""01.02.2025 10:00:00.5+0100""#,
+            Some("2025-02-01T09:00:00.500Z"),
+        ),
         ("timestamp", "%Y-%m-%d %I:%M", r#""2025-02-01 10:00""#, None),
         ("timestamp_ntz", "%Y%m%d%H", r#""2025020110""#, Some("2025-02-01T10:00:00")),
         ("date", "%m/%d/%Y", r#""2/1/2025""#, Some("2025-02-01")),
@@ -152,8 +165,15 @@ fn paths_start_at_the_row_the_root_or_an_object_between() {
 
 #[test]
 fn one_misfit_takes_back_every_row_of_its_message_and_no_other() {
-    let spec = spec(&columns("{ name = 'n', type = 'int', nullable = false }, { name = 'l', type = 'array<string>' }"));
-    let bodies = [r#"{"n":1}"#, r#"[{"n":2,"l":["a"]},{"l":["b"],"n":2.5}]"#, r#"{"l":["c"]}"#, r#"{"n":4,"l":["d"]}"#];
+    let spec = spec(&columns(
+        "{ name = 'n', type = 'int', nullable = false }, { name = 'l', type = 'array<string>' }",
+    ));
+    let bodies = [
+        r#"{"n":1}"#,
+        r#"[{"n":2,"l":["a"]},{"l":["b"],"n":2.5}]"#,
+        r#"{"l":["c"]}"#,
+        r#"{"n":4,"l":["d"]}"#,
+    ];
     let decoded = decode(&spec, &bodies);
     assert_eq!(decoded.rows, [json!({"n": 1, "l": null}), json!({"n": 4, "l": ["d"]})]);
     let [(1, misfit), (2, missing)] = &decoded.outcome.rejections[..] else { panic!() };
@@ -163,7 +183,9 @@ fn one_misfit_takes_back_every_row_of_its_message_and_no_other() {
 
 #[test]
 fn other_fields_are_ignored_rescued_or_rejected() {
-    let schema = columns("{ name = 's', type = 'struct<a:int>' }, { name = 'x', type = 'int', path = 'p.x' }");
+    let schema = columns(
+        "{ name = 's', type = 'struct<a:int>' }, { name = 'x', type = 'int', path = 'p.x' }",
+    );
     let with = |unknown: &str| {
         let body = r#"{"s":{"a":1,"b":2},"p":{"x":3,"y":[]},"q":"z"}"#;
         decode(&spec(&format!("unknown = '{unknown}'\n{schema}")), &[body])
@@ -193,7 +215,10 @@ fn a_column_that_was_ever_written_cannot_change_its_type() {
     };
     run("{ name = 'b', type = 'date' }, { name = 's', type = 'struct<y:int>' }").unwrap();
     for (schema, reason) in [
-        ("{ name = 'A', type = 'double' }", "`a` has been written as bigint, and cannot become double"),
+        (
+            "{ name = 'A', type = 'double' }",
+            "`a` has been written as bigint, and cannot become double",
+        ),
         ("{ name = 's', type = 'struct<x:int>' }", "`s.x` has been written as bigint"),
         ("{ name = 'b', type = 'string' }", "`b` has been written as date"),
     ] {
@@ -207,21 +232,45 @@ fn a_column_that_was_ever_written_cannot_change_its_type() {
 fn a_wrong_key_is_located_and_explained() {
     let one = |column: &str| columns(&format!("{{ name = 'a', {column} }}"));
     for (keys, expected) in [
-        (one("type = 'bigin'"), "schema.columns.0.type: unknown type `bigin`; did you mean `bigint`?"),
+        (
+            one("type = 'bigin'"),
+            "schema.columns.0.type: unknown type `bigin`; did you mean `bigint`?",
+        ),
         (one("type = 'decimal(39,2)'"), "schema.columns.0.type: there is no decimal(39,2)"),
         (one("type = 'array<int'"), "schema.columns.0.type: the type needs `>` at its end"),
-        (one("type = 'int', pattern = '%Y'"), "schema.columns.0.pattern: a `pattern` means nothing"),
-        (one("type = 'date', pattern = 'yyyy-MM-dd'"), "schema.columns.0.pattern: the pattern has no `%`"),
+        (
+            one("type = 'int', pattern = '%Y'"),
+            "schema.columns.0.pattern: a `pattern` means nothing",
+        ),
+        (
+            one("type = 'date', pattern = 'yyyy-MM-dd'"),
+            "schema.columns.0.pattern: the pattern has no `%`",
+        ),
         (one("type = 'int', path = 'l[*].n'"), "schema.columns.0.path: a column's path has a `*`"),
         (one("type = 'int', nulable = true"), "schema.columns.0.nulable: unknown key"),
-        (one("type = 'int' }, { name = 'A', type = 'int'"), "schema.columns.1.name: the name \"A\""),
-        (columns("{ name = '_seq', type = 'int' }"), "schema.columns.0.name: the name \"_seq\" belongs"),
+        (
+            one("type = 'int' }, { name = 'A', type = 'int'"),
+            "schema.columns.1.name: the name \"A\"",
+        ),
+        (
+            columns("{ name = '_seq', type = 'int' }"),
+            "schema.columns.0.name: the name \"_seq\" belongs",
+        ),
         (columns(""), "schema.columns: the schema has 0 columns"),
-        ("schema = 'lin'\nschemas.line.columns = [{ name = 'a', type = 'int' }]".into(), "schema: unknown schema `lin`; did you mean `line`?"),
-        ("schemas.line.columns = [{ name = 'a', type = 'x' }]".into(), "line.columns.0.type: unknown type"),
+        (
+            "schema = 'lin'\nschemas.line.columns = [{ name = 'a', type = 'int' }]".into(),
+            "schema: unknown schema `lin`; did you mean `line`?",
+        ),
+        (
+            "schemas.line.columns = [{ name = 'a', type = 'x' }]".into(),
+            "line.columns.0.type: unknown type",
+        ),
         ("rows = '$..a'".into(), "rows: cannot use the path"),
         ("rows = '/a/b'".into(), "rows: cannot use the path \"/a/b\": it is a path for XML"),
-        ("time_zone = 'Europe/Berln'".into(), "time_zone: unknown time zone `Europe/Berln`; write a name such as `Europe/Berlin`"),
+        (
+            "time_zone = 'Europe/Berln'".into(),
+            "time_zone: unknown time zone `Europe/Berln`; write a name such as `Europe/Berlin`",
+        ),
         ("metadata = ['id']".into(), "metadata.0: unknown value `id`"),
         ("unknown = 'reject'".into(), "unknown: `unknown` has no effect here"),
     ] {

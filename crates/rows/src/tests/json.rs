@@ -9,7 +9,9 @@ fn a_document_gives_the_same_rows_however_it_was_saved() {
     let lines = "{\"a\":\"Köln 😀\",\"n\":1}\r\n\r\n{\"a\":\"b\",\"n\":2}";
     let expected = decode(&spec(""), &[clean]).lines;
     assert_eq!(expected.len(), 2);
-    for text in [clean, pretty, lines].into_iter().flat_map(|it| [it.to_owned(), format!("\u{FEFF}{it}")]) {
+    for text in
+        [clean, pretty, lines].into_iter().flat_map(|it| [it.to_owned(), format!("\u{FEFF}{it}")])
+    {
         let encodings: [Vec<u8>; 5] = [
             text.clone().into(),
             text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
@@ -30,7 +32,11 @@ fn a_body_that_is_not_json_is_rejected_with_its_cause_and_place() {
         (b"", "the body is empty", 0),
         (b"{\"a\":", "cut short where a value should follow", 5),
         (b"{\"a\":\"x", "a closing quote", 7),
-        (b"\xEF\xBB\xBF{\n\"a\":1,}", "line 2, column 7: expected a key in double quotes, found '}'; remove the comma", 11),
+        (
+            b"\xEF\xBB\xBF{\n\"a\":1,}",
+            "line 2, column 7: expected a key in double quotes, found '}'; remove the comma",
+            11,
+        ),
         (b"{\"a\":1}{}", "expected the end of the document", 7),
         (b"{\"a\":007}", "needless 0", 5),
         (b"{\"a\":1.}", "expected a digit", 7),
@@ -53,7 +59,11 @@ fn a_body_that_is_not_json_is_rejected_with_its_cause_and_place() {
             let decoded = decode(&spec(keys), &[*body, b"{\"z\":1}"]);
             let [(0, rejection)] = &decoded.outcome.rejections[..] else { panic!("{cause}") };
             assert!(rejection.reason.contains(cause), "{rejection}");
-            assert_eq!((rejection.byte_offset, decoded.rows.len()), (Some(*offset), 1), "{rejection}");
+            assert_eq!(
+                (rejection.byte_offset, decoded.rows.len()),
+                (Some(*offset), 1),
+                "{rejection}"
+            );
         }
     }
 }

@@ -18,7 +18,8 @@ fn full_message(body: &'static str) -> Message {
 }
 
 fn batch_of(messages: &[Message]) -> Batch {
-    let mark = Mark { spool: SpoolId(0xAB), next_seq: 10 + messages.len() as u64, ..Mark::default() };
+    let mark =
+        Mark { spool: SpoolId(0xAB), next_seq: 10 + messages.len() as u64, ..Mark::default() };
     Batch::in_memory(mark, messages.to_vec())
 }
 
@@ -44,12 +45,16 @@ fn passthrough_rows_replay_as_the_original_messages() {
 #[test]
 fn other_rows_replay_as_json_without_their_origin() {
     let rows = first_rows(&mut spec("").decoder(&batch(&[r#"{"a":1}"#])).with_origin());
-    assert_eq!(to_messages(&rows.batch).unwrap()[0].body.as_deref(), Some(&br#"{"a":1,"_rescued":null}"#[..]));
+    assert_eq!(
+        to_messages(&rows.batch).unwrap()[0].body.as_deref(),
+        Some(&br#"{"a":1,"_rescued":null}"#[..])
+    );
 }
 
 #[test]
 fn message_mode_gives_one_row_with_maps_of_strings() {
-    let mut decoded = rows_of("mode = 'message'", &[full_message("é"), Message::new(vec![b'a', 0xFF])]);
+    let mut decoded =
+        rows_of("mode = 'message'", &[full_message("é"), Message::new(vec![b'a', 0xFF])]);
     assert!(decoded.rows[0]["received_at"].take().is_string());
     let expected = json!({
         "message_id": "m1", "key": "/wA=", "published_at": "1970-01-01T00:00:00.000001Z",
@@ -91,7 +96,8 @@ fn string_and_bytes_give_one_column_and_bad_text_is_rejected() {
 
 #[test]
 fn a_tombstone_an_empty_body_and_the_text_null_stay_distinct() {
-    let messages = [Message::default(), Message::new(""), Message::new("null")].map(|it| it.with_key("k"));
+    let messages =
+        [Message::default(), Message::new(""), Message::new("null")].map(|it| it.with_key("k"));
     let column = |keys, name: &str| -> serde_json::Value {
         rows_of(keys, &messages).rows.iter().map(|row| row[name].clone()).collect()
     };
@@ -99,7 +105,9 @@ fn a_tombstone_an_empty_body_and_the_text_null_stay_distinct() {
     assert_eq!(column("format = 'string'", "value"), json!([null, "", "null"]));
     assert_eq!(column("metadata = ['key']\ntombstones = 'row'", "_key"), json!(["k", "k"]));
 
-    let rejected = |keys| rows_of(keys, &messages).outcome.rejections.iter().map(|it| it.0).collect::<Vec<_>>();
+    let rejected = |keys| {
+        rows_of(keys, &messages).outcome.rejections.iter().map(|it| it.0).collect::<Vec<_>>()
+    };
     assert_eq!((rejected(""), rows_of("", &messages).rows.len()), (vec![11], 1));
     assert_eq!(rejected("tombstones = 'reject'"), [10, 11]);
 }
@@ -124,7 +132,10 @@ fn each_row_becomes_a_json_message_with_its_key_headers_and_origin() {
     let mut stream = spec(keys).message_form().read(&batch_of(&[Message::new("[]"), source]));
     let sent = at_once(stream.next()).unwrap().unwrap();
     let expected = |body| {
-        Message::new(body).with_key("k").with_header("trace", "1").with_property("content_type", "application/json")
+        Message::new(body)
+            .with_key("k")
+            .with_header("trace", "1")
+            .with_property("content_type", "application/json")
     };
     assert_eq!(sent[0].message, expected(r#"{"n":9007199254740993}"#));
     assert_eq!(sent[1].message, expected(r#"{"n":1e400}"#));

@@ -21,21 +21,29 @@ fn values() -> impl Strategy<Value = Value> {
         ".{0,12}".prop_map(Value::from),
     ];
     scalar.prop_recursive(4, 24, 4, |inner| {
-        prop_oneof![prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from), objects(inner)]
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+            objects(inner)
+        ]
     })
 }
 
 fn objects(values: impl Strategy<Value = Value>) -> impl Strategy<Value = Value> {
-    let keys = prop::sample::select(&["a", "A", "a_2", "b", "", "_seq", "x.y", "it's\n", "a rather long key"][..]);
+    let keys = prop::sample::select(
+        &["a", "A", "a_2", "b", "", "_seq", "x.y", "it's\n", "a rather long key"][..],
+    );
     prop::collection::vec((keys, values), 0..5).prop_map(Value::from_iter)
 }
 
 /// A row's value as its document had it: under its keys, not its column names.
 fn with_keys(value: &Value, kind: &Type) -> Value {
     match (value, kind) {
-        (Value::Array(items), Type::Array(item)) => items.iter().map(|it| with_keys(it, item)).collect(),
+        (Value::Array(items), Type::Array(item)) => {
+            items.iter().map(|it| with_keys(it, item)).collect()
+        }
         (Value::Object(row), Type::Struct(fields)) => {
-            let present = fields.iter().filter_map(|field: &Field| Some((field, row.get(&field.name)?)));
+            let present =
+                fields.iter().filter_map(|field: &Field| Some((field, row.get(&field.name)?)));
             present.map(|(field, value)| (field.key(), with_keys(value, &field.kind))).collect()
         }
         _ => value.clone(),
@@ -45,11 +53,14 @@ fn with_keys(value: &Value, kind: &Type) -> Value {
 fn restore(row: &Value, kind: &Type) -> Value {
     let mut document = with_keys(row, kind);
     for (path, value) in row["_rescued"].as_object().unwrap_or(&Map::new()) {
-        let place = Path::parse(path, false).unwrap().steps.iter().fold(&mut document, |at, step| match step {
-            PathStep::Key(key) => &mut at[key],
-            PathStep::Index(index) => &mut at[index],
-            PathStep::Any => panic!("{path} names no one value"),
-        });
+        let place = Path::parse(path, false).unwrap().steps.iter().fold(
+            &mut document,
+            |at, step| match step {
+                PathStep::Key(key) => &mut at[key],
+                PathStep::Index(index) => &mut at[index],
+                PathStep::Any => panic!("{path} names no one value"),
+            },
+        );
         assert_eq!(*place, Value::Null, "{path} is in a column too");
         *place = value.clone();
     }
@@ -60,9 +71,17 @@ fn restore(row: &Value, kind: &Type) -> Value {
 fn leaves(value: &Value, path: &str) -> Vec<String> {
     let mut found: Vec<String> = match value {
         Value::Null => Vec::new(),
-        Value::Array(items) => items.iter().enumerate().flat_map(|(at, it)| leaves(it, &format!("{path}[{at}]"))).collect(),
-        Value::Object(fields) => fields.iter().flat_map(|(key, it)| leaves(it, &format!("{path}.{key:?}"))).collect(),
-        Value::Number(number) if number.is_f64() => vec![format!("{path} = {}", number.as_f64().unwrap() + 0.0)],
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(at, it)| leaves(it, &format!("{path}[{at}]")))
+            .collect(),
+        Value::Object(fields) => {
+            fields.iter().flat_map(|(key, it)| leaves(it, &format!("{path}.{key:?}"))).collect()
+        }
+        Value::Number(number) if number.is_f64() => {
+            vec![format!("{path} = {}", number.as_f64().unwrap() + 0.0)]
+        }
         _ => vec![format!("{path} = {value}")],
     };
     found.sort();
