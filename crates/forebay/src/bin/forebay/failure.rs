@@ -4,10 +4,12 @@ use std::fmt::{self, Display};
 use std::process::ExitCode;
 
 use forebay_core::Fault;
+use forebay_core::engine::{AdminError, SpoolError};
+use serde::{Deserialize, Serialize};
 
 use crate::output;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Failure {
     /// A wrong call or config.
     Usage(String),
@@ -41,6 +43,21 @@ impl Display for Failure {
         match self {
             Self::Usage(message) | Self::Runtime(message) => out.write_str(message),
             Self::ClosedPipe => out.write_str("the output was closed"),
+        }
+    }
+}
+
+impl From<SpoolError> for Failure {
+    fn from(error: SpoolError) -> Self {
+        Self::runtime(error)
+    }
+}
+
+impl From<AdminError> for Failure {
+    fn from(error: AdminError) -> Self {
+        match error {
+            AdminError::Spool(error) => error.into(),
+            AdminError::Refused(why) => Self::Usage(why),
         }
     }
 }

@@ -8,6 +8,7 @@
 mod commands;
 mod config;
 mod failure;
+mod logging;
 mod node;
 mod output;
 mod server;
@@ -37,6 +38,7 @@ struct Cli {
 
 fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
+    logging::start(command.log_level());
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => return Failure::runtime(format!("cannot start threads: {error}")).report(),

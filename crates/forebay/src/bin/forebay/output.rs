@@ -25,6 +25,11 @@ pub fn json(value: &impl Serialize) -> Result<(), Failure> {
     line(serde_json::to_string(value).map_err(Failure::runtime)?)
 }
 
+/// Prints a message's body: byte for byte, unless a terminal would obey it.
+pub fn body(body: &[u8]) -> Result<(), Failure> {
+    if io::stdout().is_terminal() { line(String::from_utf8_lossy(body)) } else { bytes(body) }
+}
+
 /// Writes to standard output exactly what it is given.
 pub fn bytes(bytes: &[u8]) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();

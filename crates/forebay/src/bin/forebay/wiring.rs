@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
 use forebay_core::publisher::broker_target;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Connection, Destination, Fault, Source, Target};
@@ -10,7 +11,7 @@ use forebay_rows::{RowSpec, Schemas};
 use forebay_stores::postgres::Postgres;
 use forebay_stores::{FileSource, Folder, LocalFolder, Store, changelog, file_target, http_target};
 
-use crate::config::{Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, under};
+use crate::config::{AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, under};
 use crate::failure::Failure;
 use crate::server::Inbox;
 
@@ -41,6 +42,35 @@ pub struct Wired {
     pub inbox: Option<Arc<Inbox>>,
     /// One for each of the config's lanes.
     pub targets: Vec<Arc<dyn Target>>,
+}
+
+impl Wired {
+    pub fn spec(&self) -> ConsumerSpec {
+        let config = &self.config;
+        let mut spec = ConsumerSpec::new(&config.name, &config.from.shown, self.source.clone());
+        let lanes = config.lanes.iter().zip(&self.targets).map(|(lane, target)| LaneSpec {
+            name: lane.name.clone(),
+            address: lane.address.shown.clone(),
+            target: target.clone(),
+            batch: lane.batch,
+            screen: config.screen(lane.mode),
+        });
+        spec.lanes = lanes.collect();
+        if config.ack == AckWhen::Delivered {
+            spec.ack = AckMode::Delivered;
+        }
+        let (header, property) = (config.dedup.header.clone(), config.dedup.property.clone());
+        spec.dedup.rule = header.map(DedupRule::Header).or(property.map(DedupRule::Property));
+        spec.dedup.window = config.dedup.window.map_or(spec.dedup.window, |span| span.0);
+        spec.dedup.max_ids = config.dedup.max_ids.map_or(spec.dedup.max_ids, usize::from);
+        spec.max_in_flight = config.max_in_flight.map_or(spec.max_in_flight, usize::from);
+        spec.max_messages = config.max_messages.map(usize::from);
+        spec.max_message_bytes = config.max_message_bytes;
+        spec.spool_max_bytes = config.spool.max_size.map_or(spec.spool_max_bytes, |size| size.0);
+        spec.spool_keep = config.spool.keep.map_or(spec.spool_keep, |span| span.0);
+        spec.watchdog = config.watchdog.unwrap_or(spec.watchdog);
+        spec
+    }
 }
 
 pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {

@@ -1,15 +1,23 @@
 //! One module a command.
 
+mod admin;
 mod changelog;
 mod check;
+mod dead_letters;
 mod init;
+mod progress;
 mod publish;
+mod run;
+mod signals;
+mod status;
 
 use std::path::Path;
 
 use clap::Subcommand;
+use tracing::level_filters::LevelFilter;
 
 use crate::failure::Failure;
+use crate::node::Request;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -17,6 +25,26 @@ pub enum Command {
     Init,
     /// Validate the config and print each lane's guarantee
     Check(check::Args),
+    /// Listen and deliver until stopped
+    Run(run::Args),
+    /// Show each consumer's state and counts
+    Status(status::Args),
+    /// Start a consumer, or restart it with the config as it is now
+    Start { consumer: String },
+    /// Stop a consumer until it is started again
+    Stop { consumer: String },
+    /// List, show, replay or drop the messages that could not be delivered
+    #[command(subcommand)]
+    DeadLetters(dead_letters::DeadLetters),
+    /// Skip or rewind one target's messages
+    #[command(subcommand)]
+    Lane(admin::Lane),
+    /// Verify, repair or fork a consumer's spool
+    #[command(subcommand)]
+    Spool(admin::Spool),
+    /// Rotate the master key
+    #[command(subcommand)]
+    Key(admin::Key),
     /// Publish a message a line to a broker
     Publish(publish::Args),
     /// Show a change log's files or rows
@@ -24,10 +52,22 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn log_level(&self) -> LevelFilter {
+        if matches!(self, Self::Run(_)) { LevelFilter::INFO } else { LevelFilter::WARN }
+    }
+
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         match self {
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
+            Self::Run(args) => run::run(args, config_path).await,
+            Self::Status(args) => status::run(args, config_path).await,
+            Self::Start { consumer } => admin::ask(Request::Start(consumer), config_path).await,
+            Self::Stop { consumer } => admin::ask(Request::Stop(consumer), config_path).await,
+            Self::DeadLetters(command) => command.run(config_path).await,
+            Self::Lane(command) => command.run(config_path).await,
+            Self::Spool(command) => command.run(config_path).await,
+            Self::Key(admin::Key::Rotate) => admin::ask(Request::RotateKey, config_path).await,
             Self::Publish(args) => publish::run(args, config_path).await,
             Self::Changelog(args) => changelog::run(args, config_path).await,
         }

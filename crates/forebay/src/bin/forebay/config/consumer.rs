@@ -7,6 +7,7 @@ use std::time::Duration;
 use forebay_core::settings::{self, SettingError, Settings};
 use forebay_core::units::{ByteSize, Span};
 use forebay_core::{BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Screen};
+use forebay_rows::RowSpec;
 use globset::{GlobBuilder, GlobSetBuilder};
 use serde::Deserialize;
 use serde_json::Value;
@@ -15,18 +16,6 @@ use super::address::Address;
 use super::document::{Document, under};
 use super::refuse_unknown_keys;
 
-const ROW_KEYS: &[&str] = &[
-    "mode",
-    "format",
-    "rows",
-    "schema",
-    "unknown",
-    "time_zone",
-    "xml",
-    "avro",
-    "metadata",
-    "headers",
-];
 const OWN_KEYS: &[&str] = &[
     "from",
     "to",
@@ -142,7 +131,7 @@ impl ConsumerConfig {
         let path = ["consumers", name];
         let here = |error| under(&path, error);
         let table = document.settings(settings::parse(&document.resolved(&path)?)?);
-        let known = refuse_unknown_keys(&table.table, &[OWN_KEYS, ROW_KEYS].concat());
+        let known = refuse_unknown_keys(&table.table, &[OWN_KEYS, RowSpec::KEYS].concat());
         known.map_err(point_to_source).map_err(here)?;
         let keys: Keys = table.parse().map_err(here)?;
         keys.check().map_err(here)?;

@@ -1,21 +1,215 @@
-//! The consumers of one `forebay run`.
+//! The consumers of one `forebay run`, and the requests that change them.
+//!
+//! Requests are carried out one at a time. One that restarts a consumer reads the config first,
+//! so an invalid edit fails the request and leaves the old settings in force.
 
+mod control;
+mod folder;
+mod idle;
+mod keys;
+mod operation;
+mod request;
+
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
+use forebay_core::blocking;
+use forebay_core::engine::{Consumer, ConsumerStatus, SourcePhase};
+use futures::future::join_all;
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use self::control::Listener;
+pub use self::folder::{Access, DataFolder};
+pub use self::operation::{Letters, Operation, Place};
+pub use self::request::{Outcome, Request, status};
+use crate::config::Config;
+use crate::failure::Failure;
 use crate::server::Inbox;
+use crate::wiring::{self, Wired};
 
-pub struct Node;
+const LONGEST_INBOX_OPENING: Duration = Duration::from_secs(10);
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Status {
+    pub consumers: IndexMap<String, ConsumerStatus>,
+}
+
+pub struct Node {
+    config_path: PathBuf,
+    folder: DataFolder,
+    slots: Mutex<IndexMap<String, Slot>>,
+    turn: tokio::sync::Mutex<()>,
+    is_ready: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Whether it is meant to run. One that could not start is, and has no `running`.
+    is_wanted: bool,
+    running: Option<Consumer>,
+    /// What status shows while it does not run.
+    at_rest: ConsumerStatus,
+    wired: Option<Wired>,
+}
 
 impl Node {
+    /// The caller holds the data folder's lock for as long as the node lives.
+    pub fn new(config: &Config, wired: Vec<Wired>) -> Arc<Self> {
+        let folder = DataFolder::of(config);
+        let mut slots: IndexMap<String, Slot> = IndexMap::new();
+        for name in &config.consumer_names {
+            let wired = wired.iter().find(|it| it.config.name == *name).cloned();
+            let at_rest = folder.stored_status(name, wired.as_ref().map(|it| &it.config));
+            slots.insert(name.clone(), Slot { at_rest, wired, ..Slot::default() });
+        }
+        Arc::new(Self {
+            config_path: config.document.path().to_owned(),
+            folder,
+            slots: Mutex::new(slots),
+            turn: Default::default(),
+            is_ready: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+        })
+    }
+
+    /// Starts these consumers side by side. It fails only if there are some and none can start.
+    pub async fn open(&self, names: &[String]) -> Result<(), Failure> {
+        let _turn = self.turn.lock().await;
+        let wired: Vec<Wired> = {
+            let slots = self.slots.lock();
+            names.iter().filter_map(|name| slots.get(name)?.wired.clone()).collect()
+        };
+        let started = join_all(wired.into_iter().map(|wired| self.start(wired))).await;
+        let failures: Vec<String> =
+            started.iter().filter_map(|it| Some(it.as_ref().err()?.to_string())).collect();
+        if !failures.is_empty() && failures.len() == started.len() {
+            return Err(Failure::runtime(failures.join("\n")));
+        }
+        failures.iter().for_each(|failure| tracing::error!("{failure}"));
+        self.is_ready.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Stops every consumer cleanly, and refuses to start one afterwards.
+    pub async fn close(&self) {
+        self.is_ready.store(false, Ordering::Relaxed);
+        self.is_closed.store(true, Ordering::Relaxed);
+        let _turn = self.turn.lock().await;
+        let names: Vec<String> = self.slots.lock().keys().cloned().collect();
+        join_all(names.iter().map(|name| self.stop(name))).await;
+    }
+
     pub fn is_ready(&self) -> bool {
-        false
+        self.is_ready.load(Ordering::Relaxed)
     }
 
-    pub fn status(&self) -> serde_json::Value {
-        serde_json::Value::Null
+    pub fn status(&self) -> Status {
+        let slots = self.slots.lock();
+        Status { consumers: slots.iter().map(|(name, it)| (name.clone(), it.status())).collect() }
     }
 
-    pub fn inbox(&self, _name: &str) -> Option<Arc<Inbox>> {
-        None
+    pub fn inbox(&self, name: &str) -> Option<Arc<Inbox>> {
+        let slots = self.slots.lock();
+        let inboxes = slots.values().filter_map(|slot| {
+            let inbox = slot.wired.as_ref()?.inbox.as_ref().filter(|inbox| inbox.name == name)?;
+            Some((slot.running.is_some(), inbox))
+        });
+        inboxes.max_by_key(|(is_running, _)| *is_running).map(|(_, inbox)| inbox.clone())
+    }
+
+    fn with_slot<T>(&self, name: &str, work: impl FnOnce(&mut Slot) -> T) -> T {
+        work(self.slots.lock().entry(name.to_owned()).or_default())
+    }
+
+    async fn start(&self, wired: Wired) -> Result<(), Failure> {
+        let (name, folder, spec) = (wired.config.name.clone(), self.folder.clone(), wired.spec());
+        let has_inbox = wired.inbox.is_some();
+        self.with_slot(&name, |slot| (slot.is_wanted, slot.wired) = (true, Some(wired)));
+        // On a thread of its own, so that a signal need not wait for a long recovery.
+        let start = move || Ok(Consumer::start(folder.open_store(&spec.name)?, spec)?);
+        let started = tokio::task::spawn_blocking(start).await.map_err(Failure::runtime);
+        match started.flatten() {
+            Ok(consumer) => self.with_slot(&name, |slot| slot.running = Some(consumer)),
+            Err(failure) => {
+                self.with_slot(&name, |slot| folder::mark_halted(&mut slot.at_rest, &failure));
+                return Err(Failure::runtime(format!("`{name}` is halted: {failure}")));
+            }
+        }
+        // A post that follows `start`, or a good answer from /readyz, must find the inbox open.
+        let began = Instant::now();
+        while has_inbox
+            && began.elapsed() < LONGEST_INBOX_OPENING
+            && self.with_slot(&name, |slot| slot.status().source.state == SourcePhase::Connecting)
+        {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
+    }
+
+    async fn stop(&self, name: &str) {
+        let running = self.with_slot(name, |slot| {
+            slot.at_rest = slot.status();
+            slot.running.take()
+        });
+        if let Some(consumer) = running {
+            let at_rest = consumer.stop().await;
+            self.with_slot(name, |slot| slot.at_rest = at_rest);
+        }
+    }
+
+    /// The consumer as the config file has it now.
+    fn rewire(&self, name: &str) -> Result<Wired, Failure> {
+        let config = Config::load(&self.config_path)?;
+        request::require_enabled(&config, name)?;
+        wiring::consumer(&config, name)
+    }
+
+    async fn restart(&self, name: &str) -> Result<(), Failure> {
+        let wired = self.rewire(name)?;
+        blocking(|| self.folder.set_stopped(name, false))?;
+        self.stop(name).await;
+        self.start(wired).await
+    }
+
+    async fn stop_for_good(&self, name: &str) -> Result<(), Failure> {
+        if !self.slots.lock().contains_key(name) {
+            Config::load(&self.config_path)?.require_consumer(name)?;
+        }
+        blocking(|| self.folder.set_stopped(name, true))?;
+        self.stop(name).await;
+        self.rest(name, false);
+        Ok(())
+    }
+
+    async fn operate(&self, name: &str, operation: &Operation) -> Result<Outcome, Failure> {
+        let is_wanted = self.slots.lock().get(name).is_some_and(|slot| slot.is_wanted);
+        let wired =
+            (is_wanted || operation.needs_lanes()).then(|| self.rewire(name)).transpose()?;
+        self.stop(name).await;
+        let outcome = blocking(|| operation.apply(&self.folder, name, wired.as_ref()));
+        self.rest(name, is_wanted);
+        if let Some(wired) = wired.filter(|_| is_wanted)
+            && let Err(failure) = self.start(wired).await
+        {
+            tracing::error!("{failure}");
+        }
+        outcome
+    }
+
+    fn rest(&self, name: &str, is_wanted: bool) {
+        let config = self.with_slot(name, |slot| slot.wired.as_ref().map(|it| it.config.clone()));
+        let at_rest = blocking(|| self.folder.stored_status(name, config.as_ref()));
+        self.with_slot(name, |slot| (slot.at_rest, slot.is_wanted) = (at_rest, is_wanted));
+    }
+}
+
+impl Slot {
+    fn status(&self) -> ConsumerStatus {
+        self.running.as_ref().map_or_else(|| self.at_rest.clone(), Consumer::status)
     }
 }

@@ -20,8 +20,9 @@ use forebay_core::{
     Ack, Delivery, Durable, Fault, Incoming, Message, Probe, Receiver, Room, Source, SourceContext,
 };
 use futures::StreamExt;
+use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::token::Token;
@@ -44,7 +45,7 @@ struct Options {
 pub struct Inbox {
     pub name: String,
     token: Token,
-    door: watch::Sender<Option<Arc<Door>>>,
+    door: Mutex<Option<Arc<Door>>>,
 }
 
 /// The way into one [`Receiver`].
@@ -87,12 +88,7 @@ impl Inbox {
         }
         let Options { token } = options.parse()?;
         config::check_token(&token).map_err(|error| error.at("token"))?;
-        Ok(Self { name: name.into(), token: Token::new(&token), door: watch::Sender::new(None) })
-    }
-
-    /// Resolves once the engine has opened the inbox.
-    pub async fn opened(&self) {
-        drop(self.door.subscribe().wait_for(Option::is_some).await);
+        Ok(Self { name: name.into(), token: Token::new(&token), door: Mutex::default() })
     }
 
     pub(super) async fn answer(&self, request: Request) -> Response {
@@ -101,7 +97,7 @@ impl Inbox {
             let remedy = "send the inbox's token as a bearer token or as ?token=";
             return refuse(StatusCode::UNAUTHORIZED, remedy);
         }
-        let door = self.door.borrow().clone().filter(|door| !door.posts.is_closed());
+        let door = self.door.lock().clone().filter(|door| !door.posts.is_closed());
         let stored = async {
             let door = door.ok_or(Refusal::Stopped)?;
             let (bytes, share) = door.read(&mut body).await?;
@@ -175,7 +171,7 @@ impl IntoResponse for Refusal {
         let later =
             |why| refuse(StatusCode::SERVICE_UNAVAILABLE, &format!("{why}; send it again later"));
         match self {
-            Self::Stopped => later("the consumer is not running"),
+            Self::Stopped => later("the consumer is stopped, or its spool is full"),
             Self::Full => later("the spool is full"),
             Self::Busy => later("too much is being posted at once"),
             Self::Incomplete => refuse(StatusCode::BAD_REQUEST, "the body did not arrive whole"),
@@ -200,7 +196,7 @@ impl Source for Inbox {
         let allowance_bytes =
             context.max_in_flight_bytes + context.max_message_bytes + REQUEST_BYTES;
         let allowance = Arc::new(Semaphore::new(allowance_bytes));
-        self.door.send_replace(Some(Arc::new(Door { posts, allowance, context })));
+        *self.door.lock() = Some(Arc::new(Door { posts, allowance, context }));
         Ok(Box::new(Posts(queue)))
     }
 

@@ -1,0 +1,136 @@
+//! The commands that ask for one change: `start`, `stop`, `spool`, `lane` and `key`.
+
+use std::path::Path;
+
+use clap::Subcommand;
+use forebay_core::Timestamp;
+use forebay_core::engine::Report;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::node::{Operation, Outcome, Place, Request};
+use crate::output::{self, counted};
+
+#[derive(Subcommand)]
+pub enum Spool {
+    /// Read and authenticate everything; exit 1 if anything is damaged
+    Verify { consumer: String },
+    /// Set damage aside, and name the messages that it took
+    Repair { consumer: String },
+    /// Give a restored or copied spool a new id, choosing duplicates over loss
+    Fork { consumer: String },
+}
+
+#[derive(Subcommand)]
+pub enum Lane {
+    /// Give up every message that is pending for one target
+    Skip(LaneArgs),
+    /// Deliver what the spool still holds to one target, again or for the first time
+    Rewind {
+        #[command(flatten)]
+        lane: LaneArgs,
+        /// `start`, a sequence number, or a time such as 2026-03-01T12:00:00Z
+        #[arg(long, value_name = "PLACE", default_value = "start", value_parser = parse_place)]
+        to: Place,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct LaneArgs {
+    consumer: String,
+    /// The target's name, as `forebay status` shows it
+    lane: String,
+    /// Confirm it
+    #[arg(long)]
+    yes: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Key {
+    /// Replace the master key
+    Rotate,
+}
+
+impl Spool {
+    pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
+        let (consumer, operation, is_verify) = match self {
+            Self::Verify { consumer } => (consumer, Operation::Verify, true),
+            Self::Repair { consumer } => (consumer, Operation::Repair, false),
+            Self::Fork { consumer } => (consumer, Operation::Fork, false),
+        };
+        let request = Request::Operate(consumer.clone(), operation);
+        let outcome = request.carry_out(&Config::load(config_path)?).await?;
+        let printed = print(&outcome);
+        match outcome {
+            Outcome::Inspected(report) if is_verify && !report.findings.is_empty() => {
+                Err(Failure::runtime(format!(
+                    "the spool is damaged; `forebay spool repair {consumer}` sets the damage aside"
+                )))
+            }
+            _ => printed,
+        }
+    }
+}
+
+impl Lane {
+    pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
+        let (args, operation, cost) = match &self {
+            Self::Skip(args) => (
+                args,
+                Operation::Skip { lane: args.lane.clone() },
+                "never get its pending messages",
+            ),
+            Self::Rewind { lane: args, to } => {
+                let operation = Operation::Rewind { lane: args.lane.clone(), to: *to };
+                (args, operation, "get earlier messages, also those that it has already")
+            }
+        };
+        if !args.yes {
+            return Err(Failure::usage(format!(
+                "`{}` would {cost}; add --yes to do it",
+                args.lane
+            )));
+        }
+        ask(Request::Operate(args.consumer.clone(), operation), config_path).await
+    }
+}
+
+pub async fn ask(request: Request, config_path: &Path) -> Result<(), Failure> {
+    print(&request.carry_out(&Config::load(config_path)?).await?)
+}
+
+fn print(outcome: &Outcome) -> Result<(), Failure> {
+    match outcome {
+        Outcome::Done(what) => output::line(what),
+        Outcome::Inspected(report) => print_report(report),
+    }
+}
+
+fn print_report(report: &Report) -> Result<(), Failure> {
+    for finding in &report.findings {
+        let path = finding.path.display();
+        output::line(format_args!("{path}, byte {}: {}", finding.offset, finding.what))?;
+    }
+    if report.torn_bytes > 0 {
+        output::line(format_args!(
+            "The last {} were cut short by a crash. They were never acknowledged, and are no damage.",
+            counted(report.torn_bytes, "byte")
+        ))?;
+    }
+    if report.findings.is_empty() {
+        let held = counted(report.seqs.end - report.seqs.start, "message");
+        output::line(format_args!("The spool is intact, and holds {held}."))?;
+    }
+    Ok(())
+}
+
+fn parse_place(text: &str) -> Result<Place, String> {
+    match text.parse() {
+        Ok(seq) => Ok(Place::Seq(seq)),
+        Err(_) if text == "start" => Ok(Place::Start),
+        Err(_) => Timestamp::parse(text).filter(|_| text.contains(':')).map(Place::Time).ok_or(
+            "write `start`, a sequence number, or a time with its offset: 2026-03-01T12:00:00Z"
+                .into(),
+        ),
+    }
+}

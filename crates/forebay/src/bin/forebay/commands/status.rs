@@ -1,0 +1,96 @@
+//! `forebay status`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use forebay_core::Timestamp;
+use forebay_core::engine::{ConsumerState, ConsumerStatus, LanePhase, LaneStatus, SourcePhase};
+use indicatif::HumanDuration;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::node::{self, Status};
+use crate::output::{self, Table, counted, grouped};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON, with every count
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    let status = node::status(&Config::load(config_path)?).await?;
+    if args.json {
+        return output::json(&status);
+    }
+    let mut table = Table::new([
+        "CONSUMER",
+        "TARGET",
+        "STATE",
+        "ACCEPTED",
+        "DELIVERED",
+        "PENDING",
+        "DEAD",
+        "OLDEST",
+    ]);
+    for (name, consumer, lane) in lanes(&status) {
+        let numbers = [lane.accepted, lane.delivered, lane.pending, lane.dead_letters].map(grouped);
+        let oldest = lane.oldest_pending_at.filter(|_| lane.pending > 0).map(age);
+        let words = [name, &lane.name, lane_state(consumer, lane)].map(str::to_owned);
+        table.row(words.into_iter().chain(numbers).chain(oldest));
+    }
+    output::line(table)?;
+    let remarks: Vec<String> =
+        status.consumers.iter().flat_map(|(name, it)| remarks(name, it)).collect();
+    if remarks.is_empty() { Ok(()) } else { output::line(format_args!("\n{}", remarks.join("\n"))) }
+}
+
+pub fn lanes(status: &Status) -> impl Iterator<Item = (&str, &ConsumerStatus, &LaneStatus)> {
+    status.consumers.iter().flat_map(|(name, consumer)| {
+        consumer.targets.iter().map(move |lane| (name.as_str(), consumer, lane))
+    })
+}
+
+/// The one word that matters most about a lane and the source that feeds it.
+pub fn lane_state(consumer: &ConsumerStatus, lane: &LaneStatus) -> &'static str {
+    match (consumer.state, lane.state, consumer.source.state) {
+        (ConsumerState::Halted, ..) => "halted",
+        (_, LanePhase::Removed, _) => "removed",
+        (ConsumerState::Stopped, ..) => "stopped",
+        (_, LanePhase::Paused, _) => "paused",
+        (.., SourcePhase::Connecting) => "connecting",
+        (.., SourcePhase::Disconnected) => "disconnected",
+        (.., SourcePhase::Paused) => "spool full",
+        (.., SourcePhase::Idle) if lane.pending == 0 => "idle",
+        _ => "running",
+    }
+}
+
+fn age(time: Timestamp) -> String {
+    format!("{:#}", HumanDuration(Timestamp::now().since(time).max(Duration::from_secs(1))))
+}
+
+/// What the table has no room for: faults, and messages that went neither way.
+fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
+    let mut remarks =
+        Vec::from_iter(consumer.error.iter().map(|it| format!("{name}: {}", it.message)));
+    if let Some(fault) = &consumer.source.error {
+        remarks.push(format!("{name}, source, for {}: {}", age(fault.since), fault.message));
+    }
+    for lane in &consumer.targets {
+        let place = format!("{name}, {}", lane.name);
+        remarks.extend(
+            lane.error.iter().map(|it| format!("{place}, for {}: {}", age(it.since), it.message)),
+        );
+        for (count, noun, fate) in [
+            (lane.lost, "message", "lost to damage"),
+            (lane.discarded, "message", "dropped or skipped"),
+            (lane.rescued, "value", "kept in `_rescued`"),
+        ] {
+            remarks
+                .extend((count > 0).then(|| format!("{place}: {} {fate}", counted(count, noun))));
+        }
+    }
+    remarks.iter().map(|remark| output::escape(remark).into_owned()).collect()
+}

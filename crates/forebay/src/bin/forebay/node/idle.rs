@@ -1,0 +1,123 @@
+//! When `--until-idle` may end.
+//!
+//! It succeeds only if every source is connected and quiet and every lane has delivered all it
+//! has. It fails once nothing is left to wait for but ends that have made no progress since a
+//! fault some time ago. Progress is judged by the counts, so an end that reconnects and fails
+//! again for ever cannot hold it up.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use forebay_core::engine::{ConsumerStatus, LanePhase, Trouble};
+
+use super::{Node, Slot};
+use crate::failure::Failure;
+use crate::output::counted;
+
+/// How long an outage, and a fault that needs a person, may last beyond the idle time.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(15);
+const HALT_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Node {
+    pub async fn until_idle(&self, idle: Duration) -> Result<(), Failure> {
+        let pause = (idle / 5).clamp(Duration::from_millis(5), Duration::from_millis(50));
+        let mut watches: HashMap<String, Watch> = HashMap::new();
+        loop {
+            tokio::time::sleep(pause).await;
+            let _turn = self.turn.lock().await;
+            let (mut is_settled, mut reasons) = (true, Vec::new());
+            for (name, slot) in self.slots.lock().iter().filter(|(_, slot)| slot.is_wanted) {
+                match watches.entry(name.clone()).or_default().look(slot, idle) {
+                    Some(stuck) => {
+                        reasons.extend(stuck.iter().map(|why| format!("  {name}: {why}")))
+                    }
+                    None => is_settled = false,
+                }
+            }
+            match (is_settled, reasons.is_empty()) {
+                (true, true) => return Ok(()),
+                (true, false) => {
+                    let reasons = reasons.join("\n");
+                    return Err(Failure::runtime(format!("the run cannot finish:\n{reasons}")));
+                }
+                (false, _) => {}
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Watch {
+    source: End,
+    lanes: HashMap<String, End>,
+}
+
+/// One source or lane.
+#[derive(Default)]
+struct End {
+    count: u64,
+    count_changed: Option<Instant>,
+    first_fault: Option<Instant>,
+}
+
+impl End {
+    /// The fault, once it has stopped all progress for too long.
+    fn stuck<'a>(
+        &mut self,
+        count: u64,
+        fault: Option<&'a Trouble>,
+        idle: Duration,
+    ) -> Option<&'a str> {
+        if self.count != count || self.count_changed.is_none() {
+            *self = Self { count, count_changed: Some(Instant::now()), first_fault: None };
+        }
+        let fault = fault?;
+        let patience = if fault.needs_action { HALT_PATIENCE } else { OUTAGE_PATIENCE };
+        let lasted = self.first_fault.get_or_insert_with(Instant::now).elapsed();
+        (lasted >= idle + patience).then_some(&fault.message)
+    }
+
+    fn has_stood_for(&self, span: Duration) -> bool {
+        self.count_changed.is_some_and(|changed| changed.elapsed() >= span)
+    }
+}
+
+impl Watch {
+    /// `None` while there is something to wait for, and then whatever is stuck.
+    fn look(&mut self, slot: &Slot, idle: Duration) -> Option<Vec<String>> {
+        let is_quiet = || slot.running.as_ref().is_some_and(|it| it.quiet_for() >= Some(idle));
+        // On both sides of the status, so that its counts hold every message.
+        let (was_quiet, status) = (is_quiet(), slot.status());
+        let is_quiet = was_quiet && is_quiet();
+        let (Some(consumer), Some(wired), None) = (&slot.running, &slot.wired, &status.error)
+        else {
+            return Some(status.error.into_iter().map(|trouble| trouble.message).collect());
+        };
+        let source_fault = self.source.stuck(status.received, status.source.error.as_ref(), idle);
+        consumer.set_flush(is_quiet || source_fault.is_some());
+        let mut stuck = self.look_at_lanes(&status, idle)?;
+        stuck.extend(source_fault.map(|why| format!("{}: {why}", wired.config.from.shown)));
+        // With `ack = "delivered"` a stuck lane holds back a source that shows no fault.
+        let is_held_back = !stuck.is_empty() && self.source.has_stood_for(idle + OUTAGE_PATIENCE);
+        (is_quiet || source_fault.is_some() || is_held_back).then_some(stuck)
+    }
+
+    fn look_at_lanes(&mut self, status: &ConsumerStatus, idle: Duration) -> Option<Vec<String>> {
+        let (mut stuck, mut is_settled) = (Vec::new(), true);
+        for lane in &status.targets {
+            let end = self.lanes.entry(lane.name.clone()).or_default();
+            if let Some(why) = end.stuck(lane.accepted - lane.pending, lane.error.as_ref(), idle) {
+                stuck.push(format!("{}: {why}", lane.name));
+            } else if lane.state == LanePhase::Removed && lane.pending > 0 {
+                stuck.push(format!(
+                    "{}: it is not in the config, and lacks {}; put it back, or use `forebay lane skip`",
+                    lane.name,
+                    counted(lane.pending, "message")
+                ));
+            } else {
+                is_settled &= lane.pending == 0 && lane.error.is_none();
+            }
+        }
+        is_settled.then_some(stuck)
+    }
+}

@@ -1,0 +1,109 @@
+//! What can be done to a consumer's stored data while the consumer does not run.
+
+use forebay_core::Timestamp;
+use forebay_core::engine::{self, Platform, Rewind, Store};
+use serde::{Deserialize, Serialize};
+
+use super::{DataFolder, Outcome};
+use crate::failure::Failure;
+use crate::output::counted;
+use crate::wiring::Wired;
+
+#[derive(Serialize, Deserialize)]
+pub enum Operation {
+    Verify,
+    Repair,
+    Fork,
+    Replay(Letters),
+    Drop(Letters),
+    Skip { lane: String },
+    Rewind { lane: String, to: Place },
+}
+
+/// Which dead letters. Ids belong to one lane.
+#[derive(Serialize, Deserialize)]
+pub enum Letters {
+    All,
+    OfLane(String),
+    WithIds { lane: String, ids: Vec<u64> },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Place {
+    Start,
+    Seq(u64),
+    Time(Timestamp),
+}
+
+impl Operation {
+    /// Whether it may be about a target that is new in the config, and has no lane yet.
+    pub(super) fn needs_lanes(&self) -> bool {
+        matches!(self, Self::Rewind { .. })
+    }
+
+    pub(super) fn apply(
+        &self,
+        folder: &DataFolder,
+        consumer: &str,
+        wired: Option<&Wired>,
+    ) -> Result<Outcome, Failure> {
+        let (platform, dir) = (Platform::system(), folder.spool_dir(consumer));
+        let store = || folder.open_store(consumer);
+        Ok(Outcome::Done(match self {
+            Self::Verify => {
+                return Ok(Outcome::Inspected(engine::verify(&platform, &dir, &folder.keys()?)?));
+            }
+            Self::Repair => {
+                return Ok(Outcome::Inspected(engine::repair(&platform, &dir, &folder.keys()?)?));
+            }
+            Self::Fork => format!(
+                "`{consumer}` has the new spool id {}. Its targets may get some messages again.",
+                store()?.fork()?
+            ),
+            Self::Replay(letters) => {
+                let count = letters.change(&mut store()?, Store::replay_dead_letters)?;
+                format!("Queued {} of `{consumer}` for delivery.", counted(count, "dead letter"))
+            }
+            Self::Drop(letters) => {
+                let count = letters.change(&mut store()?, Store::drop_dead_letters)?;
+                format!("Dropped {} of `{consumer}`.", counted(count, "dead letter"))
+            }
+            Self::Skip { lane } => {
+                format!(
+                    "Skipped {} for `{lane}`.",
+                    counted(store()?.skip_backlog(lane)?, "message")
+                )
+            }
+            Self::Rewind { lane, to } => {
+                let mut store = store()?;
+                wired.iter().try_for_each(|wired| store.assign_lanes(&wired.spec().lanes))?;
+                let count = store.rewind(lane, (*to).into())?;
+                format!("Queued {} for `{lane}`.", counted(count, "message"))
+            }
+        }))
+    }
+}
+
+impl Letters {
+    fn change(
+        &self,
+        store: &mut Store,
+        change: impl Fn(&mut Store, &str, Option<&[u64]>) -> Result<u64, engine::AdminError>,
+    ) -> Result<u64, engine::AdminError> {
+        match self {
+            Self::All => store.lane_names().iter().map(|lane| change(store, lane, None)).sum(),
+            Self::OfLane(lane) => change(store, lane, None),
+            Self::WithIds { lane, ids } => change(store, lane, Some(ids)),
+        }
+    }
+}
+
+impl From<Place> for Rewind {
+    fn from(place: Place) -> Self {
+        match place {
+            Place::Start => Self::Start,
+            Place::Seq(seq) => Self::Seq(seq),
+            Place::Time(time) => Self::Time(time),
+        }
+    }
+}

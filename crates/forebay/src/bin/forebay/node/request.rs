@@ -1,0 +1,163 @@
+//! What a command asks of the data folder. The `run` that holds the folder does the work, or else
+//! the command itself does, under the same lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use forebay_core::blocking;
+use forebay_core::engine::Report;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::control::{Channel, Listener};
+use super::{Access, DataFolder, Node, Operation, Status};
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::wiring;
+
+const LONGEST_STATUS_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Start(String),
+    Stop(String),
+    Operate(String, Operation),
+    RotateKey,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Outcome {
+    /// What was done, in a sentence.
+    Done(String),
+    Inspected(Report),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Status,
+    Change(Request),
+}
+
+impl Request {
+    pub async fn carry_out(self, config: &Config) -> Result<Outcome, Failure> {
+        let folder = DataFolder::of(config);
+        let spooled = folder.spooled_consumers()?;
+        match &self {
+            // One that has left the config may still have a spool, and may even be running.
+            Self::Stop(name) | Self::Operate(name, _) if spooled.contains(name) => {}
+            Self::Operate(name, _) => {
+                config.require_consumer(name)?;
+                return Err(Failure::runtime(format!(
+                    "`{name}` has not run yet, and has no spool"
+                )));
+            }
+            Self::Start(name) | Self::Stop(name) => config.require_consumer(name)?,
+            Self::RotateKey => {}
+        }
+        match folder.access().await? {
+            Access::Held(_lock) => blocking(|| self.carry_out_alone(config, &folder)),
+            Access::Live(mut channel) => {
+                let reply = channel.ask(&Call::Change(self)).await.map_err(|error| {
+                    Failure::runtime(format!(
+                        "the running Forebay gave no answer ({error}); see `forebay status`"
+                    ))
+                });
+                reply.flatten()
+            }
+        }
+    }
+
+    fn carry_out_alone(self, config: &Config, folder: &DataFolder) -> Result<Outcome, Failure> {
+        Ok(Outcome::Done(match self {
+            Self::Start(name) => {
+                require_enabled(config, &name)?;
+                folder.set_stopped(&name, false)?;
+                format!("`{name}` will start with the next `forebay run`.")
+            }
+            Self::Stop(name) => {
+                folder.set_stopped(&name, true)?;
+                stopped(&name)
+            }
+            Self::Operate(name, operation) => {
+                let wired = operation.needs_lanes().then(|| wiring::consumer(config, &name));
+                return operation.apply(folder, &name, wired.transpose()?.as_ref());
+            }
+            Self::RotateKey => folder.rotate_key()?,
+        }))
+    }
+}
+
+fn stopped(name: &str) -> String {
+    format!("`{name}` is stopped until `forebay start {name}`.")
+}
+
+pub fn require_enabled(config: &Config, name: &str) -> Result<(), Failure> {
+    if config.is_enabled(name) {
+        return Ok(());
+    }
+    Err(Failure::usage(format!("`{name}` has `enabled = false`; change that in the config first")))
+}
+
+/// From the live `run` if there is one, else from the disk. It takes no lock and writes nothing.
+pub async fn status(config: &Config) -> Result<Status, Failure> {
+    let (folder, mut status) = (DataFolder::of(config), Status::default());
+    if let Some(mut channel) = Channel::connect(&folder.dir).await? {
+        match timeout(LONGEST_STATUS_WAIT, channel.ask(&Call::Status)).await {
+            Ok(Ok(live)) => status = live,
+            Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                return Err(Failure::runtime(error));
+            }
+            // It has just ended, and the disk has the answer.
+            Ok(Err(_)) => {}
+            Err(_) => return Err(Failure::runtime("the running Forebay does not answer")),
+        }
+    }
+    for name in config.consumer_names.iter().chain(&folder.spooled_consumers()?) {
+        if !status.consumers.contains_key(name) {
+            let stored = folder.stored_status(name, config.consumer(name).ok().as_ref());
+            status.consumers.insert(name.clone(), stored);
+        }
+    }
+    Ok(status)
+}
+
+impl Node {
+    /// Answers commands until it is dropped.
+    pub async fn serve(self: Arc<Self>, listener: Listener) {
+        loop {
+            let (mut channel, node) = (listener.accept().await, self.clone());
+            // A request is carried to its end even if the command that made it is interrupted.
+            tokio::spawn(async move {
+                let _ = match channel.receive().await {
+                    Ok(Call::Status) => channel.send(&node.status()).await,
+                    Ok(Call::Change(request)) => channel.send(&node.change(request).await).await,
+                    Err(_) => channel.send(&"not understood").await,
+                };
+            });
+        }
+    }
+
+    async fn change(&self, request: Request) -> Result<Outcome, Failure> {
+        let _turn = self.turn.lock().await;
+        if self.is_closed.load(Ordering::Relaxed) {
+            return Err(Failure::runtime("Forebay is stopping; try again"));
+        }
+        let outcome = match request {
+            Request::Start(name) => {
+                self.restart(&name).await?;
+                Outcome::Done(format!("`{name}` is running."))
+            }
+            Request::Stop(name) => {
+                self.stop_for_good(&name).await?;
+                Outcome::Done(stopped(&name))
+            }
+            Request::Operate(name, operation) => self.operate(&name, &operation).await?,
+            Request::RotateKey => Outcome::Done(blocking(|| self.folder.rotate_key())?),
+        };
+        if let Outcome::Done(what) = &outcome {
+            tracing::info!("on request: {what}");
+        }
+        Ok(outcome)
+    }
+}
