@@ -34,6 +34,7 @@ STATUSES = ["open", "paid", "packed"]
 FIRST_ORDER_MS = 1_780_000_000_000
 ORDERS_PER_XML_FILE = 1_000
 ORDERS_PER_AVRO_FILE = 10_000
+SETTLED_AFTER_S = 6.5
 # Editing this file makes new inputs.
 _GENERATION = f"{zlib.crc32(Path(__file__).read_bytes()):08x}"
 
@@ -99,6 +100,13 @@ def _input(form: str, count: int, write: Callable[[Path], None]) -> Path:
     return cached(f"orders-{_GENERATION}-{count}-{form}", "*", fill)
 
 
+def _settled(folder: Path) -> Path:
+    """Forebay takes a new document to be still in the writing, and would be timed waiting."""
+    changed_at = max(path.stat().st_ctime for path in folder.iterdir())
+    time.sleep(max(0, changed_at + SETTLED_AFTER_S - time.time()))
+    return folder
+
+
 def _chunks(count: int, size: int) -> Iterator[tuple[int, list[Order]]]:
     orders = generate(count)
     return enumerate(iter(lambda: list(islice(orders, size)), []))
@@ -148,7 +156,7 @@ def xml_folder(count: int) -> Path:
         for number, chunk in _chunks(count, ORDERS_PER_XML_FILE):
             (folder / f"{number:06}.xml").write_bytes(_element("export", {"order": chunk}).encode())
 
-    return _input("xml", count, write)
+    return _settled(_input("xml", count, write))
 
 
 def avro_folder(count: int) -> Path:
@@ -157,4 +165,4 @@ def avro_folder(count: int) -> Path:
             with (folder / f"{number:06}.avro").open("wb") as file:
                 fastavro.writer(file, AVRO_SCHEMA, chunk)
 
-    return _input("avro", count, write)
+    return _settled(_input("avro", count, write))

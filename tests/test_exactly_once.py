@@ -70,7 +70,7 @@ def test_twenty_kills_a_restart_and_cut_connections_lose_and_repeat_nothing(
     for index, name in enumerate(stores.targets):
         forebay.wait_for("c", index, delivered=5000, rows=5000)
         assert stores.held(name) == list(range(5000)), name
-    assert not [key for key in s3.keys() if key.endswith(".staged")]  # noqa: SIM118
+    assert not [key for key in s3.keys() if key.endswith(".staged")]
     assert not list((forebay.dir / "lake").rglob("*.staged"))
 
 
@@ -88,13 +88,13 @@ def test_a_connection_dropped_in_mid_commit_repeats_nothing(
     def committed():
         if name == "db":
             return len(stores.held("db")) > 10
-        (head,) = (key for key in s3.keys() if key.endswith("/head"))  # noqa: SIM118
+        (head,) = (key for key in s3.keys() if key.endswith("/head"))
         record = json.load(s3.client.get_object(Bucket=s3.bucket, Key=head)["Body"])
         return record["mark"].split("-")[3] == "20"
 
     def prepared():
         if name == "s3":
-            return sum(key.endswith(".staged") for key in s3.keys()) == 2  # noqa: SIM118
+            return sum(key.endswith(".staged") for key in s3.keys()) == 2
         return postgres.query(
             "SELECT 1 FROM pg_stat_activity JOIN pg_locks USING (pid) WHERE query ~ '^RELEASE'"
             " AND state = 'idle in transaction' AND relation = %s::regclass",
