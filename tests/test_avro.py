@@ -18,6 +18,7 @@ import pytest
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from testbed.certificates import make_certificates
+from testbed.feed import reasons
 from testbed.host import LOOPBACK
 from testbed.waiting import wait_until
 
@@ -362,6 +363,6 @@ def test_an_unknown_id_and_a_damaged_datum_cost_only_themselves(forebay, registr
     forebay.run_until_idle()
 
     assert read_rows(forebay, "c") == [{"id": 5}]
-    listed = forebay.cli("dead-letters", "list", "c", "--json").stdout
-    for reason in ["does not have it", "PROTOBUF", "1 bytes are left over", "a zero byte"]:
-        assert reason in listed
+    expected = ["does not have it", "PROTOBUF", "bytes are left over (1)", "a zero byte"]
+    for part, reason in zip(expected, reasons(forebay), strict=True):
+        assert part in reason

@@ -4,6 +4,8 @@ import json
 
 import fastavro
 
+from testbed.feed import reasons
+
 RECORD = {"type": "record", "name": "R", "fields": [{"name": "id", "type": "long"}]}
 
 
@@ -66,6 +68,16 @@ def test_a_second_run_takes_only_what_is_new(forebay):
     assert ids(forebay, "in") == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_row_path_finds_the_same_rows_in_an_array_that_is_split(forebay):
+    forebay.config(consumers={"c": consumer("in", rows="$[*]", max_message_size="1KiB")})
+    forebay.write("in/large.json", json.dumps([{"id": n} for n in range(200)]))
+    forebay.write("in/small.json", json.dumps([{"id": 200}, {"id": 201}]))
+    forebay.run_until_idle()
+
+    assert ids(forebay, "in") == list(range(202))
+    assert forebay.lane("c")["delivered"] == 201
+
+
 def test_an_oversized_line_and_a_pretty_printed_document_are_one_dead_letter_each(forebay):
     forebay.config(consumers={"c": consumer("in", max_message_size="1KiB")})
     lines = ['{"id":1}', json.dumps({"id": "x" * 5000}), json.dumps({"id": [2]}, indent=2)]
@@ -73,7 +85,6 @@ def test_an_oversized_line_and_a_pretty_printed_document_are_one_dead_letter_eac
     forebay.run_until_idle()
 
     assert ids(forebay, "in") == [1, 3]
-    assert forebay.lane("c")["dead_letters"] == 2
-    listed = forebay.cli("dead-letters", "list", "c", "--json").stdout
-    assert "a.jsonl: the line at byte 9 has 5010 bytes" in listed
-    assert "pretty-printed" in listed
+    too_large, indented = reasons(forebay)
+    assert "a.jsonl: the line at byte 9 has 5010 bytes" in too_large
+    assert "pretty-printed" in indented

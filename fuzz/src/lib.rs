@@ -47,6 +47,7 @@ pub fn split(file: &[u8]) {
         size_bytes: file.len() as u64,
         is_settled: true,
         max_message_bytes: file.len() / 2,
+        keeps_brackets: file.len().is_multiple_of(2),
         read_bytes,
     };
     for read_from in [lines_from, document_from] {
@@ -68,7 +69,9 @@ fn lines_from(view: &View, mut position: u64) -> Vec<Piece> {
                 pieces.extend(more);
             }
             Lines::Exhausted => return pieces,
-            Lines::Unfinished | Lines::Rewritten => panic!("a settled file was not read to its end"),
+            Lines::Unfinished | Lines::Rewritten => {
+                panic!("a settled file was not read to its end")
+            }
         }
     }
 }

@@ -249,7 +249,7 @@ pub fn check_block_is_used_up(cursor: &Cursor) -> Result<(), Rejection> {
     match cursor.rest.len() {
         0 => Ok(()),
         left => Err(Rejection::new(format!(
-            "the Avro container is damaged: {left} bytes are left over after a block's records"
+            "the Avro container is damaged: bytes are left over ({left}) after a block's records"
         ))),
     }
 }

@@ -230,7 +230,7 @@ fn read_datum(
     let mut cursor = Cursor::new(datum);
     let mut rejection = match (binary::read_record(plan, &mut cursor, out), cursor.rest.len()) {
         (Ok(rows), 0) => return rows,
-        (Ok(_), left) => Rejection::new(format!("{left} bytes are left over")),
+        (Ok(_), left) => Rejection::new(format!("bytes are left over ({left})")),
         (Err(rejection), _) => rejection,
     };
     rejection.reason += &format!(", so it is damaged or was not written with {}", schema_name());

@@ -29,15 +29,23 @@ const SETTLING_POLL: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone)]
 pub struct FileSource {
     path: PathBuf,
+    keeps_brackets: bool,
 }
 
 impl FileSource {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into() }
+        Self { path: path.into(), keeps_brackets: false }
+    }
+
+    /// Gives each element of a split JSON array as an array of one, so that paths into the file
+    /// find the same rows whatever its size.
+    #[must_use]
+    pub fn keeping_brackets(self, keeps_brackets: bool) -> Self {
+        Self { keeps_brackets, ..self }
     }
 
     fn watch(&self, context: &SourceContext) -> Result<Watch, Fault> {
-        blocking(|| Watch::new(&self.path, context))
+        blocking(|| Watch::new(self, context))
     }
 }
 

@@ -10,7 +10,7 @@ use super::*;
 /// A folder, and the engine's part: it stores positions, and refuses one that does not rise.
 struct Fixture {
     folder: TempDir,
-    source: PathBuf,
+    source: FileSource,
     context: SourceContext,
     watch: Option<Watch>,
     now: Instant,
@@ -19,7 +19,7 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        let source = folder.path().to_owned();
+        let source = FileSource::new(folder.path());
         Self { folder, source, context: SourceContext::new("c"), watch: None, now: Instant::now() }
     }
 
@@ -249,7 +249,7 @@ fn a_renamed_file_is_not_read_again() {
 #[test]
 fn the_last_lines_of_a_rotated_or_deleted_file_come_before_its_successors() {
     let mut fixture = Fixture::new();
-    fixture.source = fixture.path("a.jsonl");
+    fixture.source = FileSource::new(fixture.path("a.jsonl"));
     fixture.write("a.jsonl", "1\n");
     assert_eq!(fixture.drain(), ["1"]);
     fixture.append("a.jsonl", "2\n");
@@ -277,7 +277,7 @@ fn a_json_array_over_the_limit_is_split_by_element() {
     let long = format!("\"{}\"", "x".repeat(80));
     let elements = [r#"{"a":"],\"\\","b":[1,{}]}"#, &long, "null", "\"é\""];
     let content = format!("\u{FEFF} [\r\n  {},\n [1, 2]\n]\n", elements.join(",\r\n  "));
-    let expected = [&elements[..], &["[[1, 2]]"]].concat();
+    let expected = [&elements[..], &["[1, 2]"]].concat();
     assert_eq!(messages_of("a.json", &content, 100), expected);
     assert_eq!(messages_of("a.json", utf16(&content, u16::to_be_bytes), 200), expected);
     assert_eq!(messages_of("a.json", &content, 1000), [content]);
@@ -299,7 +299,7 @@ fn an_avro_container_over_the_limit_is_split_by_record_and_a_bad_block_costs_onl
     let blocks = [(2, "\x02a\x04bb"), (0, ""), (2, "\x02c\x7Ed"), (1, "\x02e")];
     let mut messages = messages_of("a.avro", container(&blocks) + "\x02\x20cut", 100);
     assert!(messages.remove(5).contains("cut short"), "{messages:?}");
-    assert!(messages.remove(3).contains("1 records were read and the rest skipped"));
+    assert!(messages.remove(3).contains("records before the damage (1)"));
     assert_eq!(messages, ["\x02a", "\x04bb", "\x02c", "\x02e"].map(|it| container(&[(1, it)])));
 }
 
@@ -324,7 +324,7 @@ async fn a_missing_path_and_a_newer_stream_name_halt() {
     let missing = FileSource::new(fixture.path("nowhere")).test().await.unwrap_err();
     assert_eq!((missing.kind, missing.cause), (FaultKind::Halt, Some(Cause::Name)));
     fixture.context.positions.insert("file2:anything".into(), 1);
-    let newer = FileSource::new(&fixture.source).open(fixture.context).await.err().unwrap();
+    let newer = fixture.source.open(fixture.context).await.err().unwrap();
     assert!(newer.message.contains("upgrade Forebay"), "{newer}");
 }
 
@@ -332,7 +332,7 @@ async fn a_missing_path_and_a_newer_stream_name_halt() {
 async fn peek_gives_the_first_messages_and_a_delivery_keeps_to_its_room() {
     let fixture = Fixture::new();
     fixture.write("a.jsonl", "1\n2\n3\n4\n5");
-    let source = FileSource::new(&fixture.source);
+    let source = &fixture.source;
     assert_eq!(source.peek(2).await.unwrap(), [Message::new("1"), Message::new("2")]);
     assert_eq!(source.peek(9).await.unwrap().len(), 5);
     let mut receiver = source.open(fixture.context.clone()).await.unwrap();

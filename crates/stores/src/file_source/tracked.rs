@@ -19,6 +19,12 @@ const READ_BYTES: usize = if cfg!(test) { 64 } else { 1 << 20 };
 /// server's clock may be behind ours.
 const OLD: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub max_message_bytes: usize,
+    pub keeps_brackets: bool,
+}
+
 pub enum Progress {
     Read(Vec<Incoming>),
     /// The rest cannot be taken until the file has been unchanged for a while.
@@ -125,16 +131,16 @@ impl Tracked {
         (self.file, self.document) = (None, None);
     }
 
-    pub fn read(&mut self, is_settled: bool, max_message_bytes: usize) -> io::Result<Progress> {
+    pub fn read(&mut self, is_settled: bool, options: Options) -> io::Result<Progress> {
         use io::ErrorKind::{NotFound, UnexpectedEof};
-        match self.try_read(is_settled, max_message_bytes) {
+        match self.try_read(is_settled, options) {
             // It was removed or cut short since the listing; the next one shows what became of it.
             Err(error) if matches!(error.kind(), NotFound | UnexpectedEof) => Ok(Progress::Done),
             progress => progress,
         }
     }
 
-    fn try_read(&mut self, is_settled: bool, max_message_bytes: usize) -> io::Result<Progress> {
+    fn try_read(&mut self, is_settled: bool, options: Options) -> io::Result<Progress> {
         let file = match &self.file {
             Some(file) => file,
             None => {
@@ -152,7 +158,8 @@ impl Tracked {
             name: &name,
             size_bytes: self.stamp.size_bytes,
             is_settled: is_settled && is_unchanged()?,
-            max_message_bytes,
+            max_message_bytes: options.max_message_bytes,
+            keeps_brackets: options.keeps_brackets,
             read_bytes: READ_BYTES,
         };
         let (pieces, position) = match self.stream.reading {

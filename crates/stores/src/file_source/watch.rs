@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use forebay_core::{Fault, Incoming, SourceContext};
 
 use super::stream::{FileId, Stream};
-use super::tracked::{Progress, Tracked};
-use super::unreadable;
+use super::tracked::{Options, Progress, Tracked};
+use super::{FileSource, unreadable};
 
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 /// A listing can miss a file that is being renamed, so one absence does not end its stream.
@@ -37,7 +37,7 @@ pub enum Step {
 
 pub struct Watch {
     path: PathBuf,
-    max_message_bytes: usize,
+    options: Options,
     settling_time: Duration,
     files: HashMap<FileId, Tracked>,
     /// The spool's positions for files that no listing has shown yet.
@@ -55,7 +55,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(path: &Path, context: &SourceContext) -> Result<Self, Fault> {
+    pub fn new(source: &FileSource, context: &SourceContext) -> Result<Self, Fault> {
+        let FileSource { ref path, keeps_brackets } = *source;
         let fault = |error| unreadable(path, &error);
         let metadata = fs::metadata(path).map_err(fault)?;
         if metadata.is_dir() {
@@ -82,7 +83,7 @@ impl Watch {
         }
         Ok(Self {
             path: path.to_owned(),
-            max_message_bytes: context.max_message_bytes,
+            options: Options { max_message_bytes: context.max_message_bytes, keeps_brackets },
             settling_time: SETTLING_TIME,
             files: HashMap::new(),
             stored,
@@ -134,7 +135,7 @@ impl Watch {
     fn read(&mut self, id: FileId, now: Instant) -> Option<Step> {
         let file = self.files.get_mut(&id)?;
         let is_settled = now.duration_since(file.changed_at) >= self.settling_time;
-        match file.read(is_settled, self.max_message_bytes) {
+        match file.read(is_settled, self.options) {
             Ok(Progress::Read(read)) => return Some(Step::Read(read)),
             Ok(Progress::Settling) => return Some(Step::Settling),
             Ok(Progress::Restarted { ended }) => {
@@ -161,7 +162,7 @@ impl Watch {
 
     fn begin_pass(&mut self, now: Instant) -> Result<(), Fault> {
         let started = Instant::now();
-        let listed = list(&self.path).map_err(|error| unreadable(&self.path, &error))?;
+        let listed = list(&self.path)?;
         // An empty folder may be a volume that is not mounted, so it ends no stream.
         let may_end_streams = !listed.is_empty();
         self.files.values_mut().for_each(|file| file.is_listed = false);
@@ -202,14 +203,15 @@ impl Watch {
 
 /// The file at `path`, or the files directly in it. A path may be missing for a while, as during
 /// the rotation of a log.
-fn list(path: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+fn list(path: &Path) -> Result<Vec<(PathBuf, Metadata)>, Fault> {
     let Some(metadata) = metadata_if_present(path)? else { return Ok(Vec::new()) };
     if metadata.is_file() {
         return Ok(vec![(path.to_owned(), metadata)]);
     }
     let mut files = Vec::new();
-    for entry in fs::read_dir(path)? {
-        let entry = entry?;
+    let fault = |error| unreadable(path, &error);
+    for entry in fs::read_dir(path).map_err(fault)? {
+        let entry = entry.map_err(fault)?;
         let name = entry.file_name().to_string_lossy().to_ascii_lowercase();
         if name.starts_with('.') || name.ends_with(".tmp") {
             continue;
@@ -220,9 +222,9 @@ fn list(path: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
     Ok(files)
 }
 
-fn metadata_if_present(path: &Path) -> io::Result<Option<Metadata>> {
+fn metadata_if_present(path: &Path) -> Result<Option<Metadata>, Fault> {
     match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        found => found.map(Some),
+        found => found.map(Some).map_err(|error| unreadable(path, &error)),
     }
 }

@@ -184,7 +184,7 @@ pub fn source(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<dyn Sour
     let from = &consumer.from;
     let source: Result<Arc<dyn Source>, _> = match from.prefix.as_str() {
         "inbox" => return Ok(inbox(config, consumer)?),
-        "file" => file_source(config, from),
+        "file" => file_source(config, consumer),
         "changelog" => changelog::source(local_folder(from), &from.options),
         prefix if BUILT_IN.contains(&prefix) => Err(wrong_end(from, "a source")),
         _ => match service_of(config, from)? {
@@ -219,14 +219,19 @@ fn inbox(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<Inbox>, Setti
     Err(from.locate(error))
 }
 
-fn file_source(config: &Config, from: &Address) -> Result<Arc<dyn Source>, SettingError> {
+fn file_source(
+    config: &Config,
+    consumer: &ConsumerConfig,
+) -> Result<Arc<dyn Source>, SettingError> {
+    let from = &consumer.from;
     no_options(&from.options)?;
     let path = from.options.resolve(&from.name);
     if reads(&path, &config.key_file) || reads(&path, config.document.path()) {
         return Err(SettingError::new("this would read Forebay's own key or config as a message")
             .help("name a folder that holds only messages"));
     }
-    Ok(Arc::new(FileSource::new(path)))
+    let has_paths = consumer.lanes.iter().any(|lane| lane.mode == Mode::Payload);
+    Ok(Arc::new(FileSource::new(path).keeping_brackets(has_paths)))
 }
 
 /// Whether a `file:` source at `watched` would pick up `file`.

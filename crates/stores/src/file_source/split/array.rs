@@ -95,8 +95,7 @@ fn element(
     };
     let body = match text.trim_ascii() {
         [] => return Ok(None),
-        // On its own, an inner array would be taken for several rows.
-        inner @ [b'[', ..] => [b"[", inner, b"]"].concat().into(),
+        trimmed if view.keeps_brackets => [b"[", trimmed, b"]"].concat().into(),
         trimmed => text.slice_ref(trimmed),
     };
     Ok(Some(Piece { body, position, defect: None }))

@@ -106,7 +106,7 @@ impl Container {
     fn damaged(&self, view: &View, offset: u64, read: u64, why: &Rejection) -> io::Result<Piece> {
         let end = self.next_offset;
         let reason = format!(
-            "{why}; of bytes {offset} to {end}, {read} records were read and the rest skipped"
+            "{why}; bytes {offset} to {end} were skipped, but for the records before the damage ({read})"
         );
         view.excerpt(offset, end, offset << COUNT_BITS | ALL, &reason)
     }

@@ -35,6 +35,8 @@ pub struct View<'a> {
     /// Whether its writer seems to have finished.
     pub is_settled: bool,
     pub max_message_bytes: usize,
+    /// Whether an array's element is given as an array of one.
+    pub keeps_brackets: bool,
     /// How much to read at a time: a multiple of four, so that it is whole code units.
     pub read_bytes: usize,
 }
