@@ -1,8 +1,8 @@
 use forebay_core::FaultKind;
 use serde_json::json;
 
-use super::inferred::in_batches;
 use crate::fuzz::at_once;
+use crate::testing::in_batches;
 use crate::testing::{batch, decode, drain, spec, try_spec};
 
 fn columns(columns: &str) -> String {

@@ -2,8 +2,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
-use super::inferred::in_batches;
 use crate::schema::{Path, PathStep};
+use crate::testing::in_batches;
 use crate::testing::{decode, spec};
 use crate::types::{Field, Type};
 use crate::{StoredSchema, fuzz};
