@@ -24,6 +24,7 @@ TIMEOUT_S = 900.0
 POLL_S = 0.02
 # Counted in full. Subtracting it would flatter Forebay, whose lanes work on through the wait.
 IDLE = "50ms"
+MOST_STARTS = 30
 
 
 class BenchError(Exception):
@@ -109,18 +110,17 @@ class Trial:
     def forebay_until_idle(self, messages: int, **config: object) -> Measurement:
         """Measure `forebay run --until-idle`, for a target that holds back its last batch."""
         (self.dir / "forebay.toml").write_text(toml.document(config))
-        total, before = Measurement(0), -1
-        while True:
+        total = Measurement(0)
+        for _ in range(MOST_STARTS):
             total = total.then(self.measure([self.binary, "run", "--until-idle", IDLE, "--json"]))
             (consumer,) = check_counts(json.loads(self.stdout))["consumers"].values()
             (lane,) = consumer["targets"]
             if lane["delivered"] >= messages:
                 return total
-            if lane["delivered"] == before:
-                raise BenchError(f"forebay stopped short of {messages} messages: {lane}")
+            check_equal(lane["dead_letters"], 0, "forebay's dead letters")
             # So short a wait can take a broker's pause for the end. Forebay pays for the restart.
             print(f"    restarted after {lane['delivered']:,} messages", file=sys.stderr)
-            before = lane["delivered"]
+        raise BenchError(f"forebay stopped short of {messages} messages: {lane}")
 
 
 Contender = Callable[[Trial], Measurement]
