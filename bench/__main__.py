@@ -17,7 +17,7 @@ from bench import comparisons
 from bench.harness import FOREBAY, Bench, BenchError, Comparison, Goal, Measurement, Trial
 from bench.report import report
 from testbed.host import CACHE, CHECKOUT, MissingToolError
-from testbed.services.pool import Pool
+from testbed.services.pool import Pool, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 
 NAMES = [module.name.replace("_", "-") for module in pkgutil.iter_modules(comparisons.__path__)]
@@ -97,6 +97,7 @@ def run_rounds(
 
 def main() -> None:
     arguments = parse_arguments()
+    unwind_on_sigterm()
     binary = release_binary()
     print(f"{machine()}. Median (least–most) of {arguments.rounds}.\n", flush=True)
     failed = []

@@ -11,10 +11,14 @@ import pytest
 
 from testbed.forebay import Forebay, find_binary
 from testbed.host import CHECKOUT, MissingToolError
-from testbed.services.pool import Pool, private_service
+from testbed.services.pool import Pool, private_service, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 
 BROKERS = ["rabbitmq", "pubsub", "kafka", "sqs"]
+
+
+def pytest_configure():
+    unwind_on_sigterm()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,11 +1,17 @@
 """Finding or starting the services that a test session or a benchmark needs."""
 
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from testbed.services import SERVICES, Service, settings_from_environment
+
+
+def unwind_on_sigterm() -> None:
+    """Servers have sessions of their own, so they would outlive a process that just died."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextmanager
