@@ -16,7 +16,6 @@ use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
 
 use crate::envelope::{ORIGIN_NAMES, Part};
 use crate::format::body_text;
-use crate::limits::MAX_COLUMNS;
 use crate::payload::{Payload, Unwritten, Written};
 use crate::schema::StoredSchema;
 use crate::spec::{RowSpec, Spec};
@@ -76,13 +75,22 @@ struct Pass {
     schema: Option<SchemaRef>,
     /// Rows that wait behind the announcement.
     ready: Option<Rows>,
+    /// Whether any message was not rejected.
+    has_accepted: bool,
     outcome: Outcome,
 }
 
 impl Pass {
     fn new(batch: &Batch) -> Self {
         let (chunks, outcome) = (batch.read(), Outcome::default());
-        Self { chunks, records: Vec::new(), schema: None, ready: None, outcome }
+        Self {
+            chunks,
+            records: Vec::new(),
+            schema: None,
+            ready: None,
+            has_accepted: false,
+            outcome,
+        }
     }
 }
 
@@ -261,6 +269,7 @@ impl Decoder {
         let Chunk { records, seqs, places, rescued, rejections } = chunk;
         let rest = self.pass.records.split_off(records);
         let records = std::mem::replace(&mut self.pass.records, rest);
+        self.pass.has_accepted |= records.len() > rejections.len() + self.left_out.len();
         self.pass.outcome.rejections.extend(rejections);
         self.pass.outcome.rows += seqs.len() as u64;
         self.pass.outcome.rescued += rescued as u64;
@@ -304,6 +313,9 @@ impl Decoder {
         let mut outcome = self.pass.outcome.clone();
         outcome.rejections.extend(self.left_out.clone());
         outcome.rejections.sort_by_key(|(seq, _)| *seq);
+        if self.spec.0.has_row_path && self.pass.has_accepted && self.batch.state().is_empty() {
+            self.spec.0.advice.row_path_found(outcome.rows);
+        }
         let inferred = columns.payload.as_ref().filter(|payload| payload.is_inferred());
         if outcome.rows == 0 || !(self.is_table || inferred.is_some()) {
             return outcome;
@@ -312,28 +324,11 @@ impl Decoder {
         let others = if columns.payload.is_some() { Vec::new() } else { self.spec.0.part_fields() };
         let stored = columns.stored.after(self.is_table, own, parents, &others);
         if let Some(payload) = inferred.filter(|_| outcome.rescued > 0) {
-            self.warn_of_rescues(payload, &stored);
+            let schema = || self.spec.columns_of(&stored);
+            self.spec.0.advice.values_were_rescued(payload.rescued_paths(), schema);
         }
         outcome.state = Some(stored.to_bytes()).filter(|state| state != self.batch.state());
         outcome
-    }
-
-    fn warn_of_rescues(&self, payload: &Payload, stored: &StoredSchema) {
-        let mut warned = self.spec.0.warned.lock();
-        let unwarned =
-            |path: &&String| warned.len() < MAX_COLUMNS && warned.insert((*path).clone());
-        let paths: Vec<&str> =
-            payload.rescued_paths().iter().filter(unwarned).map(|it| &**it).collect();
-        if paths.is_empty() {
-            return;
-        }
-        let schema = self.spec.columns_of(stored).map(|schema| schema.columns_toml());
-        tracing::warn!(
-            "values at {} do not fit the inferred schema and were kept in `_rescued`. To choose \
-             the types yourself, paste this into the consumer and edit it:\nschema.columns = {}",
-            paths.join(", "),
-            schema.as_deref().unwrap_or("[]")
-        );
     }
 }
 

@@ -8,6 +8,7 @@
 //! - A rejected message leaves no row behind.
 //! - An inferred schema only gains columns and fields.
 
+mod advice;
 pub mod avro;
 mod datacontract;
 mod decoder;

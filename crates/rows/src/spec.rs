@@ -1,16 +1,15 @@
 //! What a consumer's keys say about its rows. Everything is checked here, before any message.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
 use forebay_core::settings::{self, SettingError, Settings};
 use forebay_core::{Batch, MessageForm, Passthrough};
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::advice::Advice;
 use crate::envelope::Part;
 use crate::format::{Format, WholeBody};
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
@@ -115,8 +114,8 @@ pub(crate) struct Spec {
     pub(crate) source: String,
     pub(crate) unwraps: bool,
     pub(crate) payload: Option<Arc<PayloadSpec>>,
-    /// The columns whose rescued values the log has warned of.
-    pub(crate) warned: Mutex<HashSet<String>>,
+    pub(crate) has_row_path: bool,
+    pub(crate) advice: Advice,
 }
 
 pub(crate) struct PayloadSpec {
@@ -173,7 +172,8 @@ impl RowSpec {
             source: source.to_owned(),
             unwraps: keys.unwrap.is_some() && keys.mode != Mode::Passthrough,
             payload: payload.map(Arc::new),
-            warned: Mutex::default(),
+            has_row_path: keys.rows.is_some(),
+            advice: Advice::default(),
         }))
     }
 

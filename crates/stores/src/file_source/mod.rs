@@ -44,6 +44,18 @@ impl FileSource {
         Self { keeps_brackets, ..self }
     }
 
+    /// The first `count` messages as they are now, unusable ones included.
+    pub fn sample(&self, context: &SourceContext, count: usize) -> Result<Vec<Incoming>, Fault> {
+        let mut watch = self.watch(context)?.without_settling();
+        let mut messages = Vec::new();
+        while messages.len() < count {
+            let Step::Read(read) = blocking(|| watch.step(Instant::now()))? else { break };
+            messages.extend(read);
+        }
+        messages.truncate(count);
+        Ok(messages)
+    }
+
     fn watch(&self, context: &SourceContext) -> Result<Watch, Fault> {
         blocking(|| Watch::new(self, context))
     }
@@ -65,20 +77,12 @@ impl Source for FileSource {
     }
 
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
-        let mut watch = self.watch(&SourceContext::new("peek"))?.without_settling();
         let mut messages = Vec::new();
-        while messages.len() < count {
-            match blocking(|| watch.step(Instant::now()))? {
-                Step::Read(read) => {
-                    for incoming in read.into_iter().take(count - messages.len()) {
-                        match incoming.defect {
-                            None => messages.push(incoming.message),
-                            Some(defect) if messages.is_empty() => return Err(Fault::halt(defect)),
-                            Some(_) => {}
-                        }
-                    }
-                }
-                Step::Ended(_) | Step::Settling | Step::Idle(_) => break,
+        for incoming in self.sample(&SourceContext::new("peek"), count)? {
+            match incoming.defect {
+                None => messages.push(incoming.message),
+                Some(defect) if messages.is_empty() => return Err(Fault::halt(defect)),
+                Some(_) => {}
             }
         }
         Ok(messages)

@@ -5,9 +5,12 @@ mod changelog;
 mod check;
 mod dead_letters;
 mod init;
+mod preview;
 mod progress;
 mod publish;
 mod run;
+mod sample;
+mod schema;
 mod signals;
 mod status;
 
@@ -45,6 +48,10 @@ pub enum Command {
     /// Rotate the master key
     #[command(subcommand)]
     Key(admin::Key),
+    /// Show the rows that messages would give
+    Preview(preview::Args),
+    /// List, show, infer and change schemas
+    Schema(schema::Args),
     /// Publish a message a line to a broker
     Publish(publish::Args),
     /// Show a change log's files or rows
@@ -68,6 +75,8 @@ impl Command {
             Self::Lane(command) => command.run(config_path).await,
             Self::Spool(command) => command.run(config_path).await,
             Self::Key(admin::Key::Rotate) => admin::ask(Request::RotateKey, config_path).await,
+            Self::Preview(args) => preview::run(args, config_path).await,
+            Self::Schema(args) => schema::run(args, config_path).await,
             Self::Publish(args) => publish::run(args, config_path).await,
             Self::Changelog(args) => changelog::run(args, config_path).await,
         }

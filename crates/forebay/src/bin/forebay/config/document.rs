@@ -63,6 +63,10 @@ impl Document {
         &self.path
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Where relative paths start.
     pub fn base_dir(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new(""))

@@ -50,7 +50,10 @@ pub struct Config {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, Failure> {
-        let document = Document::read(path)?;
+        Self::of(Document::read(path)?)
+    }
+
+    pub fn of(document: Document) -> Result<Self, Failure> {
         let read = || -> Result<_, SettingError> {
             refuse_unknown_keys(&document.root, TOP_KEYS)?;
             let connections = names_of_tables(&document, "connections")?;

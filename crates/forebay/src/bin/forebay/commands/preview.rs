@@ -1,0 +1,148 @@
+//! `forebay preview`: the rows that messages would give, by the decoder that `run` uses.
+
+use std::path::Path;
+
+use forebay_core::settings::SettingError;
+use forebay_rows::{JsonWriter, Rows, type_name, write_json_lines};
+
+use super::sample::{self, SampleArgs};
+use crate::config::{Config, ConsumerConfig, LaneConfig, Mode};
+use crate::failure::Failure;
+use crate::node::DataFolder;
+use crate::output::{self, Table, counted};
+use crate::wiring;
+
+const SHOWN_ROWS: usize = 20;
+/// A table that is wider than this gets a line for each column, and fewer rows.
+const WIDEST_TABLE: usize = 140;
+const SHOWN_WIDE_ROWS: usize = 3;
+const WIDEST_CELL: usize = 36;
+
+#[derive(clap::Args)]
+pub struct Args {
+    consumer: String,
+    #[command(flatten)]
+    sample: SampleArgs,
+    /// The target whose rows to show [default: the first that takes rows]
+    #[arg(long, value_name = "NAME")]
+    target: Option<String>,
+    /// Print every row, as a line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    let config = Config::load(config_path)?;
+    let consumer = config.consumer(&args.consumer)?;
+    let lane = lane(&consumer, args.target.as_deref())?;
+    let spec = wiring::row_spec(&config, &consumer, lane.mode).map_err(|it| config.explain(it))?;
+    let state =
+        sample::lane_state(DataFolder::of(&config).snapshot(&consumer.name)?.as_ref(), &lane.name);
+    let records = args.sample.records(&config, &consumer).await?;
+    let messages = counted(records.len() as u64, "message");
+    let batch = sample::batch_of(records).with_state(state).with_screen(consumer.screen(lane.mode));
+
+    let mut shown = Shown::default();
+    let on_rows = |rows| if args.json { print_json(&rows) } else { shown.add(&rows) };
+    let outcome = sample::decode(&spec, &batch, on_rows).await?;
+    if !shown.columns.is_empty() {
+        shown.print(outcome.rows)?;
+        if config.connection(&lane.address.prefix).is_ok_and(|(kind, _)| kind == "postgres") {
+            shown.print_postgres_names()?;
+        }
+    }
+    let rescued = match outcome.rescued {
+        0 => String::new(),
+        count => format!(", with {} in `_rescued`", counted(count, "value")),
+    };
+    output::note(format_args!("{} from {messages}{rescued}.", counted(outcome.rows, "row")));
+    if outcome.rows == 0 && outcome.rejections.is_empty() {
+        output::note(
+            "A message that gives no row counts as delivered. Check `rows` if it should give some.",
+        );
+    }
+    sample::report_rejections(&outcome)
+}
+
+fn lane<'a>(consumer: &'a ConsumerConfig, name: Option<&str>) -> Result<&'a LaneConfig, Failure> {
+    let lanes = &consumer.lanes;
+    let Some(name) = name else {
+        let in_mode = |mode| lanes.iter().find(|lane| lane.mode == mode);
+        return Ok(in_mode(Mode::Payload).or(in_mode(Mode::Message)).unwrap_or(&lanes[0]));
+    };
+    lanes.iter().find(|lane| lane.name == name).ok_or_else(|| {
+        let known: Vec<&str> = lanes.iter().map(|lane| lane.name.as_str()).collect();
+        Failure::usage(SettingError::unknown("target", name, &known))
+    })
+}
+
+fn print_json(rows: &Rows) -> Result<(), Failure> {
+    let mut lines = Vec::new();
+    write_json_lines(&rows.batch, &mut lines)?;
+    output::line(String::from_utf8_lossy(&lines).trim_end())
+}
+
+/// The first rows as text.
+#[derive(Default)]
+struct Shown {
+    columns: Vec<ShownColumn>,
+}
+
+struct ShownColumn {
+    name: String,
+    kind: String,
+    cells: Vec<String>,
+}
+
+impl Shown {
+    fn add(&mut self, rows: &Rows) -> Result<(), Failure> {
+        let fields = rows.batch.schema_ref().fields();
+        for (index, (field, array)) in fields.iter().zip(rows.batch.columns()).enumerate() {
+            if index == self.columns.len() {
+                let (name, kind) = (field.name().clone(), type_name(field));
+                self.columns.push(ShownColumn { name, kind, cells: Vec::new() });
+            }
+            let (cells, writer) =
+                (&mut self.columns[index].cells, JsonWriter::of_column(field, array)?);
+            for row in 0..array.len().min(SHOWN_ROWS - cells.len()) {
+                let mut json = Vec::new();
+                writer.write_row(row, &mut json);
+                let text = String::from_utf8_lossy(&json);
+                // A number that is cut short would look like another number.
+                let is_number = text.starts_with(|it: char| it.is_ascii_digit() || it == '-');
+                let width = if is_number { 2 * WIDEST_CELL } else { WIDEST_CELL };
+                cells.push(output::shorten(&text, width).into_owned());
+            }
+        }
+        Ok(())
+    }
+
+    fn print(&self, all_rows: u64) -> Result<(), Failure> {
+        let mut rows = self.columns[0].cells.len();
+        let mut table = Table::new(self.columns.iter().map(|column| &column.name));
+        table.row(self.columns.iter().map(|column| &column.kind));
+        (0..rows).for_each(|row| table.row(self.columns.iter().map(|column| &column.cells[row])));
+        if table.to_string().lines().any(|line| line.chars().count() > WIDEST_TABLE) {
+            rows = rows.min(SHOWN_WIDE_ROWS);
+            let numbers = (1..=rows).map(|number| format!("ROW {number}"));
+            table = Table::new(["COLUMN", "TYPE"].map(String::from).into_iter().chain(numbers));
+            for ShownColumn { name, kind, cells } in &self.columns {
+                let kind = output::shorten(kind, WIDEST_CELL).into_owned();
+                table.row([name, &kind].into_iter().chain(&cells[..rows]));
+            }
+        }
+        output::line(table)?;
+        if (rows as u64) < all_rows {
+            output::note(format_args!("These are the first {rows}; --json prints all."));
+        }
+        Ok(())
+    }
+
+    fn print_postgres_names(&self) -> Result<(), Failure> {
+        let names = || self.columns.iter().map(|column| column.name.as_str());
+        let pairs = names().zip(forebay_stores::postgres::column_names(names()));
+        pairs.filter(|(name, column)| name != column).try_for_each(|(name, column)| {
+            output::line(format_args!("In Postgres, {name:?} is the column {column:?}."))
+        })
+    }
+}

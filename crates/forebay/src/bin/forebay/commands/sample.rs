@@ -1,0 +1,158 @@
+//! Messages to try a config on, and their rows. Nothing here acknowledges or stores anything.
+
+use std::path::{Path, PathBuf};
+
+use forebay_core::engine::Snapshot;
+use forebay_core::{
+    Batch, DEFAULT_MAX_MESSAGE_BYTES, Mark, Message, Outcome, Record, SourceContext, Timestamp,
+};
+use forebay_rows::{RowSpec, Rows, Step};
+use forebay_stores::FileSource;
+
+use crate::config::{Config, ConsumerConfig};
+use crate::failure::Failure;
+use crate::node::DataFolder;
+use crate::output::{self, counted};
+use crate::wiring;
+
+const FROM_FILE: usize = 10_000;
+const FROM_SPOOL_OR_SOURCE: usize = 10;
+
+#[derive(clap::Args)]
+pub struct SampleArgs {
+    /// A file of messages, read as the `file:` source would; `-` is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "peek")]
+    pub sample: Option<PathBuf>,
+    /// Take the spool's newest messages, or else those that wait at the source (the default)
+    #[arg(long)]
+    peek: bool,
+    /// Peek even where the broker counts that as a delivery
+    #[arg(long)]
+    allow_redelivery: bool,
+    /// How many messages to take [default: 10, or 10,000 from a file]
+    #[arg(long, value_name = "N")]
+    count: Option<std::num::NonZeroUsize>,
+}
+
+impl SampleArgs {
+    pub async fn records(
+        &self,
+        config: &Config,
+        consumer: &ConsumerConfig,
+    ) -> Result<Vec<Record>, Failure> {
+        if let Some(path) = &self.sample {
+            return self.file_records(path, Some(consumer.max_message_bytes));
+        }
+        let count = self.count.map_or(FROM_SPOOL_OR_SOURCE, usize::from);
+        let spooled =
+            DataFolder::of(config).snapshot(&consumer.name)?.map(|it| it.newest_records(count));
+        if let Some(records) = spooled.transpose()?.filter(|records| !records.is_empty()) {
+            output::note(format_args!(
+                "Read {} from the spool.",
+                counted(records.len() as u64, "message")
+            ));
+            return Ok(records);
+        }
+        let source = wiring::source(config, consumer).map_err(|error| config.explain(error))?;
+        let from = &consumer.from.shown;
+        if source.peek_is_a_delivery() {
+            let cost = format!(
+                "a peek at {from} counts as a delivery: its messages come again as redelivered, \
+                 and one step nearer to the broker's own dead-letter limit"
+            );
+            if !self.allow_redelivery {
+                let remedy = "give --sample FILE, or --allow-redelivery to peek all the same";
+                return Err(Failure::usage(format!("the spool is empty, and {cost}; {remedy}")));
+            }
+            output::note(format_args!("warning: {cost}"));
+        }
+        let messages = source.peek(count).await?;
+        if messages.is_empty() {
+            return Err(Failure::runtime(format!(
+                "no message waits at {from}; give --sample FILE"
+            )));
+        }
+        Ok(numbered(messages.into_iter().map(|message| (message, None))))
+    }
+
+    pub fn file_records(
+        &self,
+        path: &Path,
+        max_bytes: Option<usize>,
+    ) -> Result<Vec<Record>, Failure> {
+        let shown = path.display();
+        let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+        let unreadable = |error| Failure::usage(format!("cannot read the sample {shown}: {error}"));
+        let kind = std::fs::metadata(path).map_err(unreadable)?;
+        if path.starts_with("/dev") || !(kind.is_file() || kind.is_dir()) {
+            let body = std::fs::read(path).map_err(unreadable)?;
+            return Ok(numbered([(Message::new(body), None)]));
+        }
+        let mut context = SourceContext::new("sample");
+        context.max_message_bytes = max_bytes.unwrap_or(DEFAULT_MAX_MESSAGE_BYTES);
+        let count = self.count.map_or(FROM_FILE, usize::from);
+        let mut messages = FileSource::new(path).sample(&context, count.saturating_add(1))?;
+        if messages.is_empty() {
+            return Err(Failure::usage(format!("the sample {shown} holds no message")));
+        }
+        if messages.len() > count {
+            messages.truncate(count);
+            let first = counted(count as u64, "message");
+            output::note(format_args!(
+                "Read only the first {first} of {shown}; --count takes more."
+            ));
+        }
+        Ok(numbered(messages.into_iter().map(|incoming| (incoming.message, incoming.defect))))
+    }
+}
+
+fn numbered(messages: impl IntoIterator<Item = (Message, Option<String>)>) -> Vec<Record> {
+    let received_at = Timestamp::now();
+    let number = |(seq, (message, defect))| Record { seq, received_at, message, defect };
+    (1..).zip(messages).map(number).collect()
+}
+
+/// What a lane remembers of its columns; empty if it has delivered no row.
+pub fn lane_state(snapshot: Option<&Snapshot>, lane: &str) -> Vec<u8> {
+    snapshot.and_then(|snapshot| snapshot.target_state(lane).ok()).unwrap_or_default().into()
+}
+
+pub fn batch_of(records: Vec<Record>) -> Batch {
+    Batch::of_records(Mark::default(), records)
+}
+
+/// Decodes a batch as a lane would. The outcome has all that would be dead letters.
+pub async fn decode(
+    spec: &RowSpec,
+    batch: &Batch,
+    mut on_rows: impl FnMut(Rows) -> Result<(), Failure>,
+) -> Result<Outcome, Failure> {
+    let mut decoder = spec.decoder(batch).settled();
+    loop {
+        match decoder.next().await? {
+            Step::Start(_) => {}
+            Step::Rows(rows) => on_rows(rows)?,
+            Step::Done(mut outcome) => {
+                outcome.rejections.extend(batch.screened_out());
+                outcome.rejections.sort_by_key(|(seq, _)| *seq);
+                return Ok(outcome);
+            }
+        }
+    }
+}
+
+/// Prints the first few reasons, and fails if there is any.
+pub fn report_rejections(outcome: &Outcome) -> Result<(), Failure> {
+    const SHOWN: usize = 20;
+    for (seq, rejection) in outcome.rejections.iter().take(SHOWN) {
+        let place = rejection.byte_offset.map(|at| format!(", byte {at}")).unwrap_or_default();
+        output::note(format_args!("message {seq}{place}: {}", output::escape(&rejection.reason)));
+    }
+    match outcome.rejections.len() as u64 {
+        0 => Ok(()),
+        1 => Err(Failure::runtime("1 message would be a dead letter")),
+        count => {
+            Err(Failure::runtime(format!("{} would be dead letters", counted(count, "message"))))
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `forebay schema infer`.
+
+use std::path::Path;
+
+use forebay_core::settings::Settings;
+use forebay_rows::{RowSpec, Schemas, StoredSchema};
+use serde_json::json;
+
+use crate::commands::sample::{self, SampleArgs};
+use crate::config::{Config, Mode};
+use crate::failure::Failure;
+use crate::output::{self, counted};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Whose `format`, `rows` and messages to use. A sample needs no consumer and no config
+    #[arg(required_unless_present = "sample")]
+    consumer: Option<String>,
+    #[command(flatten)]
+    sample: SampleArgs,
+    /// The sample's format [default: by its file's name, or json]
+    #[arg(long, value_parser = ["json", "xml", "avro"], conflicts_with = "consumer")]
+    format: Option<String>,
+    /// Where the rows are in each document of the sample
+    #[arg(long, value_name = "PATH", conflicts_with = "consumer")]
+    rows: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    let (name, spec, batch) = if let Some(name) = &args.consumer {
+        let config = Config::load(config_path)?;
+        let consumer = config.consumer(name)?;
+        let mut keys = consumer.row_settings(Mode::Payload);
+        keys.table.retain(|key, _| !["schema", "unknown"].contains(&key.as_str()));
+        let spec = RowSpec::parse(&keys, &Schemas::default(), "");
+        let spec = spec.map_err(|error| config.explain(consumer.locate(error)))?;
+        let batch = sample::batch_of(args.sample.records(&config, &consumer).await?);
+        (name.clone(), spec, batch.with_screen(consumer.screen(Mode::Payload)))
+    } else {
+        let path = args.sample.sample.clone().unwrap_or_default();
+        let extension = path.extension().map(|it| it.to_string_lossy().to_lowercase());
+        let format = args.format.or(extension.filter(|it| it == "xml" || it == "avro"));
+        let keys = json!({"mode": "payload", "format": format.as_deref().unwrap_or("json"), "rows": args.rows});
+        let spec = RowSpec::parse(&Settings::from_json(keys), &Schemas::default(), "");
+        let spec = spec.map_err(|error| Failure::usage(format!("--{error}")))?;
+        let stem = path.file_stem().filter(|stem| *stem != "-").unwrap_or("sample".as_ref());
+        let batch = sample::batch_of(args.sample.file_records(&path, None)?);
+        (stem.to_string_lossy().into_owned(), spec, batch)
+    };
+    let outcome = sample::decode(&spec, &batch, |_| Ok(())).await?;
+    let stored = StoredSchema::read(outcome.state.as_deref().unwrap_or_default())?;
+    let Some(schema) = spec.columns_of(&stored) else {
+        sample::report_rejections(&outcome)?;
+        return Err(Failure::runtime(
+            "the messages hold no value to infer a column from; check `rows`, or take others",
+        ));
+    };
+    if args.json { output::json(&schema) } else { super::print_toml(&name, &schema) }?;
+    if outcome.rescued > 0 {
+        output::note(format_args!(
+            "warning: this schema does not take {} of the sample, and once it is declared such a \
+             value makes a dead letter. `forebay preview` shows them; `string` or `json` takes them.",
+            counted(outcome.rescued, "value")
+        ));
+    }
+    sample::report_rejections(&outcome)
+}

@@ -1,0 +1,178 @@
+//! `forebay schema`: the repository of named schemas, and the schemas that lanes have inferred.
+
+mod edit;
+mod infer;
+mod update;
+
+use std::path::Path;
+
+use clap::Subcommand;
+use forebay_core::settings::SettingError;
+use forebay_rows::{SchemaSettings, Schemas, StoredSchema};
+use serde::Serialize;
+
+use super::sample;
+use crate::config::{Config, Mode, under};
+use crate::failure::Failure;
+use crate::node::DataFolder;
+use crate::output::{self, Table};
+use crate::wiring;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the schemas and who uses them
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a named schema, or a consumer's, as TOML
+    Show {
+        #[arg(value_name = "SCHEMA|CONSUMER")]
+        name: String,
+        /// For a consumer, the target whose inferred schema to print [default: the first]
+        #[arg(long, value_name = "NAME")]
+        target: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Infer a schema from a sample or the spool, and print it as TOML to paste
+    Infer(infer::Args),
+    /// Give a consumer its own copy of the named schema that it uses
+    Detach { consumer: String },
+    /// Replace a named schema's columns, and choose which consumers follow
+    Update(update::Args),
+}
+
+pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
+    let config = || Config::load(config_path);
+    match args.action {
+        Action::List { json } => list(&config()?, json),
+        Action::Show { name, target, json } => show(&config()?, &name, target.as_deref(), json),
+        Action::Infer(args) => infer::run(args, config_path).await,
+        Action::Detach { consumer } => update::detach(&config()?, &consumer),
+        Action::Update(args) => update::run(args, &config()?),
+    }
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    /// `repository`, `built-in` or `inferred`.
+    kind: &'static str,
+    /// The lane that inferred it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target: Option<String>,
+    used_by: Vec<String>,
+    #[serde(flatten)]
+    schema: SchemaSettings,
+}
+
+fn repository(config: &Config) -> Result<Schemas, Failure> {
+    let parse = || Schemas::parse(&config.schemas()?).map_err(|error| under(&["schemas"], error));
+    parse().map_err(|error| config.explain(error))
+}
+
+/// The repository schema that a consumer names.
+fn named_by<'a>(config: &'a Config, consumer: &str) -> Option<&'a str> {
+    config.document.get(&["consumers", consumer, "schema"])?.as_str()
+}
+
+fn users(config: &Config, schema: &str) -> Vec<String> {
+    let uses = |consumer: &&String| named_by(config, consumer) == Some(schema);
+    config.consumer_names.iter().filter(uses).cloned().collect()
+}
+
+fn repository_entries(config: &Config) -> Result<Vec<Entry>, Failure> {
+    let entry = |(name, schema): (&str, &SchemaSettings)| Entry {
+        name: name.to_owned(),
+        kind: "repository",
+        target: None,
+        used_by: users(config, name),
+        schema: schema.clone(),
+    };
+    Ok(repository(config)?.iter().map(entry).collect())
+}
+
+/// A consumer's built-in schema, or each one that its lanes have inferred.
+fn own_entries(config: &Config, name: &str) -> Result<Vec<Entry>, Failure> {
+    let consumer = config.consumer(name)?;
+    let spec =
+        wiring::row_spec(config, &consumer, Mode::Payload).map_err(|it| config.explain(it))?;
+    let entry = |kind, target, schema| Entry {
+        name: name.to_owned(),
+        kind,
+        target,
+        used_by: vec![name.to_owned()],
+        schema,
+    };
+    if let Some(schema) = spec.declared_schema() {
+        return Ok(vec![entry("built-in", None, schema.clone())]);
+    }
+    let (snapshot, mut entries) = (DataFolder::of(config).snapshot(name)?, Vec::new());
+    for lane in consumer.lanes.iter().filter(|lane| lane.mode == Mode::Payload) {
+        let stored = StoredSchema::read(&sample::lane_state(snapshot.as_ref(), &lane.name))?;
+        let schema = spec.columns_of(&stored);
+        entries.extend(schema.map(|schema| entry("inferred", Some(lane.name.clone()), schema)));
+    }
+    Ok(entries)
+}
+
+fn list(config: &Config, as_json: bool) -> Result<(), Failure> {
+    let mut entries = repository_entries(config)?;
+    for name in config.consumer_names.iter().filter(|name| named_by(config, name).is_none()) {
+        if config.can_resolve(&["consumers", name]) {
+            entries.extend(own_entries(config, name)?);
+        } else {
+            output::note(format_args!("`{name}` is left out: `forebay check` says what it lacks."));
+        }
+    }
+    if as_json {
+        return output::json(&entries);
+    }
+    let mut table = Table::new(["SCHEMA", "KIND", "COLUMNS", "USED BY"]);
+    for Entry { name, kind, target, used_by, schema } in entries {
+        let target = target.map(|target| format!(" to {target}")).unwrap_or_default();
+        table.row([
+            name,
+            kind.into(),
+            schema.columns.len().to_string(),
+            used_by.join(", ") + &target,
+        ]);
+    }
+    output::line(table)
+}
+
+fn show(config: &Config, name: &str, target: Option<&str>, as_json: bool) -> Result<(), Failure> {
+    let mut entries = repository_entries(config)?;
+    let in_repository = |name: &str| entries.iter().position(|entry| entry.name == name);
+    let place = in_repository(name).or_else(|| in_repository(named_by(config, name)?));
+    let entry = if let Some(place) = place {
+        entries.swap_remove(place)
+    } else if config.consumer_names.iter().any(|consumer| consumer == name) {
+        let is_wanted = |it: &Entry| target.zip(it.target.as_deref()).is_none_or(|(a, b)| a == b);
+        own_entries(config, name)?.into_iter().find(is_wanted).ok_or_else(|| {
+            Failure::runtime(format!(
+                "`{name}` declares no schema, and has inferred none for such a target yet; \
+                 `forebay schema infer {name} --sample FILE` shows what it would"
+            ))
+        })?
+    } else {
+        let known = entries.iter().map(|entry| &entry.name).chain(&config.consumer_names);
+        let known: Vec<&str> = known.map(String::as_str).collect();
+        return Err(Failure::usage(SettingError::unknown("schema or consumer", name, &known)));
+    };
+    if as_json { output::json(&entry) } else { print_toml(&entry.name, &entry.schema) }
+}
+
+fn print_toml(name: &str, schema: &SchemaSettings) -> Result<(), Failure> {
+    let key = toml_edit::Key::new(name);
+    output::line(format_args!("[schemas.{key}]\ncolumns = {}", schema.columns_toml()))
+}

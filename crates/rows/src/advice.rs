@@ -1,0 +1,55 @@
+//! Warnings that a config may not suit the messages. Each is logged once while a consumer runs.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::SchemaSettings;
+use crate::limits::MAX_COLUMNS;
+
+/// Log collectors cut lines at about this length.
+const LONGEST_SCHEMA_BYTES: usize = 12_000;
+
+#[derive(Default)]
+pub(crate) struct Advice {
+    rescued_paths: Mutex<HashSet<String>>,
+    has_spoken_of_rows: AtomicBool,
+}
+
+impl Advice {
+    pub(crate) fn values_were_rescued<'a>(
+        &self,
+        paths: impl IntoIterator<Item = &'a String>,
+        schema: impl FnOnce() -> Option<SchemaSettings>,
+    ) {
+        let mut known = self.rescued_paths.lock();
+        let is_new = |path: &&String| known.len() < MAX_COLUMNS && known.insert((*path).clone());
+        let paths: Vec<&str> = paths.into_iter().filter(is_new).map(String::as_str).collect();
+        if paths.is_empty() {
+            return;
+        }
+        let columns = schema().map(|schema| {
+            schema.columns_toml().replace("[\n  ", "[").replace(",\n]", "]").replace("\n ", "")
+        });
+        let remedy = match columns.filter(|columns| columns.len() <= LONGEST_SCHEMA_BYTES) {
+            Some(columns) => format!("paste and edit: schema.columns = {columns}"),
+            None => "paste and edit what `forebay schema show CONSUMER` prints".to_owned(),
+        };
+        tracing::warn!(
+            "values at {} do not fit the inferred schema, and are kept in `_rescued`. To choose \
+             the types yourself, {remedy}",
+            paths.join(", ")
+        );
+    }
+
+    /// Notes a batch that had readable messages. Only a first one without rows is suspect.
+    pub(crate) fn row_path_found(&self, rows: u64) {
+        if !self.has_spoken_of_rows.swap(true, Ordering::Relaxed) && rows == 0 {
+            tracing::warn!(
+                "`rows` finds no row in the first messages, which count as delivered all the \
+                 same; `forebay preview` shows what it finds"
+            );
+        }
+    }
+}
