@@ -61,7 +61,7 @@ def assignments(kafka, group):
 
 
 def error(node):
-    return node.status()["consumers"]["c"].get("error") or ""
+    return (node.status()["consumers"]["c"]["source"]["error"] or {}).get("message", "")
 
 
 def dead_letters(node):
