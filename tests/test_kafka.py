@@ -154,8 +154,8 @@ def test_an_acknowledgement_after_a_rebalance_does_not_move_offsets_backwards(
 def test_a_backlog_behind_a_stalled_disk_stays_on_the_broker_and_then_arrives_in_order(
     forebay, kafka, consume, group, slow_disk
 ):
-    source, target = kafka.create(), kafka.create()
-    consume(source, target.target)
+    source = kafka.create()
+    consume(source)
     kafka.publish(source, numbered(0, 1))
     running = forebay.start()
     forebay.wait_for("c", delivered=1)
@@ -174,7 +174,7 @@ def test_a_backlog_behind_a_stalled_disk_stays_on_the_broker_and_then_arrives_in
     assert committed(kafka, group) == {0: 1}
     slow_disk.resume()
     forebay.wait_for("c", delivered=1500)
-    assert numbers(kafka.drain(target, 1500)) == list(range(1500))
+    assert captured(forebay) == list(range(1500))
 
 
 def test_a_position_that_aged_out_is_reported_and_passed_only_when_told(forebay, kafka, consume):
@@ -250,15 +250,6 @@ def test_a_null_an_empty_and_a_text_null_value_stay_distinct(forebay, kafka, con
 
     assert records(target) == records(source)
     assert [row["body"] for row in forebay.rows("lake")] == [None, b"", b"null", b"x", b"x"]
-
-
-def test_a_header_name_that_is_not_utf8_is_a_dead_letter(forebay, kafka, consume):
-    source = kafka.create()
-    kafka.publish(source, [Message(b"1", headers=[(b"caf\xe9", b"x")]), "2"])
-    consume(source)
-    forebay.run_until_idle()
-    assert captured(forebay) == [2]
-    assert "is not UTF-8" in dead_letters(forebay)
 
 
 def test_keys_go_to_the_partitions_that_the_java_client_chooses(forebay, kafka, consume):

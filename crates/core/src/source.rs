@@ -147,6 +147,7 @@ pub struct SourceContext {
     /// The highest [`Identity::Position`] in the spool for each stream.
     pub positions: BTreeMap<String, u64>,
     pub(crate) spool_full: Arc<AtomicBool>,
+    pub(crate) more_coming: Arc<AtomicBool>,
 }
 
 impl SourceContext {
@@ -160,7 +161,14 @@ impl SourceContext {
             max_message_bytes: DEFAULT_MAX_MESSAGE_BYTES,
             positions: BTreeMap::new(),
             spool_full: Arc::default(),
+            more_coming: Arc::default(),
         }
+    }
+
+    /// While this is on, the source is not quiet however long it gives nothing, so that even the
+    /// shortest `--until-idle` waits for a group to form or a backlog to arrive.
+    pub fn set_more_coming(&self, is_coming: bool) {
+        self.more_coming.store(is_coming, Ordering::Relaxed);
     }
 
     /// While this holds, `receive` is not called. A source that is pushed to should refuse.

@@ -229,6 +229,7 @@ impl Member {
             let positions = client.position().map_err(|error| self.explain(&error))?;
             let position = offset_in(&positions, &self.topic, partition);
             self.shared.state.lock().progress.reached_end(partition, position);
+            self.shared.changed.notify_one();
             return Ok(());
         }
         match error.rdkafka_error_code() {
@@ -274,12 +275,13 @@ impl Member {
         let known = self.look_up(client, partitions).map_err(|error| self.explain(&error))?;
         self.check_topic(client)?;
         let offsets =
-            partitions.iter().zip(known).map(|(&number, known)| self.start(number, known));
-        for (&partition, start) in partitions.iter().zip(offsets.collect::<Result<Vec<_>, _>>()?) {
+            partitions.iter().zip(&known).map(|(&number, known)| self.start(number, *known));
+        let offsets = offsets.collect::<Result<Vec<_>, _>>()?;
+        for ((&partition, start), known) in partitions.iter().zip(offsets).zip(known) {
             starts
                 .add_partition_offset(&self.topic.name, partition, Offset::Offset(start))
                 .map_err(|error| self.explain(&error))?;
-            self.shared.state.lock().progress.assign(partition, start);
+            self.shared.state.lock().progress.assign(partition, start, known.end);
         }
         Ok(starts)
     }

@@ -160,3 +160,44 @@ pub(super) fn purge_without_waiting<C: ClientContext>(producer: &Client<C>) {
     // SAFETY: the client is alive, and the call is thread-safe.
     unsafe { sys::rd_kafka_purge(producer.native_ptr(), flags) };
 }
+
+#[cfg(test)]
+mod tests {
+    use forebay_core::{Header, Identity};
+    use rdkafka::consumer::{BaseConsumer, Consumer};
+    use rdkafka::message::OwnedHeaders;
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+    use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+    use super::*;
+    use crate::kafka::record::RecordReader;
+
+    /// No vendor's client for Python or Java can send such a name, so this uses the C one.
+    #[test]
+    fn a_header_name_that_is_not_utf8_is_a_defect_and_not_a_panic() {
+        let (cluster, patience) = (MockCluster::new(1).unwrap(), Duration::from_secs(120));
+        cluster.create_topic("t", 1, 1).unwrap();
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", cluster.bootstrap_servers()).set("group.id", "g");
+
+        let headers = OwnedHeaders::new();
+        let list = ptr::from_ref(headers.as_borrowed()).cast_mut().cast();
+        // SAFETY: a `BorrowedHeaders` is the C list itself, and the call copies the strings.
+        unsafe {
+            sys::rd_kafka_header_add(list, c"caf\xE9".as_ptr(), -1, c"x".as_ptr().cast(), -1)
+        };
+        let producer: BaseProducer = config.create().unwrap();
+        producer.send(BaseRecord::<(), str>::to("t").payload("body").headers(headers)).unwrap();
+        producer.flush(patience).unwrap();
+
+        let consumer: BaseConsumer = config.create().unwrap();
+        let mut partitions = TopicPartitionList::new();
+        partitions.add_partition_offset("t", 0, Offset::Beginning).unwrap();
+        consumer.assign(&partitions).unwrap();
+        let record = consumer.poll(patience).unwrap().unwrap();
+        let incoming = RecordReader::new("t").read(&record, Identity::None);
+        assert_eq!(incoming.message.headers, [Header::new(r"caf\xe9", "x")]);
+        assert!(incoming.defect.unwrap().ends_with("is not UTF-8"));
+    }
+}

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use forebay_core::{Confirmation, Fault, Outgoing, Rejection, SendError};
+use forebay_core::{Confirmation, Fault, FaultKind, Outgoing, Rejection, SendError};
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::cluster::Topic;
-use super::faults::Witness;
+use super::faults::{self, Witness};
 use super::{native, on_thread, record, spawn, thread_ended};
 
 /// The default of a broker's `message.max.bytes`.
@@ -30,6 +30,7 @@ pub(super) const FRAMING_BYTES: usize = 128;
 
 /// Stands for a message that was too large to be sent at all. No broker gives it to a producer.
 const KNOWN_TOO_LARGE: Code = Code::InvalidMessageSize;
+const SUSPECT_AFTER: Duration = Duration::from_secs(3);
 const PURGE_EVERY: Duration = Duration::from_millis(100);
 /// Each refusal costs a new producer, so for this long larger messages are refused unsent.
 const TOO_LARGE_MEMORY: Duration = Duration::from_secs(10);
@@ -133,7 +134,13 @@ impl Producer {
         let (done, mut results) = oneshot::channel();
         let first = self.next_ticket;
         self.next_ticket += count;
-        let send = Unconfirmed { count, unanswered: count, failures: Vec::new(), done };
+        let send = Unconfirmed {
+            sent_at: Instant::now(),
+            count,
+            unanswered: count,
+            failures: Vec::new(),
+            done,
+        };
         reports.sends.lock().insert(first, send);
 
         // No message may overtake one that will be sent again.
@@ -203,10 +210,32 @@ impl Drop for Producer {
 fn serve_reports(client: Arc<Client>) {
     while !client.context().dropped.load(Ordering::Relaxed) || Arc::strong_count(&client) > 1 {
         client.poll(Duration::from_secs(1));
+        let reports = client.context();
+        let oldest = reports.sends.lock().values().next().map(|send| send.sent_at);
+        if oldest.is_some_and(|sent_at| sent_at.elapsed() > SUSPECT_AFTER)
+            && let Some(fault) = diagnose(&client)
+        {
+            reports.fail_all(&fault);
+        }
+    }
+}
+
+/// librdkafka waits out a deleted topic or a cluster that is down, until its messages time out.
+/// A broker that is merely slow is left to that.
+fn diagnose(client: &Client) -> Option<Fault> {
+    let Reports { outlet: Outlet { topic, .. }, witness, .. } = &**client.context();
+    match client.client().fetch_metadata(Some(&topic.name), Duration::from_secs(1)) {
+        Ok(metadata) => {
+            witness.forget();
+            let fault = faults::of_code(topic, metadata.topics().first()?.error()?.into(), "");
+            Some(fault).filter(|fault| fault.kind == FaultKind::Halt)
+        }
+        Err(error) => witness.saw_every_broker_fail().then(|| witness.explain(topic, &error)),
     }
 }
 
 struct Unconfirmed {
+    sent_at: Instant,
     count: usize,
     unanswered: usize,
     failures: Vec<Failure>,
@@ -249,6 +278,13 @@ impl Reports {
                 results[failure.index] = Err(self.judge(failure));
             }
             let _ = send.done.send(results);
+        }
+    }
+
+    fn fail_all(&self, fault: &Fault) {
+        self.failed.store(true, Ordering::Relaxed);
+        for send in std::mem::take(&mut *self.sends.lock()).into_values() {
+            let _ = send.done.send(vec![Err(SendError::Fault(fault.clone())); send.count]);
         }
     }
 

@@ -61,6 +61,8 @@ struct Claim {
     /// Past `fetched` when transaction markers or aborted records end the partition.
     scanned: i64,
     handed_over: Option<i64>,
+    /// Reaching it spares the wait for an empty fetch, which otherwise shows the end.
+    first_end: i64,
     at_end: bool,
 }
 
@@ -78,7 +80,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn assign(&mut self, partition: i32, start: i64) {
+    pub(super) fn assign(&mut self, partition: i32, start: i64, end: i64) {
         self.claims_made += 1;
         let claim = Claim {
             number: self.claims_made,
@@ -86,7 +88,8 @@ impl Progress {
             durable: start,
             scanned: start,
             handed_over: None,
-            at_end: false,
+            first_end: end,
+            at_end: start == end,
         };
         self.claims.insert(partition, claim);
     }
@@ -101,7 +104,8 @@ impl Progress {
     pub(super) fn add(&mut self, records: impl Iterator<Item = Fetched>) {
         for record in records {
             if let Some(claim) = self.claims.get_mut(&record.partition) {
-                (claim.fetched, claim.at_end) = (record.offset + 1, false);
+                claim.fetched = record.offset + 1;
+                claim.at_end = claim.fetched == claim.first_end;
                 self.waiting_bytes += record.size_bytes;
                 self.waiting.push_back(record);
                 self.has_read = true;
@@ -117,8 +121,8 @@ impl Progress {
         }
     }
 
-    pub(super) fn is_at_end(&self) -> bool {
-        self.claims.values().all(|claim| claim.at_end)
+    pub(super) fn is_drained(&self) -> bool {
+        self.waiting.is_empty() && self.claims.values().all(|claim| claim.at_end)
     }
 
     pub(super) fn has_read(&self) -> bool {
@@ -181,7 +185,7 @@ mod tests {
 
     fn reading(partition: i32, offsets: std::ops::Range<i64>) -> Progress {
         let mut progress = Progress::default();
-        progress.assign(partition, offsets.start);
+        progress.assign(partition, offsets.start, offsets.end);
         assert_eq!(progress.committable(), [(partition, offsets.start)]);
         fetch(&mut progress, partition, offsets);
         progress
@@ -205,7 +209,7 @@ mod tests {
         progress.acknowledge(&late);
         assert_eq!((progress.committable(), progress.waiting_bytes()), (vec![], 0));
 
-        progress.assign(0, 2);
+        progress.assign(0, 2, 10);
         progress.acknowledge(&late);
         assert_eq!(progress.committable(), [(0, 2)]);
         assert!(progress.take(ALL).0.is_empty());

@@ -24,8 +24,6 @@ use super::progress::Receipt;
 use super::record::RecordReader;
 use super::{on_thread, spawn, thread_ended};
 
-/// How often a receiver that is joining or catching up says that more is on its way.
-const STILL_BUSY: Duration = Duration::from_millis(100);
 /// A group that takes longer to form is waited for in `receive`.
 const JOIN_PATIENCE: Duration = Duration::from_secs(45);
 
@@ -100,7 +98,9 @@ impl Source for KafkaSource {
         let Self { topic, group, on_gap } = self.clone();
         let group = group.unwrap_or_else(|| format!("forebay-{}", context.consumer));
         let (shared, (running, ended)) = (Arc::new(Shared::default()), oneshot::channel());
-        let receiver = KafkaReceiver { shared: Arc::clone(&shared), ended };
+        context.set_more_coming(true);
+        let receiver =
+            KafkaReceiver { shared: Arc::clone(&shared), ended, context: context.clone() };
         spawn("kafka-reader", move || {
             let _running = Running { shared: Arc::clone(&shared), _until_dropped: running };
             group::run(topic, group, on_gap, context, &shared);
@@ -135,6 +135,7 @@ impl Drop for Running {
 struct KafkaReceiver {
     shared: Arc<Shared>,
     ended: oneshot::Receiver<()>,
+    context: SourceContext,
 }
 
 impl KafkaReceiver {
@@ -154,6 +155,8 @@ impl KafkaReceiver {
     /// Records that were fetched before a fault come before it: they may be gone from the broker.
     fn take(&self, room: Room) -> Result<Option<Delivery>, Fault> {
         let mut state = self.shared.state.lock();
+        let is_done = state.joined && state.progress.is_drained() && state.fault.is_none();
+        self.context.set_more_coming(!is_done);
         if !state.ended_streams.is_empty() {
             let ended_streams = std::mem::take(&mut state.ended_streams);
             return Ok(Some(Delivery { ended_streams, ..Delivery::unacknowledged(Vec::new()) }));
@@ -164,11 +167,6 @@ impl KafkaReceiver {
         }
         self.shared.room.notify_one();
         Ok(Some(Delivery::new(messages, KafkaAck { shared: Arc::clone(&self.shared), receipt })))
-    }
-
-    fn is_caught_up(&self) -> bool {
-        let state = self.shared.state.lock();
-        state.joined && state.progress.is_at_end()
     }
 
     fn stop(&self) {
@@ -184,11 +182,7 @@ impl Receiver for KafkaReceiver {
             if let Some(delivery) = self.take(room)? {
                 return Ok(delivery);
             }
-            if self.is_caught_up() {
-                self.shared.changed.notified().await;
-            } else if timeout(STILL_BUSY, self.shared.changed.notified()).await.is_err() {
-                return Ok(Delivery::unacknowledged(Vec::new()));
-            }
+            self.shared.changed.notified().await;
         }
     }
 

@@ -25,8 +25,6 @@ use super::{BATCH_ENTRIES, Queue};
 
 const SHORTEST_POLL: Duration = Duration::from_secs(1);
 const LONGEST_POLL: Duration = Duration::from_secs(20);
-/// How often a receiver that has not yet seen the queue empty says that more is on its way.
-const STILL_BUSY: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// For polls and deletions when closing, which leaves time to give the other messages back.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(3500);
@@ -73,7 +71,8 @@ pub(super) fn start(
         reply_bytes: 0,
         active_at: Instant::now(),
     };
-    Box::new(SqsReceiver { shared, task: tokio::spawn(task.run()) })
+    context.set_more_coming(true);
+    Box::new(SqsReceiver { shared, task: tokio::spawn(task.run()), context: context.clone() })
 }
 
 /// A finished call about some handles.
@@ -270,11 +269,13 @@ impl Task {
 struct SqsReceiver {
     shared: Arc<Shared>,
     task: JoinHandle<()>,
+    context: SourceContext,
 }
 
 impl SqsReceiver {
     fn take(&self, room: Room) -> Result<Option<Delivery>, Fault> {
         let mut state = self.shared.state.lock();
+        self.context.set_more_coming(!state.seen_empty || !state.unread.is_empty());
         let (mut messages, mut ids, mut size_bytes) = (Vec::new(), Vec::new(), 0);
         while messages.is_empty() || (messages.len() < room.messages && size_bytes < room.bytes) {
             let Some((id, message)) = state.unread.pop_front() else { break };
@@ -302,11 +303,7 @@ impl Receiver for SqsReceiver {
             if let Some(delivery) = self.take(room)? {
                 return Ok(delivery);
             }
-            if self.shared.state.lock().seen_empty {
-                self.shared.for_receiver.notified().await;
-            } else if timeout(STILL_BUSY, self.shared.for_receiver.notified()).await.is_err() {
-                return Ok(Delivery::unacknowledged(Vec::new()));
-            }
+            self.shared.for_receiver.notified().await;
         }
     }
 

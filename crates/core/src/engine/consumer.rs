@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_spool::{Lock, LogOptions, SpoolError};
@@ -103,6 +104,7 @@ impl Consumer {
     pub fn quiet_for(&self) -> Option<Duration> {
         let live = self.shared.live.lock();
         let is_waiting = live.unspooled == 0 && !live.intake_waits_for_lanes;
+        let is_waiting = is_waiting && !live.more_coming.load(Ordering::Relaxed);
         live.quiet_since.filter(|_| is_waiting).map(|since| since.elapsed())
     }
 

@@ -126,6 +126,7 @@ impl Intake {
             spool_full: shared.spool_full.clone(),
             ..SourceContext::new(&spec.name)
         };
+        shared.live.lock().more_coming = context.more_coming.clone();
         let receiver = timely("opened", spec.source.open(context.clone())).await?;
         if shared.live.lock().source_phase != SourcePhase::Listening {
             tracing::info!(consumer = spec.name, "listening to {}", spec.source_address);

@@ -42,6 +42,8 @@ pub(super) struct Live {
     pub(super) source_trouble: Option<Trouble>,
     /// Since when the source has been connected with nothing to give.
     pub(super) quiet_since: Option<Instant>,
+    /// The current receiver's word that it is not quiet.
+    pub(super) more_coming: Arc<AtomicBool>,
     /// Deliveries that the spooler has not finished with.
     pub(super) unspooled: usize,
     pub(super) flush_asked: bool,

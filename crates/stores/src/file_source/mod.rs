@@ -69,7 +69,8 @@ impl Source for FileSource {
 
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
         let watch = self.watch(&context)?;
-        Ok(Box::new(FileReceiver { watch, ready: VecDeque::new(), rest_until: None }))
+        context.set_more_coming(true);
+        Ok(Box::new(FileReceiver { watch, ready: VecDeque::new(), rest_until: None, context }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -94,6 +95,7 @@ struct FileReceiver {
     /// What the last read gave and no delivery has had room for.
     ready: VecDeque<Incoming>,
     rest_until: Option<tokio::time::Instant>,
+    context: SourceContext,
 }
 
 impl FileReceiver {
@@ -124,7 +126,9 @@ impl Receiver for FileReceiver {
                 tokio::time::sleep_until(until).await;
                 self.rest_until = None;
             }
-            match blocking(|| self.watch.step(Instant::now()))? {
+            let step = blocking(|| self.watch.step(Instant::now()))?;
+            self.context.set_more_coming(!matches!(step, Step::Idle(_)));
+            match step {
                 Step::Read(read) => {
                     self.ready = read.into();
                     break;
