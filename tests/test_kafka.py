@@ -54,6 +54,11 @@ def committed(kafka, group):
     return {each.partition: each.offset for each in answer.topic_partitions}
 
 
+def commit(kafka, group, queue, offset):
+    with closing(Consumer(kafka.client_config() | {"group.id": group})) as consumer:
+        consumer.commit(offsets=[TopicPartition(queue.name, 0, offset)], asynchronous=False)
+
+
 def assignments(kafka, group):
     """How many partitions each member has."""
     members = kafka.admin.describe_consumer_groups([group])[group].result(PATIENCE_S).members
@@ -79,7 +84,7 @@ def test_kafka_to_kafka_under_twenty_kills_loses_and_repeats_nothing(forebay, ka
 
     forebay.kill_repeatedly(traffic, times=20, window=0.6)
     delivered_before_the_end = forebay.lane("c")["delivered"]
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
 
     arrived = kafka.drain(target, 20_000)
     assert delivered_before_the_end > 0, "no kill can have hit a transaction"
@@ -181,7 +186,7 @@ def test_a_position_that_aged_out_is_reported_and_passed_only_when_told(forebay,
     source = kafka.create()
     consume(source)
     kafka.publish(source, numbered(0, 100))
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     kafka.publish(source, numbered(100, 510))
     (deletion,) = kafka.admin.delete_records([TopicPartition(source.name, 0, 500)]).values()
     deletion.result(PATIENCE_S)
@@ -193,8 +198,33 @@ def test_a_position_that_aged_out_is_reported_and_passed_only_when_told(forebay,
     assert captured(forebay) == list(range(100))
 
     consume(source, on_gap="skip")
-    assert "offsets 100 to 499 were deleted" in forebay.cli("run", "--until-idle", "1s").stderr
+    assert "offsets 100 to 499 were deleted" in forebay.cli("run", "--until-idle", "10ms").stderr
     assert captured(forebay) == [*range(100), *range(500, 510)]
+
+
+def test_a_position_beyond_the_end_is_reported_and_reread_only_when_told(
+    forebay, kafka, consume, group
+):
+    source = kafka.create()
+    kafka.publish(source, numbered(0, 3))
+    commit(kafka, group, source, 100)
+    consume(source)
+    running = forebay.start()
+    wait_until(lambda: "offset 100, but now ends at 3" in error(forebay), "the gap in the status")
+    running.stop()
+    consume(source, on_gap="skip")
+    forebay.run_until_idle(idle="10ms")
+    assert captured(forebay) == [0, 1, 2]
+
+
+def test_a_new_group_that_starts_at_the_end_keeps_its_place(forebay, kafka, consume):
+    source = kafka.create()
+    kafka.publish(source, ["1"])
+    consume(source, options={"auto.offset.reset": "latest"})
+    forebay.run_until_idle(idle="10ms")
+    kafka.publish(source, ["2"])
+    forebay.run_until_idle(idle="10ms")
+    assert captured(forebay) == [2]
 
 
 def test_deleted_transaction_markers_are_not_a_gap(forebay, kafka, consume, group):
@@ -213,7 +243,7 @@ def test_deleted_transaction_markers_are_not_a_gap(forebay, kafka, consume, grou
     (deletion,) = kafka.admin.delete_records([TopicPartition(source.name, 0, 4)]).values()
     deletion.result(PATIENCE_S)
     kafka.publish(source, ["3"])
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     assert captured(forebay) == [1, 3]
 
 
@@ -242,7 +272,7 @@ def test_a_null_an_empty_and_a_text_null_value_stay_distinct(forebay, kafka, con
     kafka.publish(source, [Message(body, "k", headers) for body in (None, b"", b"null")])
     kafka.publish(source, [Message(b"x", key) for key in (None, b"")])
     consume(source, target.target, "changelog:lake")
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
 
     def records(queue):
         natives = [message.native for message in kafka.drain(queue, 5)]
@@ -265,7 +295,7 @@ def test_keys_go_to_the_partitions_that_the_java_client_chooses(forebay, kafka, 
     source, target = kafka.create(), kafka.create(partitions=7)
     kafka.publish(source, [Message(b"x", key) for key in hashes])
     consume(source, target.target)
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     placed = {message.key: message.native.partition() for message in kafka.drain(target, 6)}
     assert placed == {key: (value & 0x7FFFFFFF) % 7 for key, value in hashes.items()}
 
@@ -300,11 +330,11 @@ def test_a_lane_goes_on_without_repeats_after_its_mark_has_expired(forebay, kafk
     source, target, prefix = kafka.create(), kafka.create(), unique("txn")
     consume(source, {"address": target.target, "transactional_id_prefix": prefix})
     kafka.publish(source, numbered(0, 5))
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     name = mark_group(kafka, prefix)
     kafka.admin.delete_consumer_groups([name])[name].result(PATIENCE_S)
     kafka.publish(source, numbered(5, 10))
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     assert numbers(kafka.drain(target, 10)) == list(range(10))
 
 
@@ -312,7 +342,7 @@ def test_a_lane_fences_an_older_writer_and_aborts_what_it_left_open(forebay, kaf
     source, target, prefix = kafka.create(), kafka.create(), unique("txn")
     consume(source, {"address": target.target, "transactional_id_prefix": prefix})
     kafka.publish(source, ["1"])
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     older = Producer(kafka.client_config() | {"transactional.id": mark_group(kafka, prefix)})
     older.init_transactions(PATIENCE_S)
     older.begin_transaction()
@@ -320,7 +350,7 @@ def test_a_lane_fences_an_older_writer_and_aborts_what_it_left_open(forebay, kaf
     older.flush(PATIENCE_S)
 
     kafka.publish(source, ["2"])
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     with pytest.raises(Exception, match="FENCED"):
         older.commit_transaction(PATIENCE_S)
     assert numbers(kafka.drain(target, 2)) == [1, 2]
@@ -364,8 +394,7 @@ def test_a_peek_starts_at_the_offset_of_the_group_and_does_not_move_it(
 ):
     source = kafka.create()
     kafka.publish(source, ["read before", "waiting"])
-    with closing(Consumer(kafka.client_config() | {"group.id": group})) as consumer:
-        consumer.commit(offsets=[TopicPartition(source.name, 0, 1)], asynchronous=False)
+    commit(kafka, group, source, 1)
     consume(source)
     shown = forebay.cli("preview", "c", "--peek", "--json").stdout
     assert "waiting" in shown
@@ -406,7 +435,7 @@ def test_messages_pass_over_tls_and_each_kind_of_sasl(forebay, kafka):
         for name in connections
     }
     forebay.config(connections=connections, consumers=consumers)
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     assert numbers(kafka.drain(target, 4)) == [1] * 4
 
 
@@ -446,7 +475,7 @@ def test_event_hubs_logs_in_with_its_connection_string(forebay, kafka):
     consumer = {"from": f"hubs:{source.name}", "to": [f"hubs:{target.name}"]}
     forebay.config(connections={"hubs": hubs}, consumers={unique("c"): consumer})
     assert "at least once" in forebay.cli("check", "--connect").stdout
-    forebay.run_until_idle()
+    forebay.run_until_idle(idle="10ms")
     assert kafka.drain(target, 3) == numbered(0, 3)
 
     wrong = hubs | {"connection_string": f"{text.rpartition('Key=')[0]}Key=wrong-secret"}

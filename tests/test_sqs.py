@@ -190,7 +190,7 @@ def test_a_long_timeout_is_never_shortened_and_a_backlog_drains_through_parallel
 
     front.rules |= {"ReceiveMessage": receive, "DeleteMessageBatch": delete}
     consume(sqs.create(VisibilityTimeout=600).source)
-    forebay.run_until_idle(idle="100ms")
+    forebay.run_until_idle(idle="10ms")
     assert forebay.lane("c")["delivered"] == len(deleted) == 3000
     assert most_polls > 1
     assert {call.request["VisibilityTimeout"] for call in front.made("ReceiveMessage")} == {600}
