@@ -143,7 +143,14 @@ fn login_fault(broker: &Broker, error: &lapin::Error) -> Fault {
             Fault::halt(format!("{label} says: {text}; give the user access to the virtual host"))
                 .because(Cause::Permissions)
         }
-        _ => fault(broker, error),
+        _ => {
+            let mut fault = fault(broker, error);
+            if error.is_io_error() && fault.cause == Some(Cause::Network) {
+                fault.message += "; it hung up during the login, as it does on a TLS port \
+                                  without amqps:// or for an `auth_mechanism` that it lacks";
+            }
+            fault
+        }
     }
 }
 
