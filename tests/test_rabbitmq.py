@@ -216,8 +216,8 @@ def test_a_property_that_is_not_text_does_not_block_the_queue(forebay, rabbitmq)
 
 def test_large_messages_wait_at_the_broker_while_the_disk_is_stalled(forebay, slow_disk, rabbitmq):
     queue, proxy = rabbitmq.create(), rabbitmq.proxy()
-    configure(forebay, rabbitmq.connection(proxy), queue.source)
-    forebay.start()
+    configure(forebay, rabbitmq.connection(proxy) | {"options": {"heartbeat": "2"}}, queue.source)
+    running = forebay.start()
     wait_until(lambda: consumers_of(rabbitmq, queue), "a consumer")
     slow_disk.stall()
     rabbitmq.publish(queue, [bytes(1 << 20)] * 100)
@@ -225,13 +225,28 @@ def test_large_messages_wait_at_the_broker_while_the_disk_is_stalled(forebay, sl
 
     def stopped():
         passed.append(proxy.bytes_down)
-        return len(passed) > 8 and passed[-1] == passed[-8] > 0
+        return len(passed) > 30 and passed[-1] == passed[-30] > 0
 
-    wait_until(stopped, "the flow to stop")
+    wait_until(stopped, "the flow to stop for longer than two heartbeats")
     # The engine's 16 MiB, the connector's 8 and the kernel's buffers.
     assert proxy.bytes_down < 70 << 20
     slow_disk.resume()
     forebay.wait_for("c", delivered=100)
+    assert "heartbeats" not in running.log
+
+
+def test_a_long_pause_gives_up_the_consumer_and_its_deliveries(forebay, rabbitmq):
+    source, target = rabbitmq.create(), rabbitmq.create()
+    rabbitmq.delete(target)
+    bodies = [body.ljust(50_000) for body in numbered(60)]
+    rabbitmq.publish(source, bodies)
+    spool = {"max_size": "1MiB"}
+    configure(forebay, rabbitmq.connection(), source.source, target.target, spool=spool)
+    forebay.start().wait_for_log("the spool is full")
+    wait_until(lambda: consumers_of(rabbitmq, source) == 0, "the consumer to go", interval=1)
+    forebay.wait_for("c", pending=60 - rabbitmq.count(source))
+    rabbitmq.create(target.name)
+    assert bodies_in(rabbitmq, target, 60) == bodies
 
 
 def test_with_ack_delivered_messages_stay_at_the_broker_until_the_target_has_them(

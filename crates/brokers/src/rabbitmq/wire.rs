@@ -37,6 +37,7 @@ const MAX_FRAME_BYTES: u64 = 16 << 20;
 /// The class and method with which these frames' payloads start.
 const DELIVER: [u8; 4] = [0, 60, 0, 60];
 const RETURN: [u8; 4] = [0, 60, 0, 50];
+const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 206];
 
 /// What a [`Wire`] shares with its session.
 #[derive(Default)]
@@ -109,6 +110,8 @@ pub(super) struct Wire {
     untaken: VecDeque<usize>,
     untaken_bytes: usize,
     skipping: bool,
+    /// Whether reading has stopped for want of room.
+    held_back: bool,
 }
 
 enum Step {
@@ -128,6 +131,7 @@ impl Wire {
             untaken: VecDeque::new(),
             untaken_bytes: 0,
             skipping: false,
+            held_back: false,
         }
     }
 
@@ -196,7 +200,9 @@ impl Wire {
     /// Fills `passed`, and leaves it empty only at the end of the stream.
     fn poll_frames(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
-            match self.step()? {
+            let step = self.step()?;
+            self.held_back = matches!(step, Step::NeedsRoom);
+            match step {
                 Step::Done => {}
                 _ if !self.passed.is_empty() => return Poll::Ready(Ok(())),
                 Step::NeedsRoom => return Poll::Pending,
@@ -267,6 +273,11 @@ impl AsyncWrite for Wire {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        if self.held_back && self.passed.is_empty() {
+            // The broker's heartbeats are stuck behind its deliveries, so answer lapin's own.
+            self.passed.extend_from_slice(&HEARTBEAT);
+            self.tap.reader.wake();
+        }
         self.for_writing(context)?.poll_write(context, bytes)
     }
 
@@ -352,12 +363,11 @@ mod tests {
 
     #[tokio::test]
     async fn discarding_lets_through_the_frames_behind_a_backlog() {
-        let heartbeat = vec![8, 0, 0, 0, 0, 0, 0, 206];
-        let frames = [delivery(1, b"a"), delivery(2, b"b"), heartbeat.clone()];
+        let frames = [delivery(1, b"a"), delivery(2, b"b"), HEARTBEAT.to_vec()];
         let tap = Arc::new(Tap::for_consuming(1, false));
         let (mut wire, _far) = wire_given(&frames.concat(), &tap).await;
         assert_eq!(readable(&mut wire), frames[0]);
         tap.discard_deliveries();
-        assert_eq!(readable(&mut wire), heartbeat);
+        assert_eq!(readable(&mut wire), HEARTBEAT);
     }
 }
