@@ -11,6 +11,7 @@ from google.pubsub_v1.services.publisher.transports import PublisherGrpcTranspor
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
 from testbed.brokers.base import Broker, Message, Queue, Traits
+from testbed.grpc_proxy import GrpcProxy
 from testbed.host import unique
 from testbed.proxy import Proxy
 from testbed.waiting import PATIENCE_S
@@ -26,6 +27,9 @@ class PubSub(Broker):
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         project = self.settings["PROJECT"]
         return {"type": self.type, "project": project, "endpoint": self.url_via(via)}
+
+    def proxy(self) -> Proxy:
+        return self.cleanup.enter_context(GrpcProxy(self.url))
 
     @cached_property
     def _channel(self) -> Any:

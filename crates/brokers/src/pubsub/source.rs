@@ -12,8 +12,9 @@ use forebay_core::{
 };
 use serde::Deserialize;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
 use super::leases::Leases;
@@ -78,24 +79,26 @@ impl Source for PubSubSource {
         let (subscription, ack_deadline) = self.connect().await?;
         let leases = Leases::new(subscription.client.clone());
         let (output, input) = mpsc::unbounded_channel();
+        let stop = CancellationToken::new();
         let puller = Puller {
             subscription: subscription.clone(),
             context,
             ack_deadline,
             leases: leases.clone(),
             output,
+            stop: stop.clone(),
         };
         let mut tasks = JoinSet::new();
-        let pulling = tasks.spawn(async move {
+        tasks.spawn(async move {
             tokio::select! {
-                fault = puller.run() => Err(fault),
+                ended = puller.run() => ended,
                 fault = puller.leases.keep_renewing(ack_deadline) => Err(fault),
             }
         });
         let acknowledging = leases.clone();
         tasks.spawn(async move { acknowledging.send_acknowledgements().await });
         let waiting = VecDeque::new();
-        Ok(Box::new(StreamReceiver { subscription, leases, input, waiting, tasks, pulling }))
+        Ok(Box::new(StreamReceiver { subscription, leases, input, waiting, tasks, stop }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -142,7 +145,7 @@ struct StreamReceiver {
     waiting: VecDeque<Incoming>,
     /// Until the receiver closes, a task ends only with a fault.
     tasks: JoinSet<Result<(), Fault>>,
-    pulling: AbortHandle,
+    stop: CancellationToken,
 }
 
 #[async_trait]
@@ -179,7 +182,7 @@ impl Receiver for StreamReceiver {
 
     async fn close(mut self: Box<Self>) {
         // The stream goes first, or it would be sent the messages that are given back.
-        self.pulling.abort();
+        self.stop.cancel();
         self.leases.close();
         while self.tasks.join_next().await.is_some() {}
         if let Err(fault) = self.leases.give_back().await {

@@ -3,14 +3,16 @@
 //! The server ends streams as a matter of routine, and leases outlive them. So a stream that ends
 //! or falls silent is replaced here without a fault, as long as the subscription still answers.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_core::{Fault, FaultKind, Incoming, SourceContext, Timestamp};
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, TryFutureExt, stream};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::client::Client;
@@ -25,6 +27,8 @@ const CAUTIOUS_ACK_DEADLINE: Duration = Duration::from_secs(60);
 /// A stream that ends sooner than this, with no message, has failed.
 const SHORT_LIFE: Duration = Duration::from_secs(5);
 const MAX_FAILED_STREAMS: u32 = 4;
+/// How long the server has to end a stream that we have ended.
+const FAREWELL: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -67,10 +71,12 @@ pub(super) struct Puller {
     pub leases: Arc<Leases>,
     /// Bounded by the leases, since every message in it holds one.
     pub output: UnboundedSender<Vec<Incoming>>,
+    pub stop: CancellationToken,
 }
 
 impl Puller {
-    pub async fn run(&self) -> Fault {
+    /// Ends without a fault only when it is stopped.
+    pub async fn run(&self) -> Result<(), Fault> {
         let client = &self.subscription.client;
         // The same id on each stream lets the server keep ordering keys with this client.
         let client_id = format!("forebay-{}-{}", std::process::id(), Timestamp::now().as_micros());
@@ -79,57 +85,81 @@ impl Puller {
             let started = Instant::now();
             let mut delivered = false;
             let end = self.read_stream(&client_id, &mut delivered).await;
+            if self.stop.is_cancelled() {
+                return Ok(());
+            }
             let failed = !delivered && started.elapsed() < SHORT_LIFE;
             failed_streams = if failed && end.is_err() { failed_streams + 1 } else { 0 };
             if let Err(status) = end {
                 let fault = client.fault(&status);
                 if fault.kind == FaultKind::Halt || failed_streams == MAX_FAILED_STREAMS {
-                    return fault;
+                    return Err(fault);
                 }
                 tracing::debug!("replacing the stream of {}: {fault}", client.resource);
             }
             sleep(PAUSE_AFTER_FAILURE * failed_streams).await;
-            if let Err(fault) = self.subscription.look().await {
-                return fault;
+            match self.stop.run_until_cancelled(self.subscription.look()).await {
+                Some(looked) => looked.map(drop)?,
+                None => return Ok(()),
             }
         }
     }
 
-    /// Returns `Ok` when the stream has been silent for too long.
+    /// Returns `Ok` when it is stopped, or the stream has been silent for too long.
     async fn read_stream(&self, client_id: &str, delivered: &mut bool) -> Result<(), Status> {
         let client = &self.subscription.client;
-        let idle_timeout = client.project.stream_idle_timeout;
-        let SourceContext { max_in_flight, max_in_flight_bytes, .. } = self.context;
+        let ended = CancellationToken::new();
+        let requests = self.requests(client_id).take_until(ended.clone().cancelled_owned());
+        let ending = ended.drop_guard();
+        let mut responses = pin!(client.streaming_pull(requests).try_flatten_stream());
+        let reading = async {
+            loop {
+                // The emulator ignores flow control, and an unread stream holds any server back.
+                let SourceContext { max_in_flight, max_in_flight_bytes, .. } = self.context;
+                self.leases.wait_for_room(max_in_flight, max_in_flight_bytes).await;
+                match timeout(client.project.stream_idle_timeout, responses.next()).await {
+                    Ok(Some(response)) => *delivered |= self.accept(response?),
+                    Ok(None) => return Err(Status::unavailable("it ended the stream")),
+                    Err(_) => return Ok(()),
+                }
+            }
+        };
+        self.stop.run_until_cancelled(reading).await.transpose()?;
+        // Cancelling would strand what is on its way until its leases end, and the emulator goes
+        // on handing messages to a cancelled stream.
+        drop(ending);
+        let draining = async {
+            while let Some(Ok(response)) = responses.next().await {
+                self.accept(response);
+            }
+        };
+        let _ = timeout(FAREWELL, draining).await;
+        Ok(())
+    }
+
+    /// The request that opens a stream, and then pings.
+    fn requests(&self, client_id: &str) -> impl Stream<Item = proto::StreamingPullRequest> + use<> {
+        let client = &self.subscription.client;
         let first = proto::StreamingPullRequest {
             subscription: client.resource.to_string(),
             stream_ack_deadline_seconds: self.ack_deadline.as_secs() as i32,
             client_id: client_id.to_owned(),
-            max_outstanding_messages: max_in_flight.try_into().unwrap_or(i64::MAX),
-            max_outstanding_bytes: max_in_flight_bytes.try_into().unwrap_or(i64::MAX),
+            max_outstanding_messages: self.context.max_in_flight.try_into().unwrap_or(i64::MAX),
+            max_outstanding_bytes: self.context.max_in_flight_bytes.try_into().unwrap_or(i64::MAX),
             protocol_version: 1,
         };
-        let pings = stream::repeat(idle_timeout / 3).then(sleep).map(|()| Default::default());
-        // The requests outlive this call unless they are ended, and would keep the stream open.
-        let (_alive, ended) = tokio::sync::oneshot::channel::<()>();
-        let opening = client.streaming_pull(stream::iter([first]).chain(pings).take_until(ended));
-        let Ok(responses) = timeout(idle_timeout, opening).await else { return Ok(()) };
-        let mut responses = responses?;
-        loop {
-            // The emulator ignores flow control, and an unread stream holds any server back.
-            self.leases.wait_for_room(max_in_flight, max_in_flight_bytes).await;
-            let Ok(response) = timeout(idle_timeout, responses.message()).await else {
-                return Ok(());
-            };
-            let response = response?.ok_or_else(|| Status::unavailable("it ended the stream"))?;
-            if let Some(properties) = response.subscription_properties {
-                self.leases.ordered.store(properties.message_ordering_enabled, Ordering::Relaxed);
-            }
-            if !response.received_messages.is_empty() {
-                *delivered = true;
-                // Without a receiver this task is about to be ended.
-                let _ = self.output.send(lease(&self.leases, response.received_messages));
-            }
+        let pauses = stream::repeat(client.project.stream_idle_timeout / 3).then(sleep);
+        stream::iter([first]).chain(pauses.map(|()| Default::default()))
+    }
+
+    /// Whether the response held messages.
+    fn accept(&self, response: proto::StreamingPullResponse) -> bool {
+        if let Some(properties) = response.subscription_properties {
+            self.leases.ordered.store(properties.message_ordering_enabled, Ordering::Relaxed);
         }
+        let messages = lease(&self.leases, response.received_messages);
+        // After a stop only their leases matter, so that they can be given back.
+        !messages.is_empty() && !self.stop.is_cancelled() && self.output.send(messages).is_ok()
     }
 }
 
