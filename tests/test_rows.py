@@ -112,22 +112,37 @@ def test_row_paths_give_the_known_counts_and_sums(forebay, shared_data):
     assert total == {"n": files[weather]["records"], "t": files[weather]["temp_sum"]}
 
 
-def test_all_webhook_kinds_in_one_consumer_lose_no_value_and_read_as_one_table(
-    forebay, shared_data
-):
+def land_all_webhooks(forebay, shared_data, **options):
+    """Deliver the twelve kinds to the change log `all`, and return the leaves of each message."""
     kinds = sorted((shared_data / "webhooks").glob("*.jsonl"))
     assert len(kinds) == 12
     (forebay.dir / "in").mkdir()
     for kind in kinds:
         shutil.copy(kind, forebay.dir / "in")
-    lanes = land(forebay, {"all": ("in", {"batch": {"messages": 20, "ttl": "1h"}})})
+    land(forebay, {"all": ("in", options)})
+    return [leaves(document) for kind in kinds for document in documents(kind)]
 
-    assert len({str(pq.read_schema(it)) for it in (forebay.dir / "all").rglob("*.parquet")}) > 3
+
+def test_all_webhook_kinds_in_one_consumer_lose_no_value(forebay, shared_data):
+    expected = land_all_webhooks(forebay, shared_data)
     rows = forebay.rows("all")
-    assert [kept(row) for row in rows] == [leaves(it) for kind in kinds for it in documents(kind)]
+    assert [kept(row) for row in rows] == expected
     rescued = [path for row in rows for path in json.loads(row["_rescued"] or "{}")]
     assert "$.repository.created_at" in rescued
-    assert lanes["all"]["rescued"] == len(rescued)
+    assert forebay.lane("all")["rescued"] == len(rescued)
+
+
+def test_webhook_kinds_in_files_whose_schema_grew_read_as_one_table(forebay, shared_data):
+    expected = land_all_webhooks(forebay, shared_data, batch={"messages": 20, "ttl": "1h"})
+    files = sorted((forebay.dir / "all").rglob("*.parquet"))
+    assert len({str(pq.read_schema(file)) for file in files}) > 3
+
+    numbers = [it.get(("issue", "number"), (False, None))[1] for it in expected]
+    assert [row["number"] for row in forebay.rows("all", "issue.number")] == numbers
+    # With `union_by_name`, DuckDB 2.0.1 cannot select a whole struct that gained a struct.
+    union = " UNION ALL BY NAME ".join(f"FROM '{file}'" for file in files)
+    rows = query_changelog(forebay.dir / "all", f"FROM ({union}) ORDER BY _seq")
+    assert [kept(row) for row in rows] == expected
 
 
 def test_every_document_that_a_json_parser_must_accept_keeps_its_values(forebay, shared_data):

@@ -13,11 +13,17 @@ const LONGEST_SCHEMA_BYTES: usize = 12_000;
 
 #[derive(Default)]
 pub(crate) struct Advice {
+    /// The consumer's address, which tells the reader of the log whose warning it is.
+    source: String,
     rescued_paths: Mutex<HashSet<String>>,
     has_spoken_of_rows: AtomicBool,
 }
 
 impl Advice {
+    pub(crate) fn new(source: &str) -> Self {
+        Self { source: source.to_owned(), ..Self::default() }
+    }
+
     pub(crate) fn values_were_rescued<'a>(
         &self,
         paths: impl IntoIterator<Item = &'a String>,
@@ -37,6 +43,7 @@ impl Advice {
             None => "paste and edit what `forebay schema show CONSUMER` prints".to_owned(),
         };
         tracing::warn!(
+            from = self.source,
             "values at {} do not fit the inferred schema, and are kept in `_rescued`. To choose \
              the types yourself, {remedy}",
             paths.join(", ")
@@ -47,6 +54,7 @@ impl Advice {
     pub(crate) fn row_path_found(&self, rows: u64) {
         if !self.has_spoken_of_rows.swap(true, Ordering::Relaxed) && rows == 0 {
             tracing::warn!(
+                from = self.source,
                 "`rows` finds no row in the first messages, which count as delivered all the \
                  same; `forebay preview` shows what it finds"
             );

@@ -125,6 +125,13 @@ impl Part {
     }
 }
 
+/// Whether passthrough or message mode has this column.
+pub(crate) fn is_envelope_column(field: &Field) -> bool {
+    let modes = [Part::passthrough(), Part::message(false, &[]), Part::message(true, &[])];
+    RESERVED_NAMES.contains(&field.name.as_str())
+        || modes.iter().flatten().any(|(own, _)| own == field)
+}
+
 fn named(parts: impl IntoIterator<Item = (&'static str, Part)>) -> Vec<(Field, Part)> {
     parts.into_iter().map(|(name, part)| (Field::new(name, part.kind()), part)).collect()
 }

@@ -44,6 +44,7 @@ pub(crate) struct Payload {
 
 impl Payload {
     pub(crate) fn new(spec: Arc<PayloadSpec>, stored: &StoredSchema) -> Self {
+        let stored = stored.for_inference();
         let (table, parents, route) = match (&spec.declared, spec.routes.split_last()) {
             (Some(declared), Some((route, outer))) => {
                 let table = Table { own: declared.members(), ..Table::default() };

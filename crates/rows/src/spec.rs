@@ -30,6 +30,16 @@ pub enum Mode {
     Payload,
 }
 
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passthrough => "passthrough",
+            Self::Message => "message",
+            Self::Payload => "payload",
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FormatName {
@@ -173,7 +183,7 @@ impl RowSpec {
             unwraps: keys.unwrap.is_some() && keys.mode != Mode::Passthrough,
             payload: payload.map(Arc::new),
             has_row_path: keys.rows.is_some(),
-            advice: Advice::default(),
+            advice: Advice::new(source),
         }))
     }
 

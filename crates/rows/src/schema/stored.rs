@@ -7,6 +7,7 @@ use forebay_core::Fault;
 use serde::{Deserialize, Serialize};
 
 use super::{ColumnSettings, SchemaSettings};
+use crate::envelope::is_envelope_column;
 use crate::types::{Field, Type};
 
 const VERSION: u32 = 1;
@@ -70,6 +71,23 @@ impl StoredSchema {
         });
         let columns: Vec<_> = own.chain(parents).collect();
         (!columns.is_empty()).then_some(SchemaSettings { columns })
+    }
+
+    /// Makes the payload columns of earlier schemas current again, so that inference goes on from
+    /// every type that the table has. Those of other modes only keep their names taken.
+    pub(crate) fn for_inference(&self) -> Self {
+        let mut stored = self.clone();
+        if !self.earlier.is_empty() {
+            let payloads = self.earlier.iter().filter(|field| !is_envelope_column(field));
+            let (parents, own): (Vec<_>, Vec<_>) =
+                payloads.partition(|field| field.key().starts_with("$root"));
+            let declared = by_name(&self.columns);
+            let (redeclared, parents): (Vec<_>, Vec<_>) =
+                parents.into_iter().partition(|field| named(&declared, field).is_some());
+            merge(&mut stored.columns, own.into_iter().chain(redeclared));
+            merge(&mut stored.parents, parents.into_iter());
+        }
+        stored
     }
 
     fn known(&self) -> impl Iterator<Item = &Field> {

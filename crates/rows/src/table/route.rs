@@ -4,11 +4,12 @@ use forebay_core::Rejection;
 
 use super::members::{Keys, Members};
 use super::rescue::Trail;
-use super::select::{Inherited, Source};
+use super::select::{Inherited, Source, each_item};
 use super::write::{Writer, located};
 use super::{TEXT, VALUE};
 use crate::reader::{Kind, Read, Reader, Scalar, Stop};
 use crate::schema::PathStep;
+use crate::spec::Unknown;
 
 #[derive(Default, Clone)]
 pub(crate) struct Route {
@@ -78,14 +79,10 @@ impl Route {
                 }
             }
             Kind::Array if !self.items.is_empty() => {
-                let (mut more, mut index) = (reader.open()?, 0);
-                while more {
-                    match self.item(index) {
-                        Some(route) => route.locate(reader, found)?,
-                        None => reader.skip()?,
-                    }
-                    (more, index) = (reader.more_items()?, index + 1);
-                }
+                each_item(reader, |reader, index| match self.item(index) {
+                    Some(route) => route.locate(reader, found),
+                    None => reader.skip(),
+                })?;
             }
             _ => match self.keys.find(TEXT).filter(|_| kind == Kind::Scalar) {
                 Some(text) => self.fields[text].locate(reader, found)?,
@@ -186,7 +183,7 @@ impl Writer {
             let takes_text = takes_text && target.members.columns[column].is_scalar();
             let rules = self.rules;
             if takes_text {
-                self.rules.declared = Some(crate::spec::Unknown::Ignore);
+                self.rules.declared = Some(Unknown::Ignore);
             }
             let written = self.column(reader, target, column, trail);
             self.rules = rules;
@@ -196,19 +193,14 @@ impl Writer {
         }
         match kind {
             Kind::Object => self.branch_object(reader, route, target, trail, is_kept),
-            Kind::Array if !route.items.is_empty() => {
-                let (mut more, mut index) = (reader.open()?, 0);
-                while more {
-                    let trail = &Trail::Index(trail, index);
-                    match route.item(index) {
-                        Some(route) => self.branch(reader, route, target, trail, is_kept)?,
-                        None if is_kept => reader.skip()?,
-                        None => self.stray(reader, trail, false)?,
-                    }
-                    (more, index) = (reader.more_items()?, index + 1);
+            Kind::Array if !route.items.is_empty() => each_item(reader, |reader, index| {
+                let trail = &Trail::Index(trail, index);
+                match route.item(index) {
+                    Some(route) => self.branch(reader, route, target, trail, is_kept),
+                    None if is_kept => reader.skip(),
+                    None => self.stray(reader, trail, false),
                 }
-                Ok(())
-            }
+            }),
             Kind::Null => reader.skip(),
             _ => match route.keys.find_if(self.rules.xml, TEXT) {
                 Some(text) => self.branch(reader, &mut route.fields[text], target, trail, is_kept),

@@ -229,6 +229,25 @@ fn a_column_that_was_ever_written_cannot_change_its_type() {
 }
 
 #[test]
+fn inference_goes_on_from_the_types_of_earlier_schemas_and_modes() {
+    let narrow = columns("{ name = 's', type = 'struct<y:bigint>' }");
+    let mut state = Vec::new();
+    let mut run = |keys: &str, body: &str| {
+        let decoder = spec(keys).decoder(&batch(&[body]).with_state(state.clone()));
+        let decoded = at_once(drain(decoder)).unwrap();
+        state = decoded.outcome.state.unwrap_or(state.clone());
+        decoded.lines
+    };
+    run("", r#"{"a":1,"s":{"x":1}}"#);
+    run("mode = 'passthrough'", "{}");
+    run(&narrow, "{}");
+    assert_eq!(
+        run("", r#"{"a":2,"s":{"x":"text"},"key":"k"}"#),
+        [r#"{"s":{"y":null,"x":null},"a":2,"key_2":"k","_rescued":{"$.s.x":"text"}}"#]
+    );
+}
+
+#[test]
 fn a_wrong_key_is_located_and_explained() {
     let one = |column: &str| columns(&format!("{{ name = 'a', {column} }}"));
     for (keys, expected) in [

@@ -7,7 +7,7 @@ use std::time::Duration;
 use forebay_core::settings::{self, SettingError, Settings};
 use forebay_core::units::{ByteSize, Span};
 use forebay_core::{BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Screen};
-use forebay_rows::RowSpec;
+use forebay_rows::{Mode, RowSpec};
 use globset::{GlobBuilder, GlobSetBuilder};
 use serde::Deserialize;
 use serde_json::Value;
@@ -49,15 +49,6 @@ struct Keys {
     dedup: DedupKeys,
     max_message_size: Option<ByteSize>,
     watchdog: Option<Span>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    #[default]
-    Passthrough,
-    Message,
-    Payload,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -181,16 +172,6 @@ impl ConsumerConfig {
     /// Places an error about one of this consumer's keys in the config.
     pub fn locate(&self, error: SettingError) -> SettingError {
         under(&["consumers", &self.name], error)
-    }
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Passthrough => "passthrough",
-            Self::Message => "message",
-            Self::Payload => "payload",
-        }
     }
 }
 

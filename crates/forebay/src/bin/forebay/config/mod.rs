@@ -14,12 +14,13 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use forebay_core::settings::{self, Secret, SettingError, Settings};
+pub use forebay_rows::Mode;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub use self::address::{Address, BUILT_IN};
-pub use self::consumer::{AckWhen, ConsumerConfig, LaneConfig, Mode};
+pub use self::consumer::{AckWhen, ConsumerConfig, LaneConfig};
 pub use self::document::{Document, under};
 use crate::failure::Failure;
 
