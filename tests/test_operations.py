@@ -64,7 +64,9 @@ def test_a_wrong_or_missing_key_changes_no_file(forebay, backlog):
     key_file = forebay.dir / "forebay.key"
     assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
     key = key_file.read_text()
-    for content, cause in [(None, "missing"), (new_key(), "another key"), ("oops", "not a key")]:
+    with (forebay.dir / "forebay.toml").open("a") as config:
+        config.write('[consumers.added]\nfrom = "file:in"\nto = ["file:out"]')
+    for content, cause in [(None, "missing"), (new_key(), "wrong key"), ("oops", "not a key")]:
         key_file.unlink(missing_ok=True)
         if content:
             key_file.write_text(content)
@@ -92,7 +94,7 @@ def test_after_a_rotation_only_the_new_key_opens_every_spool(forebay, backlog, l
     assert stat.S_IMODE((forebay.dir / "forebay.key").stat().st_mode) == 0o600
     forebay.env["FOREBAY_KEY"] = old_key
     for name in "cd":
-        assert "another key" in forebay.cli("spool", "verify", name, expect=1).stderr
+        assert "wrong key" in forebay.cli("spool", "verify", name, expect=1).stderr
     del forebay.env["FOREBAY_KEY"]
     deliver(forebay)
     assert numbers(forebay) == numbers(forebay, "pond") == list(range(3 + live))

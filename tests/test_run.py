@@ -222,7 +222,7 @@ def test_a_terminal_gets_live_counts_and_no_control_characters_from_messages(for
     assert "BACKLOG" in live
     assert "1,235" in live
     [letter] = forebay.json("dead-letters", "list", "c")["dead_letters"]
-    shown = on_a_terminal("dead-letters", "show", "c", letter["id"])
+    shown = on_a_terminal("dead-letters", "show", "c", str(letter["id"]))
     assert "\\u001b]0;owned" in shown
     assert "\x1b]" not in shown + live
 

@@ -3,8 +3,6 @@
 //! Results go to standard output, logs and progress to standard error. Exit 0 is success, 1 a
 //! failure at run time, and 2 a wrong call or config.
 
-#![allow(dead_code, unused_imports)]
-
 mod commands;
 mod config;
 mod failure;

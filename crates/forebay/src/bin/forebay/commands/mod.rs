@@ -4,6 +4,7 @@ mod admin;
 mod changelog;
 mod check;
 mod dead_letters;
+mod demo;
 mod init;
 mod preview;
 mod progress;
@@ -24,6 +25,8 @@ use crate::node::Request;
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run the whole pipeline on made-up orders, with nothing to set up
+    Demo,
     /// Write a starter config
     Init,
     /// Validate the config and print each lane's guarantee
@@ -65,6 +68,7 @@ impl Command {
 
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         match self {
+            Self::Demo => demo::run().await,
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
             Self::Run(args) => run::run(args, config_path).await,

@@ -107,7 +107,7 @@ impl DataFolder {
 
     /// The key is read each time, since a rotation may have changed it.
     pub fn open_store(&self, consumer: &str) -> Result<Store, Failure> {
-        Ok(Store::open(&Platform::system(), &self.spool_dir(consumer), &self.keys()?)?)
+        Ok(Store::open(&Platform::system(), &self.spool_dir(consumer), &self.keys_for(consumer)?)?)
     }
 
     /// `None`, with no need of a key, if the consumer has never run.

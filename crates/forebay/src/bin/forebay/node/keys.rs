@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use forebay_spool::{Env, Keyring, MasterKey, Vault};
+use forebay_spool::{Env, Keyring, MasterKey, SpoolError, Vault};
 use zeroize::Zeroizing;
 
 use super::DataFolder;
@@ -27,6 +27,20 @@ impl DataFolder {
                 self.dir.display()
             ))
         })
+    }
+
+    /// Refuses to start a new spool under a key that fits none of the others.
+    pub(super) fn keys_for(&self, consumer: &str) -> Result<Keyring, Failure> {
+        let (keys, spooled) = (self.keys()?, self.spooled_consumers()?);
+        let mut wrong_key = None;
+        for name in spooled.iter().filter(|_| !spooled.iter().any(|name| name == consumer)) {
+            match Vault::open(&Env::system(), &self.spool_dir(name), &keys) {
+                Ok(Some(_)) => return Ok(keys),
+                Err(error @ SpoolError::WrongKey { .. }) => wrong_key = Some(error),
+                _ => {}
+            }
+        }
+        wrong_key.map_or(Ok(keys), |error| Err(error.into()))
     }
 
     /// Makes the key file only while there is no spool, which a new key could not open. The
