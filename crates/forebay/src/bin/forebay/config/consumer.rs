@@ -97,8 +97,6 @@ pub struct ConsumerConfig {
     pub max_messages: Option<NonZeroUsize>,
     pub max_in_flight: Option<NonZeroUsize>,
     pub lanes: Vec<LaneConfig>,
-    /// The mode of each lane that sets none.
-    pub mode: Mode,
     pub spool: SpoolKeys,
     pub ack: AckWhen,
     pub dedup: DedupKeys,
@@ -139,7 +137,6 @@ impl ConsumerConfig {
             max_in_flight: from.take(SOURCE_KEYS[1])?,
             from,
             lanes: read_lanes(document, name, &keys)?,
-            mode: keys.mode,
             table,
             spool: keys.spool,
             ack: keys.ack,

@@ -107,7 +107,7 @@ impl Document {
             let error = SettingError { path, message, help };
             return Failure::usage(format!("{}: {error}", self.path.display()));
         };
-        let is_about_key = message.starts_with("unknown key") || message.contains("a name");
+        let is_about_key = message.starts_with("unknown key") || message.ends_with("such a name");
         let span = if is_about_key { &place.key } else { &place.value };
         let key = path.iter().rfind(|step| step.parse::<usize>().is_err());
         let message = format!("{}: {message}", path.join("."));

@@ -9,10 +9,12 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use forebay_core::engine::{ConsumerStatus, LanePhase, Trouble};
+use futures::future::join_all;
 
 use super::{Node, Slot};
 use crate::failure::Failure;
 use crate::output::counted;
+use crate::wiring::Wired;
 
 /// How long an outage, and a fault that needs a person, may last beyond the idle time.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(15);
@@ -35,14 +37,32 @@ impl Node {
                 }
             }
             match (is_settled, reasons.is_empty()) {
-                (true, true) => return Ok(()),
+                (true, true) if self.stop_if_drained().await? => return Ok(()),
                 (true, false) => {
                     let reasons = reasons.join("\n");
                     return Err(Failure::runtime(format!("the run cannot finish:\n{reasons}")));
                 }
-                (false, _) => {}
+                _ => {}
             }
         }
+    }
+
+    /// A message may come between the last look and the stop. Its consumer then runs again.
+    async fn stop_if_drained(&self) -> Result<bool, Failure> {
+        let running: Vec<Wired> = {
+            let slots = self.slots.lock();
+            let running = slots.values().filter(|slot| slot.running.is_some());
+            running.filter_map(|slot| slot.wired.clone()).collect()
+        };
+        join_all(running.iter().map(|wired| self.stop(&wired.config.name))).await;
+        let mut is_drained = true;
+        for wired in running {
+            if self.with_slot(&wired.config.name, |slot| slot.at_rest.spool.undelivered > 0) {
+                self.start(wired).await?;
+                is_drained = false;
+            }
+        }
+        Ok(is_drained)
     }
 }
 
