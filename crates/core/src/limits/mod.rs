@@ -129,13 +129,16 @@ impl Limits {
         self.body_form(message).is_none()
             && message.key.as_deref().is_none_or(self.takes_key)
             && headers.len() <= self.max_headers
-            && headers.iter().all(|it| self.takes_name(&it.name) && self.takes_value(&it.value))
+            && headers
+                .iter()
+                .all(|it| (self.takes_header_name)(&it.name) && self.takes_value(&it.value))
+            && !note::could_be_restored(message)
             && (self.repeated_headers || !has_repeat(headers))
             && !message.properties.iter().any(|property| self.must_note(property))
     }
 
     fn takes_name(&self, name: &str) -> bool {
-        // A header that looks like a note goes inside the note, so that none is mistaken for it.
+        // A header that is named like a note goes inside the note, or it would pass for a part.
         (self.takes_header_name)(name) && !name.starts_with(note::HEADER)
     }
 

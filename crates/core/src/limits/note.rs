@@ -65,6 +65,16 @@ pub fn restore(message: &mut Message) {
     }
 }
 
+/// Whether a source might take the message's own headers for a note. If none would, they may pass
+/// as they are, which lets a newer note reach a node that can read it.
+pub(super) fn could_be_restored(message: &Message) -> bool {
+    // A broker without types gives bytes back as text.
+    let may_change =
+        |it: &Header| it.name.starts_with(HEADER) && !matches!(it.value, Value::Text(_));
+    message.header(HEADER).is_some()
+        && (message.headers.iter().any(may_change) || restored(message).is_some())
+}
+
 fn restored(message: &Message) -> Option<Message> {
     let mut original = message.clone();
     let parts = original.headers.extract_if(.., |it| it.name.starts_with(HEADER)).collect();

@@ -63,7 +63,7 @@ fn random_message(random: &mut fastrand::Rng) -> Message {
     let blobs = [None, Some(&b""[..]), Some(b"-"), Some(b"text"), Some(b"\xFF\0"), Some(b"\x01")];
     let names = ["a", "b", "c", "", "AWS.x", "forebay-encoding", "forebay-encoding-2", "😀"];
     let mut values = one_of_each_type();
-    values.extend(["".into(), "x".repeat(300).into()]);
+    values.extend([r#"{"v":1,"key":"k"}"#.into(), "".into(), "x".repeat(300).into()]);
     let mut blob = || random.choice(blobs).unwrap().map(Bytes::from_static);
     let mut message = Message { body: blob(), key: blob(), ..Message::default() };
     for at in 0..random.usize(..14) {
@@ -138,6 +138,14 @@ fn a_damaged_or_newer_note_leaves_the_message_as_it_came() {
             Message::new("not base64!").with_header("a", "x").with_header(note::HEADER, text);
         let mut message = came.clone();
         restore(&mut message);
-        assert_eq!(message, came);
+        assert_eq!(adapted(&strict(), message), came);
     }
+}
+
+#[test]
+fn a_header_that_reads_as_a_note_is_not_applied_at_the_other_end() {
+    let message = Message::new("").with_header(note::HEADER, r#"{"v":1,"body":"null"}"#);
+    let mut sent = adapted(&untyped(), message.clone());
+    restore(&mut sent);
+    assert_eq!(sent, message);
 }
