@@ -105,6 +105,9 @@ impl Lines {
             [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [b'P', b'K', 3, 4, ..] => {
                 ("compressed", "unpack it first")
             }
+            [rest @ .., b'\r'] if rest.contains(&b'\r') => {
+                ("made of lines that end in CR alone", "convert them to LF")
+            }
             _ => return Ok(()),
         };
         Err(Failure::runtime(format!("{} is {kind}: {remedy}", self.name)))
