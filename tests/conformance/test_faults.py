@@ -1,6 +1,5 @@
 """Nothing is lost to a crash, a stalled disk, a cut connection, a restart or a missing queue."""
 
-import json
 import time
 
 import pytest
@@ -14,6 +13,10 @@ def numbered(start, stop):
 
 def captured(forebay):
     return sorted((forebay.dir / "out.jsonl").read_bytes().split(), key=int)
+
+
+def trouble(status):
+    return (status["error"] or {}).get("message", "")
 
 
 def collect(broker, queue, expected):
@@ -114,12 +117,7 @@ def test_a_target_deleted_in_mid_run_pauses_its_lane_until_it_is_back(
     forebay.wait_for(name, delivered=1)
     broker.delete(target)
     forebay.write("in/2.jsonl", "after\n")
-
-    def reason_in_status():
-        lane = forebay.lane(name)
-        return target.name in json.dumps({**lane, "name": "", "address": ""})
-
-    wait_until(reason_in_status, "status to name the missing queue")
+    wait_until(lambda: target.name in trouble(forebay.lane(name)), "status to name the queue")
     forebay.wait_for(name, delivered=1, pending=1, dead_letters=0)
     broker.create(target.name)
     forebay.wait_for(name, delivered=2)
@@ -133,7 +131,9 @@ def test_a_source_that_is_missing_is_named_and_picked_up_once_it_exists(
     broker.delete(queue)
     consume(queue.source, "file:out.jsonl")
     forebay.start()
-    errors = lambda: {k: v for k, v in forebay.status()["consumers"][name].items() if k == "error"}  # noqa: E731
-    wait_until(lambda: queue.name in json.dumps(errors()), "status to name the missing queue")
+    wait_until(
+        lambda: queue.name in trouble(forebay.status()["consumers"][name]["source"]),
+        "status to name the queue",
+    )
     broker.publish(broker.create(queue.name), numbered(0, 1))
     forebay.wait_for(name, delivered=1)

@@ -32,14 +32,8 @@ class Kafka(Broker):
         return {"type": self.type, "brokers": f"{LOOPBACK}:{via.port}" if via else self.url}
 
     def connection_with_password(self, password: str) -> dict[str, Any]:
-        options = {
-            "security.protocol": "SASL_PLAINTEXT",
-            "sasl.mechanism": "PLAIN",
-            "sasl.username": self.settings["USERNAME"],
-            "sasl.password": password,
-        }
-        brokers = self.settings["SASL_PLAINTEXT_BROKERS"]
-        return {"type": self.type, "brokers": brokers, "options": options}
+        sasl = {"mechanism": "PLAIN", "username": self.settings["USERNAME"], "password": password}
+        return {"type": self.type, "brokers": self.settings["SASL_PLAINTEXT_BROKERS"], "sasl": sasl}
 
     def proxy(self) -> Proxy:
         """A proxy on a port that the broker advertises; holding the port is the claim to it."""
