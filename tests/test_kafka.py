@@ -396,9 +396,7 @@ def test_a_peek_starts_at_the_offset_of_the_group_and_does_not_move_it(
     kafka.publish(source, ["read before", "waiting"])
     commit(kafka, group, source, 1)
     consume(source)
-    shown = forebay.cli("preview", "c", "--peek", "--json").stdout
-    assert "waiting" in shown
-    assert "read before" not in shown
+    assert forebay.json("preview", "c", "--peek")["message_id"] == f"{source.name}:0:1"
     assert committed(kafka, group) == {0: 1}
 
 

@@ -1,5 +1,6 @@
 """`check --connect` says which step failed, and neither it nor a peek takes a message."""
 
+import base64
 import json
 
 import pytest
@@ -71,6 +72,6 @@ def test_a_peek_shows_a_message_and_leaves_it_for_the_consumer(forebay, broker, 
     if broker.traits.peek_is_a_delivery:
         assert "--allow-redelivery" in forebay.cli(*peek, expect=2).stderr
         peek.append("--allow-redelivery")
-    assert "peeked at" in forebay.cli(*peek).stdout
+    assert base64.b64decode(json.loads(forebay.cli(*peek).stdout)["body"]) == b"peeked at"
     forebay.start()
     forebay.wait_for(name, delivered=1)

@@ -39,6 +39,7 @@ const GUARDED: &[(&str, &[&str], &str)] = &[
     ("enable.partition.eof", &[], "Forebay needs it to tell when a topic is idle"),
     ("enable.ssl.certificate.verification", &["true"], "name the authority in `tls.ca_file`"),
     ("group.id", &[], "use the option `group` beside the source's address"),
+    ("metadata.recovery.strategy", &["none"], "Forebay goes back to `brokers` by itself"),
     ("offset.store.method", &[], OFFSETS),
     ("queue.buffering.max.kbytes", &[], BOUNDED),
     ("queue.buffering.max.messages", &[], BOUNDED),
@@ -95,6 +96,9 @@ impl Cluster {
             .set("bootstrap.servers", &self.brokers)
             .set("client.id", "forebay")
             .set("allow.auto.create.topics", "false")
+            // The engine starts over by itself. When librdkafka does, a transactional producer
+            // loses its coordinator for good.
+            .set("metadata.recovery.strategy", "none")
             .set("socket.keepalive.enable", "true")
             .set("topic.metadata.propagation.max.ms", "5000")
             .set_log_level(RDKafkaLogLevel::Debug);
