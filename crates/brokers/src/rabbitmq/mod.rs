@@ -6,6 +6,7 @@
 
 mod destination;
 mod message;
+mod pace;
 mod session;
 mod settings;
 mod source;

@@ -16,8 +16,10 @@ use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Consumer, ErrorKind};
 use serde::Deserialize;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::message;
+use super::pace::Pace;
 use super::session::{PRECONDITION_FAILED, Session, fault, refusal};
 use super::settings::{Broker, queue_name};
 use super::wire::{CONSUMER_TAG, Tap};
@@ -51,6 +53,7 @@ impl RabbitMqSource {
             session,
             queue: self.queue.clone(),
             screening: self.screening.clone(),
+            pace: Pace::new(prefetch),
             received_tag: 0,
             acked_tag: Arc::default(),
         })
@@ -109,8 +112,7 @@ impl Source for RabbitMqSource {
         let mut receiver = self.consume(session, count).await?;
         while messages.len() < count {
             let room = Room { messages: count - messages.len(), bytes: usize::MAX };
-            let Ok(delivery) = tokio::time::timeout(PEEK_PATIENCE, receiver.receive(room)).await
-            else {
+            let Ok(delivery) = timeout(PEEK_PATIENCE, receiver.receive(room)).await else {
                 break;
             };
             messages.extend(delivery?.messages.into_iter().map(|incoming| incoming.message));
@@ -130,6 +132,7 @@ struct QueueReceiver {
     session: Session,
     queue: ShortString,
     screening: Arc<AtomicBool>,
+    pace: Pace,
     received_tag: u64,
     acked_tag: Arc<AtomicU64>,
 }
@@ -167,6 +170,11 @@ impl QueueReceiver {
 #[async_trait]
 impl Receiver for QueueReceiver {
     async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        let gather_until = self.pace.gather_until();
+        self.session.tap.0.set_busy(gather_until.is_some());
+        if let Some(time) = gather_until {
+            sleep_until(time).await;
+        }
         let mut ready = Some(self.consumer.next().await);
         let mut messages = Vec::new();
         let mut size_bytes = 0;
@@ -179,6 +187,8 @@ impl Receiver for QueueReceiver {
                 ready = self.consumer.next().now_or_never();
             }
         }
+        let filled_its_room = messages.len() >= room.messages || size_bytes >= room.bytes;
+        self.pace.note_delivery(Instant::now(), messages.len(), filled_its_room);
         self.session.tap.0.take_up_to(self.received_tag);
         let ack = CumulativeAck {
             broker: self.session.broker.clone(),

@@ -32,6 +32,8 @@ use crate::network::Socket;
 pub(super) const CONSUMER_TAG: &str = "forebay";
 
 const READ_BYTES: usize = 256 << 10;
+/// How long packets may pile up in the kernel while the queue is busy.
+const NAP: Duration = Duration::from_millis(2);
 /// Far above any frame size that is negotiated.
 const MAX_FRAME_BYTES: u64 = 16 << 20;
 /// The class and method with which these frames' payloads start.
@@ -48,6 +50,7 @@ pub(super) struct Tap {
     screening: bool,
     /// The tag of the last delivery that was taken from lapin. Tags count from 1.
     taken: AtomicU64,
+    busy: AtomicBool,
     discarding: AtomicBool,
     severed: AtomicBool,
     reader: AtomicWaker,
@@ -64,6 +67,10 @@ impl Tap {
     pub fn take_up_to(&self, delivery_tag: u64) {
         self.taken.store(delivery_tag, SeqCst);
         self.reader.wake();
+    }
+
+    pub fn set_busy(&self, busy: bool) {
+        self.busy.store(busy, SeqCst);
     }
 
     /// Skips all further deliveries, so that the replies behind them get through.
@@ -112,6 +119,8 @@ pub(super) struct Wire {
     skipping: bool,
     /// Whether reading has stopped for want of room.
     held_back: bool,
+    /// Whether the last read found nothing.
+    drained: bool,
 }
 
 enum Step {
@@ -132,6 +141,7 @@ impl Wire {
             untaken_bytes: 0,
             skipping: false,
             held_back: false,
+            drained: false,
         }
     }
 
@@ -207,10 +217,15 @@ impl Wire {
                 _ if !self.passed.is_empty() => return Poll::Ready(Ok(())),
                 Step::NeedsRoom => return Poll::Pending,
                 Step::NeedsBytes => {
+                    if self.drained && self.tap.busy.load(SeqCst) {
+                        // This is lapin's own thread, which would else be woken for each packet.
+                        std::thread::sleep(NAP);
+                    }
                     self.passed = BytesMut::new();
                     self.incoming.reserve(READ_BYTES);
                     let socket = Pin::new(&mut self.socket);
                     let read = tokio_util::io::poll_read_buf(socket, context, &mut self.incoming);
+                    self.drained = read.is_pending();
                     if ready!(read)? == 0 {
                         return Poll::Ready(Ok(()));
                     }
