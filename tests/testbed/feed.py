@@ -34,4 +34,5 @@ def deliver(forebay: Forebay, messages: Iterable[object] = ()) -> dict[str, Any]
 
 def reasons(forebay: Forebay) -> list[str]:
     """Why each dead letter of `c` is one, in order."""
-    return [letter["reason"] for letter in forebay.json("dead-letters", "list", "c")]
+    letters = forebay.json("dead-letters", "list", "c")["dead_letters"]
+    return [letter["reason"] for letter in letters]
