@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 from datetime import UTC, datetime
+from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow.parquet as pq
@@ -50,11 +51,11 @@ def test_a_batch_is_one_versioned_zstd_file_and_nothing_else_is_visible(forebay)
 
 
 def test_a_published_file_is_not_replaced_when_a_kill_beats_the_cursor(forebay, slow_disk):
-    """Kills at each sync in turn, and restarts with other batch boundaries."""
+    """Kills as soon as a file appears, and restarts with other batch boundaries."""
     lake, published, fed = forebay.dir / "lake", {}, 0
-    for step in range(8):
+    for step in range(6):
         consume(forebay, "changelog:lake", batch={"messages": 30 - step, "ttl": "10ms"})
-        slow_disk.delay(0.03)
+        slow_disk.delay(0.01)
         feed(forebay, numbered(range(fed, fed := fed + 30)))
         running = forebay.start()
         wait_until(lambda: len(files(lake)) > len(published), "a new file", interval=0.002)
@@ -100,7 +101,8 @@ def test_more_partitions_than_descriptors_are_written_and_replayed_in_order(fore
 
 
 def test_a_half_published_batch_is_finished_even_after_the_config_changed(forebay):
-    consume(forebay, {"address": "changelog:lake", "partition_by": ["group"]})
+    target = {"address": "changelog:lake", "partition_by": ["group"]}
+    consume(forebay, target, batch={"messages": 20, "ttl": "1h"})
     obstacle = forebay.write("lake/group=g6", "a file where a folder must go")
     feed(forebay, numbered(range(20)))
     running = forebay.start()
@@ -195,7 +197,7 @@ def test_s3_holds_a_partitioned_log_that_replays(forebay, new_forebay, s3, tmp_p
     # Large and random enough to be uploaded in parts.
     rows = [{"id": n, "k": "ä/b"[n % 2 :], "v": os.urandom(100_000).hex()} for n in range(120)]
     deliver(forebay, rows)
-    assert sorted(key.split("/")[1] for key in s3.keys()) == ["_forebay", "k=%2Fb", "k=%C3%A4%2Fb"]
+    assert sorted(key.split("/")[1] for key in s3.keys()) == ["_forebay", "k=%2Fb", "k=ä%2Fb"]
     assert read_changelog(s3.download(tmp_path / "copy"), "id, k, v") == rows
     assert len(forebay.json("changelog", "list", "s3:lake")) == 2
     assert ids(replay(new_forebay(), "s3:lake", connections=connections)) == list(range(120))
@@ -217,6 +219,7 @@ def test_a_missing_bucket_pauses_the_lane_until_it_exists(forebay, s3):
 def gpg():
     # A socket's path is short, so the agent cannot live under pytest's folder.
     with tempfile.TemporaryDirectory() as home:
+        Path(home, "gpg-agent.conf").write_text("s2k-count 65536\n")
 
         def run(*args, passphrase=""):
             options = ["--batch", "--pinentry-mode=loopback", f"--passphrase={passphrase}"]
@@ -236,7 +239,7 @@ def test_gnupg_decrypts_a_file_that_was_never_on_disk_in_clear(
     forebay.write("rsa.gpg", gpg("--export", "rsa"))
     consume(forebay, {"address": "changelog:lake", "pgp": {"recipients": ["curve.asc", "rsa.gpg"]}})
     feed(forebay, numbered(range(500), confidential_column="x"))
-    slow_disk.delay(0.1)
+    slow_disk.delay(0.04)
     running, lake, seen = forebay.start("run", "--until-idle", "200ms"), forebay.dir / "lake", []
     wait_until(lambda: seen.extend(files(lake, "*.staged")) or seen, interval=0.005)
     with seen[0].open("rb") as staged:

@@ -73,6 +73,7 @@ def read(path):
 print(json.dumps([grown, declared]))
 """
     env = node.env | {"SPARK_LOCAL_IP": "127.0.0.1", "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1"}
+    env["LC_ALL"] = "C.UTF-8"
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True, text=True
     )

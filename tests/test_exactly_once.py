@@ -19,6 +19,13 @@ def ids(found):
     return sorted(row["id"] for row in found)
 
 
+def start_with_ten_rows(forebay):
+    feed(forebay, rows(range(10)))
+    running = forebay.start()
+    forebay.wait_for("c", delivered=10)
+    return running
+
+
 class Stores:
     """One lane to each kind of target. `held` reads them all back."""
 
@@ -83,7 +90,7 @@ def test_a_connection_dropped_in_mid_commit_repeats_nothing(
     stores = Stores(forebay, postgres, s3)
     proxy = stores.proxies[name]
     stores.use(name)
-    deliver(forebay, rows(range(10)))
+    start_with_ten_rows(forebay)
 
     def committed():
         if name == "db":
@@ -103,7 +110,6 @@ def test_a_connection_dropped_in_mid_commit_repeats_nothing(
 
     # The lane syncs its outcome between prepare and commit, which is the time to break in.
     slow_disk.delay(1)
-    forebay.start()
     feed(forebay, rows(range(10, 20)))
     wait_until(prepared, "the batch to be prepared", interval=0.02)
     slow_disk.stall()
@@ -124,9 +130,8 @@ def test_a_transaction_that_the_server_still_holds_open_does_not_block_a_restart
 ):
     stores = Stores(forebay, postgres, s3)
     stores.use("db")
-    deliver(forebay, rows(range(10)))
+    running = start_with_ten_rows(forebay)
     slow_disk.delay(1)
-    running = forebay.start()
     feed(forebay, rows(range(10, 20)))
     locked = "SELECT 1 FROM pg_locks WHERE relation = %s::regclass AND mode = 'RowExclusiveLock'"
     wait_until(lambda: postgres.query(locked, [stores.table]), interval=0.02)

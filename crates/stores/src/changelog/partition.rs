@@ -1,7 +1,7 @@
 //! Hive-style folders: `country=DE/ordered_at_day=2025-03-30/`.
 //!
-//! Every byte of a value that is not a letter, a digit, `-`, `_` or `.` is percent-encoded behind
-//! `NAME=`, so no value can be a path of its own. The column also stays in the files.
+//! A value stands behind `NAME=`, with ASCII other than letters, digits and `-_.` percent-encoded,
+//! so no value can be a path of its own. The column also stays in the files.
 
 use std::collections::HashSet;
 use std::fmt::Write;
@@ -12,11 +12,10 @@ use arrow_buffer::NullBuffer;
 use chrono::DateTime;
 use forebay_core::Rejection;
 use forebay_core::settings::SettingError;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::percent_encode_byte;
 
 use crate::cell::{Cell, Cells};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// What common file systems allow.
 const LONGEST_NAME_BYTES: usize = 255;
@@ -42,6 +41,18 @@ struct Level {
 #[derive(Debug)]
 pub(super) struct Partitioning(Vec<Level>);
 
+/// Only ASCII is escaped, since Spark and Hive read an escaped byte as a character of its own.
+fn escape(text: &str, path: &mut String) {
+    for character in text.chars() {
+        match u8::try_from(character) {
+            Ok(byte @ ..0x80) if !byte.is_ascii_alphanumeric() && !b"-_.".contains(&byte) => {
+                path.push_str(percent_encode_byte(byte));
+            }
+            _ => path.push(character),
+        }
+    }
+}
+
 impl Level {
     fn parse(text: &str) -> Result<Self, SettingError> {
         let call = text.strip_suffix(')').and_then(|call| call.split_once('('));
@@ -60,8 +71,9 @@ impl Level {
             return Err(SettingError::new("this names no column")
                 .help("write a column's name, `day(COLUMN)` or `hour(COLUMN)`"));
         }
-        let label = format!("{}{suffix}", utf8_percent_encode(label, ESCAPED));
-        Ok(Self { column: column.to_owned(), grain, label })
+        let mut escaped = String::new();
+        escape(label, &mut escaped);
+        Ok(Self { column: column.to_owned(), grain, label: escaped + suffix })
     }
 
     /// The column, or the field of a struct that a dotted name leads to, with its parents' nulls.
@@ -89,10 +101,10 @@ impl Level {
                 let text = cell.to_text().ok_or("is not a single value")?;
                 let mut text = text.as_ref();
                 if text == NULL_FOLDER || text.eq_ignore_ascii_case("null") {
-                    let _ = write!(path, "%{:02X}", text.as_bytes()[0]);
+                    path.push_str(percent_encode_byte(text.as_bytes()[0]));
                     text = &text[1..];
                 }
-                path.extend(utf8_percent_encode(text, ESCAPED));
+                escape(text, path);
             }
             (_, Grain::Day | Grain::Hour) => {
                 let micros = match cell.parse_time() {
@@ -179,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_value_stays_one_folder_name() {
-        assert_eq!(folder("k", Cell::Text("../a b\0")).unwrap(), "k=..%2Fa%20b%00/");
+        assert_eq!(folder("k", Cell::Text("../ä b\0")).unwrap(), "k=..%2Fä%20b%00/");
         assert_eq!(folder("k", Cell::Text(&"x".repeat(254))), Err("is too long"));
     }
 

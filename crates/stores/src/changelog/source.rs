@@ -26,8 +26,6 @@ use crate::folder::Folder;
 const POLL: Duration = Duration::from_secs(1);
 /// Files that were copied in move no head, and only a full listing finds them.
 const FULL_LISTING: Duration = Duration::from_secs(60);
-/// How often a slow read says that more is on its way.
-const PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -87,9 +85,11 @@ impl Source for LogSource {
         true
     }
 
-    async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
-        let cursor = self.cursor(context.positions).await?;
-        Ok(Box::new(LogReceiver::new(cursor)))
+    async fn open(&self, mut context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let cursor = self.cursor(std::mem::take(&mut context.positions)).await?;
+        context.set_more_coming(true);
+        let step = next_step(cursor, &context);
+        Ok(Box::new(LogReceiver { context, step, ready: VecDeque::new() }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -189,39 +189,34 @@ impl Cursor {
     }
 }
 
+type Step = BoxFuture<'static, (Cursor, Result<Vec<Incoming>, Fault>)>;
+
 struct LogReceiver {
+    context: SourceContext,
     /// Kept between calls, so that dropping `receive` loses no work.
-    step: BoxFuture<'static, (Cursor, Result<Vec<Incoming>, Fault>)>,
-    has_more: bool,
+    step: Step,
     ready: VecDeque<Incoming>,
 }
 
-impl LogReceiver {
-    fn new(mut cursor: Cursor) -> Self {
-        let has_more = cursor.has_more();
-        let step = async move {
-            let messages = cursor.advance().await;
-            (cursor, messages)
-        };
-        Self { step: step.boxed(), has_more, ready: VecDeque::new() }
-    }
+fn next_step(mut cursor: Cursor, context: &SourceContext) -> Step {
+    let context = context.clone();
+    let step = async move {
+        context.set_more_coming(cursor.has_more());
+        let messages = cursor.advance().await;
+        (cursor, messages)
+    };
+    step.boxed()
 }
 
 #[async_trait]
 impl Receiver for LogReceiver {
     async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
         while self.ready.is_empty() {
-            let was_busy = self.has_more;
-            let (cursor, messages) = tokio::select! {
-                biased;
-                stepped = &mut self.step => stepped,
-                () = tokio::time::sleep(PATIENCE), if was_busy => break,
-            };
-            *self = Self::new(cursor);
+            // Skipping to a position can take long, and must not hold up a stop.
+            tokio::task::coop::consume_budget().await;
+            let (cursor, messages) = (&mut self.step).await;
+            self.step = next_step(cursor, &self.context);
             self.ready = messages?.into();
-            if was_busy {
-                break;
-            }
         }
         let mut size_bytes = 0;
         let fitting = self.ready.iter().take(room.messages).take_while(|incoming| {
