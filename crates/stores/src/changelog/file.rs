@@ -19,7 +19,7 @@ use crate::folder::Upload;
 const ROW_GROUP_BYTES: usize = 8 << 20;
 const PAGE_BYTES: usize = 256 << 10;
 /// A column with more distinct values than fit here gains nothing from a dictionary.
-const DICTIONARY_BYTES: usize = 128 << 10;
+const DICTIONARY_BYTES: usize = 512 << 10;
 
 pub(super) struct ParquetFile {
     encoder: ArrowWriter<Vec<u8>>,
