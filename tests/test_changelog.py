@@ -235,7 +235,8 @@ def test_gnupg_decrypts_a_file_that_was_never_on_disk_in_clear(
 ):
     gpg("--quick-generate-key", "curve", "future-default", passphrase="open sesame")
     gpg("--quick-generate-key", "rsa", "rsa2048", "encr")
-    forebay.write("curve.asc", gpg("--export", "--armor", "curve"))
+    as_powershell_saves_it = gpg("--export", "--armor", "curve").decode().replace("\n", "\r\n")
+    forebay.write("curve.asc", as_powershell_saves_it.encode("utf-16"))
     forebay.write("rsa.gpg", gpg("--export", "rsa"))
     consume(forebay, {"address": "changelog:lake", "pgp": {"recipients": ["curve.asc", "rsa.gpg"]}})
     feed(forebay, numbered(range(500), confidential_column="x"))
@@ -278,6 +279,14 @@ def test_keys_that_cannot_encrypt_and_clear_folder_names_are_config_errors(foreb
     assert "cannot encrypt" in error(gpg("--export", "old"))
     assert "holds no OpenPGP public key" in error("hello")
     assert "clear_partitions" in error("", partition_by=["customer"])
+
+
+def test_a_misspelt_column_and_a_log_that_feeds_itself_are_config_errors(forebay):
+    schema = {"columns": [{"name": "country", "type": "string"}]}
+    consume(forebay, {"address": "changelog:lake", "partition_by": ["contry"]}, schema=schema)
+    assert "did you mean `country`" in forebay.cli("check", expect=2).stderr
+    forebay.config(consumers={"c": {"from": "changelog:lake", "to": ["changelog:lake/copy"]}})
+    assert "its own output" in forebay.cli("check", expect=2).stderr
 
 
 def test_a_body_that_is_not_one_line_is_a_dead_letter_of_a_file(forebay):

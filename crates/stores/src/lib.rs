@@ -2,6 +2,7 @@
 
 mod cell;
 pub mod changelog;
+mod columns;
 mod file_source;
 mod file_target;
 mod folder;

@@ -12,9 +12,11 @@ use arrow_buffer::NullBuffer;
 use chrono::DateTime;
 use forebay_core::Rejection;
 use forebay_core::settings::SettingError;
+use forebay_rows::RowSpec;
 use percent_encoding::percent_encode_byte;
 
 use crate::cell::{Cell, Cells};
+use crate::columns::check_column;
 
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// What common file systems allow.
@@ -129,10 +131,11 @@ impl Level {
 }
 
 impl Partitioning {
-    pub(super) fn parse(entries: &[String]) -> Result<Self, SettingError> {
+    pub(super) fn parse(entries: &[String], spec: &RowSpec) -> Result<Self, SettingError> {
         let mut labels = HashSet::new();
         let levels = entries.iter().enumerate().map(|(index, text)| {
             let level = Level::parse(text).map_err(|error| error.at(index))?;
+            check_column(spec, &level.column).map_err(|error| error.at(index))?;
             if labels.insert(level.label.to_lowercase()) {
                 return Ok(level);
             }

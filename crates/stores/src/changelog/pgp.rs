@@ -24,8 +24,12 @@ enum Recipient {
 }
 
 fn read_keys<Key: Deserializable>(path: &Path, noun: &str) -> Result<Vec<Key>, SettingError> {
-    let content = std::fs::read(path)
+    let mut content = std::fs::read(path)
         .map_err(|error| SettingError::new(format!("cannot read {}: {error}", path.display())))?;
+    // PowerShell's `>` saves armour, which is ASCII, as UTF-16 or behind a byte-order mark.
+    if [&b"\xFF\xFE"[..], b"\xFE\xFF", b"\xEF\xBB\xBF"].iter().any(|it| content.starts_with(it)) {
+        content.retain(|byte| (1..0x80).contains(byte));
+    }
     // The parser's own words could quote a private key.
     let keys = Key::from_reader_many(&content[..]).and_then(|(keys, _)| keys.collect());
     keys.ok().filter(|keys: &Vec<Key>| !keys.is_empty()).ok_or_else(|| {

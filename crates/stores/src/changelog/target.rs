@@ -55,7 +55,8 @@ pub fn target(
     spec: RowSpec,
 ) -> Result<Arc<dyn Target>, SettingError> {
     let TargetOptions { partition_by, pgp } = options.parse()?;
-    let partitioning = Partitioning::parse(&partition_by).map_err(|it| it.at("partition_by"))?;
+    let partitioning =
+        Partitioning::parse(&partition_by, &spec).map_err(|it| it.at("partition_by"))?;
     if !partitioning.is_empty() && pgp.as_ref().is_some_and(|pgp| !pgp.clear_partitions) {
         return Err(SettingError::new("folder names would show these values unencrypted")
             .help("remove `partition_by`, or accept that with `clear_partitions = true` in `pgp`")

@@ -22,6 +22,7 @@ use super::load::{Loaded, Loader};
 use super::marks::Marks;
 use super::table::{Layout, Table, exists};
 use super::{Postgres, Session};
+use crate::columns::check_column;
 
 /// How far encoding may run ahead of the server.
 const AHEAD_BYTES: usize = 4 << 20;
@@ -42,6 +43,9 @@ impl Postgres {
         spec: RowSpec,
     ) -> Result<Arc<dyn Target>, SettingError> {
         let TargetOptions { key } = options.parse()?;
+        for (index, column) in key.iter().enumerate() {
+            check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
+        }
         let body_column = match spec.mode() {
             Mode::Passthrough => Some("body"),
             Mode::Message => Some("payload"),

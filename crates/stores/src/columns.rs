@@ -1,0 +1,15 @@
+//! Checks the column names in a target's options, where the config says what the columns are.
+
+use forebay_core::settings::SettingError;
+use forebay_rows::RowSpec;
+
+/// `name` may also lead into a struct, or be one of Forebay's own, which start with `_`.
+pub(crate) fn check_column(spec: &RowSpec, name: &str) -> Result<(), SettingError> {
+    let Some(schema) = spec.declared_schema() else { return Ok(()) };
+    let known: Vec<&str> = schema.columns.iter().map(|column| column.name.as_str()).collect();
+    let root = name.split('.').next().unwrap_or(name);
+    if name.starts_with('_') || known.contains(&name) || known.contains(&root) {
+        return Ok(());
+    }
+    Err(SettingError::unknown("column", name, &known))
+}
