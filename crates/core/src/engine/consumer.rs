@@ -57,8 +57,9 @@ impl Consumer {
             stop_intake: Default::default(),
             stop_lanes: Default::default(),
         });
-        let spooler = Spooler::recover(shared.clone(), messages, ids, intake)?;
-        let (lock, mut intake, mut tasks) = (Arc::new(lock), JoinSet::new(), JoinSet::new());
+        let lock = Arc::new(lock);
+        let spooler = Spooler::recover(shared.clone(), messages, ids, intake, lock.clone())?;
+        let (mut intake, mut tasks) = (JoinSet::new(), JoinSet::new());
         intake.spawn(guarded(&shared, &lock, intake::run(shared.clone(), spooler)));
         tasks.spawn(guarded(&shared, &lock, janitor::run(shared.clone())));
         for (index, (spec, lane)) in shared.spec.lanes.iter().zip(lanes).enumerate() {

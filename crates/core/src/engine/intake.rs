@@ -59,7 +59,7 @@ struct Session {
     context: SourceContext,
     in_flight: Mutex<Load>,
     acked: Signal,
-    /// Cancelled by the first fault: what is not stored by then is left to the broker.
+    /// Cancelled once storing or acknowledging fails: the rest is left to the broker.
     broken: CancellationToken,
     /// Cancelled once nothing more will be received.
     closing: CancellationToken,
@@ -100,7 +100,7 @@ impl Intake {
             let receiving = self.receive(&session, &mut *receiver, to_spool);
             let ended = session.closing.run_until_cancelled(receiving).await;
             session.closing.cancel();
-            session.note(ended.unwrap_or(Ok(())))
+            ended.unwrap_or(Ok(()))
         };
         let acking = async {
             let acked =

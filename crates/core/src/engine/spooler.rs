@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forebay_spool::{Appender, FrameBuffer, Log, SpoolError};
+use forebay_spool::{Appender, FrameBuffer, Lock, Log, SpoolError};
 
 use super::codec;
 use super::dedup::{IdSet, id_of};
@@ -23,6 +23,8 @@ pub(super) struct Spooler {
     state: IntakeState,
     /// Whether `state` has changes that neither a frame nor its document holds.
     unrecorded: bool,
+    /// A write under way may outlive the consumer's handle.
+    _lock: Arc<Lock>,
 }
 
 impl IntakeState {
@@ -60,12 +62,14 @@ impl Spooler {
         messages: Appender,
         ids_log: Appender,
         mut state: IntakeState,
+        lock: Arc<Lock>,
     ) -> Result<Self, SpoolError> {
         let mut ids = IdSet::load(ids_log.log(), shared.spec.dedup.clone())?;
         state.catch_up(messages.log(), |notes, at| {
             notes.ids.iter().for_each(|id| ids.insert(*id, at));
         })?;
-        let spooler = Self { shared, messages, ids_log, ids, state, unrecorded: false };
+        let spooler =
+            Self { shared, messages, ids_log, ids, state, unrecorded: false, _lock: lock };
         spooler.publish();
         Ok(spooler)
     }

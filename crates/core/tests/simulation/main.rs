@@ -1,0 +1,17 @@
+//! The production engine against a simulated disk, broker, targets and clock.
+//!
+//! `FOREBAY_SIM_SEEDS=100000` runs more seeds, and `FOREBAY_SIM_FIRST_SEED=N` starts at one that
+//! failed. A seed always gives the same run.
+
+#![allow(clippy::unwrap_used)]
+
+mod broker;
+mod disk;
+mod formats;
+mod intake;
+mod lanes;
+mod random_faults;
+mod recovery;
+mod rig;
+mod target;
+mod world;
