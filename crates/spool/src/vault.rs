@@ -17,6 +17,7 @@ const DOCUMENT_MAGIC: &[u8; 4] = b"FBDC";
 /// Everything is lost with the wrapped key, so it is stored twice.
 const KEY_FILES: [&str; 2] = ["key", "key.copy"];
 const RESERVE_FILE: &str = "reserve";
+const PROBE_FILE: &str = "probe.tmp";
 
 #[derive(Clone)]
 pub struct Vault(Arc<Inner>);
@@ -141,6 +142,13 @@ impl Vault {
         }
         self.0.holds_reserve.store(held.is_ok(), Ordering::Relaxed);
         held.during("reserve space in", &path)
+    }
+
+    /// Fails if the disk cannot take this much more.
+    pub fn check_space(&self, size_bytes: u64) -> Result<(), SpoolError> {
+        let path = self.path(PROBE_FILE);
+        let fits = self.env().disk.create(&path).and_then(|file| file.allocate(size_bytes));
+        fits.during("store messages in", self.dir()).and(self.env().remove_if_present(&path))
     }
 
     /// Runs a write that draining needs. On a full disk it frees the reserve and runs it again.

@@ -24,7 +24,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// broker's delivery attempts; holding them for good would run into its ack timeout.
 const LONGEST_HOLD: Duration = Duration::from_secs(30);
 const MAX_DELIVERY_BYTES: u64 = 1 << 20;
-const MAX_FRAME_BYTES: usize = 4 << 20;
+const MAX_FRAME_BYTES: u64 = 4 << 20;
+/// About what a message's lengths, time and id digest add to it in the spool.
+const STORED_OVERHEAD_BYTES: usize = 40;
 
 pub(super) async fn run(shared: Arc<Shared>, spooler: Spooler) {
     let intake = Intake { shared, spooler: Arc::new(Mutex::new(spooler)) };
@@ -162,7 +164,11 @@ impl Intake {
                 continue;
             };
             let delivery = delivery?;
-            let bytes = delivery.messages.iter().map(|it| it.message.size_bytes() + 8).sum();
+            let bytes = delivery
+                .messages
+                .iter()
+                .map(|it| it.message.size_bytes() + STORED_OVERHEAD_BYTES)
+                .sum();
             let load = Load { messages: delivery.messages.len(), bytes, unspooled_bytes: bytes };
             session.admit(load);
             let _ = to_spool.send((delivery, load));
@@ -185,7 +191,11 @@ impl Intake {
                 let _ = timeout(LONGEST_HOLD, has_room).await;
             }
         }
-        let reserved = blocking(|| shared.vault.hold_reserve(shared.spec.reserve_bytes()));
+        // Receiving what cannot be stored would spend the broker's delivery attempts.
+        let reserved = blocking(|| {
+            shared.vault.hold_reserve(shared.spec.reserve_bytes())?;
+            shared.vault.check_space(2 * shared.spec.segment_bytes())
+        });
         shared.set_spool_full(reserved.as_ref().is_err_and(|error| error.is_disk_full()));
         reserved.map_err(|error| shared.fault_of(error))
     }
@@ -281,7 +291,7 @@ impl Session {
             received.recv().await.filter(|_| !self.broken.is_cancelled())
         {
             let (mut group, mut loads, mut size_bytes) = (vec![first], vec![load], load.bytes);
-            while size_bytes < MAX_FRAME_BYTES
+            while (size_bytes as u64) < MAX_FRAME_BYTES.min(shared.spec.segment_bytes())
                 && let Ok((delivery, load)) = received.try_recv()
             {
                 group.push(delivery);

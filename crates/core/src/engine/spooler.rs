@@ -91,7 +91,7 @@ impl Spooler {
             self.unrecorded = true;
         } else {
             self.shared.vault.hold_reserve(self.shared.spec.reserve_bytes())?;
-            let mut frame = FrameBuffer::with_capacity(size_bytes + 64 * fresh.len());
+            let mut frame = FrameBuffer::with_capacity(size_bytes + size_bytes / 16);
             notes.put(&mut frame);
             for incoming in &fresh {
                 let (message, defect) = (&incoming.message, incoming.defect.as_deref());

@@ -68,8 +68,14 @@ struct DirChange {
     link: Option<(String, Node)>,
 }
 
+/// `Vec::resize` goes byte by byte in a debug build.
+fn resize(content: &mut Vec<u8>, size: usize) {
+    content.truncate(size);
+    content.extend_from_slice(&vec![0; size - content.len()]);
+}
+
 fn write(content: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
-    content.resize(content.len().max(offset + bytes.len()), 0);
+    resize(content, content.len().max(offset + bytes.len()));
     content[offset..offset + bytes.len()].copy_from_slice(bytes);
 }
 
@@ -77,7 +83,7 @@ impl FileChange {
     fn apply(&self, content: &mut Vec<u8>) {
         match self {
             Self::Write(offset, bytes) => write(content, *offset, bytes),
-            Self::Resize(size) => content.resize(*size, 0),
+            Self::Resize(size) => resize(content, *size),
         }
     }
 }

@@ -32,7 +32,7 @@ fn a_failed_sync_acknowledges_nothing_and_its_segment_is_left() {
 fn a_full_disk_pauses_intake_and_the_reserve_lets_the_lane_drain_it() {
     let (mut rig, lake) = Rig::with_lake();
     rig.spec.spool_max_bytes = 1 << 15;
-    rig.disk.image.lock().capacity_bytes = Some((1 << 15) + 12_000);
+    rig.disk.image.lock().capacity_bytes = Some((1 << 15) + 20_000);
     (lake.lock().is_down, lake.lock().rejects_every) = (true, Some(100));
     rig.broker.publish(400);
     let status = rig.live(async {

@@ -116,7 +116,8 @@ impl Run {
 
     fn upset_broker(&self) {
         let (world, broker) = (&self.rig.world, &self.rig.broker);
-        let (published, identifies) = (broker.lock().published, broker.lock().identifies);
+        let published = broker.lock().published;
+        let identifies = broker.lock().identifies;
         if identifies == Identifies::ById && published > 0 && world.chance(0.3) {
             broker.redeliver(world.below(published));
         }
@@ -156,7 +157,7 @@ impl Run {
         );
         if self.rig.spec.ack == AckMode::Delivered && !self.has_rotted && self.rolled_back.is_none()
         {
-            for sink in self.sinks.iter().filter(|sink| sink.lock().rejects_every.is_none()) {
+            for sink in self.sinks.iter().filter(|sink| !sink.lock().has_rejected) {
                 let delivered = BTreeSet::from_iter(sink.lock().numbers());
                 assert!(
                     self.rig.broker.lock().acked.is_subset(&delivered),

@@ -46,7 +46,8 @@ fn refusal(rig: &Rig) -> SpoolError {
 fn a_last_frame_cut_at_any_byte_is_set_aside_and_every_acknowledged_message_arrives() {
     let (rig, lake) = Rig::with_lake();
     rig.spool_one_by_one(&lake, 101);
-    let (image, segment) = (rig.disk.image.lock().clone(), rig.segments().remove(0));
+    let segment = rig.segments().remove(0);
+    let image = rig.disk.image.lock().clone();
     let whole = image.files().remove(&segment).unwrap();
     let start = frame_offsets(&whole)[100];
     let end = whole.iter().rposition(|byte| *byte != 0).unwrap();
@@ -169,7 +170,8 @@ fn a_position_beyond_the_spools_end_is_named_and_skips_no_new_message() {
     let (rig, lake) = Rig::with_lake();
     rig.broker.publish(10);
     rig.run_and_kill(seconds(1));
-    rig.disk.image.lock().edit(&rig.segments()[0], |bytes| bytes.truncate(60));
+    let segment = rig.segments().remove(0);
+    rig.disk.image.lock().edit(&segment, |bytes| bytes.truncate(60));
     let why = refusal(&rig).to_string();
     assert!(why.contains("ends at entry 0, but a saved position is at 10"), "{why}");
     repair(&rig).unwrap();

@@ -28,6 +28,7 @@ pub struct Content {
     pub is_down: bool,
     /// Messages whose number it divides are rejected.
     pub rejects_every: Option<usize>,
+    pub has_rejected: bool,
     /// The next commit takes effect, and then the process dies.
     pub kills_after_commit: bool,
     /// The state that each batch was given, which is the count of rows that the lane has sent.
@@ -109,6 +110,7 @@ impl Writer for Connection {
         }
         let sent_before = std::str::from_utf8(batch.state()).unwrap().parse().unwrap_or(0);
         self.sink.lock().states_given.insert(batch.mark().to_string(), sent_before);
+        self.sink.lock().has_rejected |= !outcome.rejections.is_empty();
         outcome.rows = numbers.len() as u64;
         outcome.state = Some((sent_before + numbers.len()).to_string().into());
         outcome.intent = batch.mark().to_string().into();
