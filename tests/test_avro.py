@@ -6,7 +6,7 @@ import re
 import ssl
 import struct
 from base64 import b64encode
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -178,7 +178,7 @@ def comparable(value):
         return {key: comparable(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [comparable(inner) for inner in value]
-    if isinstance(value, UUID | time):
+    if isinstance(value, UUID):
         return str(value)
     return "NaN" if value != value else value
 
@@ -198,7 +198,9 @@ def expected_column(kind, value):
     return comparable(value)
 
 
-def test_public_containers_give_their_known_counts_sums_and_values(forebay, shared_data):
+def test_public_containers_give_their_known_counts_sums_and_values(forebay, shared_data, monkeypatch):
+    # fastavro would turn months into 30 days each.
+    monkeypatch.delitem(fastavro.read.LOGICAL_READERS, "fixed-duration")
     facts = json.loads((shared_data / "facts.json").read_text())["files"]
     paths = {re.sub(r"\W", "_", path.name): path for path in shared_data.glob("avro/**/*.avro")}
     assert len(paths) == sum(fact["format"] == "avro container" for fact in facts.values()) > 0
