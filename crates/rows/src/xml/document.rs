@@ -7,15 +7,13 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use forebay_core::Rejection;
-use forebay_core::network::causes;
-use quick_xml::escape::{EscapeError, resolve_xml_entity};
+use quick_xml::XmlVersion;
 use quick_xml::events::attributes::{Attribute, Attributes};
-use quick_xml::events::{BytesRef, BytesStart, Event};
-use quick_xml::{Reader, XmlVersion};
 
 use super::namespaces::{
     MAX_BINDINGS, NO_NAMESPACE, Namespace, SCHEMA_INSTANCE, Scope, Sibling, find_strangers,
 };
+use super::tokens::{self, Name, Tag, Token, ill_formed, refused, whole_name};
 use crate::format::{Feed, Scalar};
 
 /// Elements and attributes. A document is held as tokens, which can take many times its size.
@@ -27,11 +25,11 @@ pub struct Buffers {
     /// The text of each open element, the innermost last.
     text: String,
     key: String,
-    open: Vec<Element>,
 }
 
 /// An open element. Its starts are where its own part of each stack begins.
-struct Element {
+struct Element<'a> {
+    written_name: &'a str,
     namespace: Namespace,
     bindings_start: usize,
     children_start: usize,
@@ -43,12 +41,12 @@ struct Element {
 }
 
 pub struct Document<'a, 'f> {
-    source: &'a str,
     lists: &'a [String],
     /// By address. They are found in one pass, and heeded in the next.
     strangers: HashSet<usize>,
     buffers: &'a mut Buffers,
     feed: &'a mut Feed<'f>,
+    open: Vec<Element<'a>>,
     scope: Scope<'a>,
     /// The children of each open element so far.
     children: Vec<Sibling<'a>>,
@@ -59,20 +57,18 @@ pub struct Document<'a, 'f> {
 
 impl<'a, 'f> Document<'a, 'f> {
     pub fn new(
-        source: &'a str,
         lists: &'a [String],
         strangers: HashSet<usize>,
         buffers: &'a mut Buffers,
         feed: &'a mut Feed<'f>,
     ) -> Self {
         buffers.text.clear();
-        buffers.open.clear();
         Self {
-            source,
             lists,
             strangers,
             buffers,
             feed,
+            open: Vec::with_capacity(8),
             scope: Scope::default(),
             children: Vec::with_capacity(32),
             attributes: Vec::new(),
@@ -82,36 +78,52 @@ impl<'a, 'f> Document<'a, 'f> {
     }
 
     /// Gives the strangers, or what is wrong and at which offset.
-    pub fn read(mut self) -> Result<HashSet<usize>, (Rejection, usize)> {
-        // The reader would drop a second byte-order mark, and its offsets would be off by that.
-        self.source = self.source.trim_start_matches('\u{FEFF}');
-        let mut reader = Reader::from_str(self.source);
+    pub fn read(mut self, source: &'a str) -> Result<HashSet<usize>, (Rejection, usize)> {
+        // A marked file that is transcoded and marked again has two byte-order marks.
+        let mut rest = source.trim_start_matches('\u{FEFF}');
         self.feed.begin_object().map_err(|rejection| (rejection, 0))?;
-        loop {
-            let offset = reader.buffer_position() as usize;
-            let handled = match reader.read_event() {
-                Ok(Event::Start(tag)) => self.start(&tag, offset),
-                Ok(Event::Empty(tag)) => self.start(&tag, offset).map(|()| self.end()),
-                Ok(Event::End(_)) => {
-                    self.end();
-                    Ok(())
-                }
-                Ok(Event::Text(text)) => self.literal(&text),
-                Ok(Event::CData(text)) => self.literal(&text),
-                Ok(Event::GeneralRef(reference)) => self.reference(&reference),
-                Ok(Event::Eof) => return self.finish().map_err(|rejection| (rejection, offset)),
-                Ok(_) => Ok(()),
-                Err(error) => Err(refused(error)),
-            };
-            handled.map_err(|rejection| (rejection, offset))?;
+        while !rest.is_empty() {
+            rest = self.take_token(rest).map_err(|it| (it, source.len() - rest.len()))?;
         }
+        self.finish().map_err(|rejection| (rejection, source.len()))
+    }
+
+    #[inline]
+    fn take_token(&mut self, rest: &'a str) -> Result<&'a str, Rejection> {
+        let (token, after) = tokens::next(rest)?;
+        match token {
+            Token::Start(tag) => self.start(&tag)?,
+            Token::End(name) => match self.open.pop() {
+                Some(element) if element.written_name == name => self.end(&element),
+                Some(Element { written_name, .. }) => {
+                    return Err(ill_formed(format!(
+                        "expected `</{written_name}>`, found `</{name}>`"
+                    )));
+                }
+                None => return Err(ill_formed(format!("`</{name}>` closes nothing"))),
+            },
+            Token::Ignored => {}
+            Token::Text(text) if self.open.is_empty() && text.trim_ascii().is_empty() => {}
+            _ if self.open.is_empty() => {
+                return Err(Rejection::new(
+                    "there is text outside the root element; if it is not XML, change `format`",
+                ));
+            }
+            Token::Text(text) => self.buffers.text.push_str(text),
+            Token::Character(character) => self.buffers.text.push(character),
+            Token::CData(text) if text.contains('\r') => {
+                self.buffers.text.push_str(&text.replace("\r\n", "\n").replace('\r', "\n"));
+            }
+            Token::CData(text) => self.buffers.text.push_str(text),
+        }
+        Ok(after)
     }
 
     fn finish(self) -> Result<HashSet<usize>, Rejection> {
         if self.node_count == 0 {
             return Err(Rejection::new("there is no element in it"));
         }
-        if !self.buffers.open.is_empty() {
+        if !self.open.is_empty() {
             return Err(Rejection::new(
                 "it ends before its elements are closed, so it is cut short",
             ));
@@ -120,15 +132,12 @@ impl<'a, 'f> Document<'a, 'f> {
         Ok(self.strangers)
     }
 
-    fn start(&mut self, tag: &BytesStart, offset: usize) -> Result<(), Rejection> {
-        // The same text as the tag's, but borrowed from the document.
-        let content = &self.source[offset + 1..][..tag.len()];
-        let name = &content[..tag.name().0.len()];
-        let (prefix, local_name) = split_name(name)?;
+    fn start(&mut self, tag: &Tag<'a>) -> Result<(), Rejection> {
+        let Name { written: written_name, prefix, local: local_name } = tag.name;
         let bindings_start = self.scope.binding_count();
         self.attributes.clear();
-        if content.len() > name.len() {
-            self.gather_attributes(content, name.len())?;
+        if !tag.attributes.is_empty() {
+            self.gather_attributes(tag.attributes)?;
         }
         let sibling = Sibling { local_name, namespace: self.scope.resolve(prefix) };
         self.begin_child(sibling)?;
@@ -140,6 +149,7 @@ impl<'a, 'f> Document<'a, 'f> {
         }
         let text_start = self.buffers.text.len();
         let mut element = Element {
+            written_name,
             namespace: sibling.namespace,
             bindings_start,
             children_start: self.children.len(),
@@ -151,12 +161,16 @@ impl<'a, 'f> Document<'a, 'f> {
         if !self.attributes.is_empty() {
             self.write_attributes(&mut element)?;
         }
-        self.buffers.open.push(element);
+        if tag.is_empty {
+            self.end(&element);
+        } else {
+            self.open.push(element);
+        }
         Ok(())
     }
 
     fn begin_child(&mut self, child: Sibling<'a>) -> Result<(), Rejection> {
-        match self.buffers.open.last_mut() {
+        match self.open.last_mut() {
             Some(parent) => {
                 if !std::mem::replace(&mut parent.is_object, true) {
                     self.feed.begin_object()?;
@@ -195,11 +209,12 @@ impl<'a, 'f> Document<'a, 'f> {
     }
 
     /// Binds the tag's namespaces, and keeps its other attributes.
-    fn gather_attributes(&mut self, content: &'a str, name_bytes: usize) -> Result<(), Rejection> {
+    fn gather_attributes(&mut self, text: &'a str) -> Result<(), Rejection> {
         // The library's check for repeats allocates, and does not know namespaces.
-        for attribute in Attributes::new(content, name_bytes).with_checks(false) {
+        for attribute in Attributes::new(text, 0).with_checks(false) {
             let attribute = attribute.map_err(ill_formed)?;
-            match (split_name(attribute.key.0)?, &attribute.value) {
+            let name = whole_name(attribute.key.0)?;
+            match ((name.prefix, name.local), &attribute.value) {
                 (("", "xmlns"), Cow::Borrowed(uri)) => self.scope.bind("", uri),
                 (("xmlns", prefix), Cow::Borrowed(uri)) => self.scope.bind(prefix, uri),
                 _ => self.attributes.push(attribute),
@@ -216,7 +231,7 @@ impl<'a, 'f> Document<'a, 'f> {
     fn write_attributes(&mut self, element: &mut Element) -> Result<(), Rejection> {
         self.attribute_names.clear();
         for at in 0..self.attributes.len() {
-            let (prefix, local_name) = split_name(self.attributes[at].key.0)?;
+            let Name { prefix, local: local_name, .. } = whole_name(self.attributes[at].key.0)?;
             let namespace =
                 if prefix.is_empty() { NO_NAMESPACE } else { self.scope.resolve(prefix) };
             let name = Sibling { local_name, namespace };
@@ -252,9 +267,7 @@ impl<'a, 'f> Document<'a, 'f> {
         }
     }
 
-    fn end(&mut self) {
-        // The reader has matched every end tag with its start.
-        let Some(element) = self.buffers.open.pop() else { return };
+    fn end(&mut self, element: &Element) {
         let children = &mut self.children[element.children_start..];
         if let [first, rest @ ..] = &children {
             drop_indentation(&mut self.buffers.text, element.run_start);
@@ -278,35 +291,6 @@ impl<'a, 'f> Document<'a, 'f> {
         self.children.truncate(element.children_start);
         self.scope.unbind_to(element.bindings_start);
     }
-
-    /// Text as the document spells it, in which every line end stands for LF.
-    fn literal(&mut self, text: &str) -> Result<(), Rejection> {
-        if self.buffers.open.is_empty() {
-            return if text.trim_ascii().is_empty() { Ok(()) } else { Err(outside_the_root()) };
-        }
-        let mut rest = text;
-        while let Some(at) = rest.bytes().position(|byte| byte == b'\r') {
-            self.buffers.text.extend([&rest[..at], "\n"]);
-            rest = rest[at + 1..].strip_prefix('\n').unwrap_or(&rest[at + 1..]);
-        }
-        self.buffers.text.push_str(rest);
-        Ok(())
-    }
-
-    fn reference(&mut self, reference: &BytesRef) -> Result<(), Rejection> {
-        if self.buffers.open.is_empty() {
-            return Err(outside_the_root());
-        }
-        match reference.resolve_char_ref().map_err(refused)? {
-            Some(character) => self.buffers.text.push(character),
-            None => {
-                let text =
-                    resolve_xml_entity(reference).ok_or_else(|| unknown_entity(reference))?;
-                self.buffers.text.push_str(text);
-            }
-        }
-        Ok(())
-    }
 }
 
 /// Beside a child, text that is only white space is layout.
@@ -314,52 +298,4 @@ fn drop_indentation(text: &mut String, run_start: usize) {
     if text.as_bytes()[run_start..].iter().all(u8::is_ascii_whitespace) {
         text.truncate(run_start);
     }
-}
-
-/// The prefix, which is empty if there is none, and the local name.
-fn split_name(name: &str) -> Result<(&str, &str), Rejection> {
-    if is_local_name(name) {
-        return Ok(("", name));
-    }
-    let parts = name.split_once(':').filter(|it| is_local_name(it.0) && is_local_name(it.1));
-    parts.ok_or_else(|| ill_formed(format!("`{name}` is not a name; in text, write < as &lt;")))
-}
-
-/// Laxer than the specification, but no name that passes can be taken for `@name` or `#text`.
-pub fn is_local_name(name: &str) -> bool {
-    static ALLOWED: [bool; 256] = {
-        let (mut allowed, mut byte) = ([true; 256], 0u8);
-        while byte.is_ascii() {
-            allowed[byte as usize] =
-                byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-' | b'.');
-            byte += 1;
-        }
-        allowed
-    };
-    !name.is_empty() && name.bytes().all(|byte| ALLOWED[usize::from(byte)])
-}
-
-#[cold]
-fn ill_formed(why: impl std::fmt::Display) -> Rejection {
-    Rejection::new(format!("it is not well-formed: {why}"))
-}
-
-/// The library's own text names only the kind of error, and leaves the rest to its source.
-#[cold]
-fn refused(error: quick_xml::Error) -> Rejection {
-    match error {
-        quick_xml::Error::Escape(EscapeError::UnrecognizedEntity(_, name)) => unknown_entity(&name),
-        _ => ill_formed(causes(&error).last().unwrap_or(&error)),
-    }
-}
-
-fn outside_the_root() -> Rejection {
-    Rejection::new("there is text outside the root element; if it is not XML, change `format`")
-}
-
-fn unknown_entity(name: &str) -> Rejection {
-    Rejection::new(format!(
-        "only XML's own five entities are read, and a DTD's are never expanded; write the \
-         character itself, or its number, in place of `&{name};`"
-    ))
 }

@@ -1,4 +1,4 @@
-//! XML payloads, tokenised by `quick-xml`.
+//! XML payloads.
 //!
 //! A document type is skipped unread, so no entity of its is ever expanded or fetched. Text stays
 //! text: only a declared column turns it into a number or a time.
@@ -8,6 +8,7 @@ mod encoding;
 mod namespaces;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -32,7 +33,9 @@ pub struct XmlSettings {
 
 pub(crate) fn format(options: &Settings) -> Result<Arc<dyn Format>, SettingError> {
     let XmlSettings { lists } = options.parse()?;
-    if let Some(at) = lists.iter().position(|name| !document::is_local_name(name)) {
+    if let Some(at) =
+        lists.iter().position(|name| !tokens::whole_name(name).is_ok_and(|it| it.prefix.is_empty()))
+    {
         let name = &lists[at];
         let error = SettingError::new(format!("`{name}` is not an element's local name"));
         return Err(error.help("write the name alone, with no path or prefix").at(at).at("lists"));
@@ -60,8 +63,10 @@ impl Parser for XmlParser {
     fn parse(&mut self, _: &Message, body: &[u8], feed: &mut Feed<'_>) -> Result<(), Rejection> {
         let text = encoding::decode(body)?;
         let mut read = |strangers, feed: &mut Feed<'_>| {
-            let document = Document::new(&text, &self.lists, strangers, &mut self.buffers, feed);
-            document.read().map_err(|(reason, offset)| placed(reason, &text, offset, body.len()))
+            let document = Document::new(&self.lists, strangers, &mut self.buffers, feed);
+            document
+                .read(&text)
+                .map_err(|(reason, offset)| placed(reason, &text, offset, body.len()))
         };
         // A stranger is known only at its parent's end. They are rare, so reading such a document
         // twice costs less than holding every document back.

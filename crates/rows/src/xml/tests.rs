@@ -38,14 +38,15 @@ fn codes_that_resemble_numbers_stay_text() {
 #[test]
 fn text_is_what_the_document_means() {
     let body = "<?xml version='1.0'?>\r\n<!-- c --><r>\r\n <a> x\r\ny\rz&#13;</a>\n \
-                <b>&lt;&#233;&#x1F600;<![CDATA[<&amp;>]]><!-- c --><?p i?>!</b>\n \
-                <c k='1&amp;\n2&#10;'>t</c><d>one <e>2</e> <e>3</e> four</d><f/></r>\n";
+                <b>&lt;&#233;&#x1F600;<![CDATA[<&amp;>\r\n]]><!-- c --><?p i?>!</b>\n \
+                <c k='1&amp;\n2&#10;'>t</c><d>one <e>2</e> <e>3</e> four</d><f /><g k='/>'></g ></r>\n";
     let expected = json!({
         "a": " x\ny\nz\r",
-        "b": "<é😀<&amp;>!",
+        "b": "<é😀<&amp;>\n!",
         "c": {"@k": "1& 2\n", "#text": "t"},
         "d": {"e": ["2", "3"], "#text": "one  four"},
         "f": "",
+        "g": {"@k": "/>"},
     });
     assert_eq!(row(body), expected);
 }
@@ -171,7 +172,11 @@ fn a_bad_document_says_what_and_where_and_leaves_nothing_behind() {
         ("<r><a>1 < 2</a></r>", "write < as &lt;"),
         ("<r><a>R&D</a></r>", "not well-formed"),
         ("<r a='1' b='2' a='3'/>", "`a` is repeated"),
-        ("<r><#text>1</#text></r>", "not a name"),
+        ("<r><#text>1</#text></r>", "no valid name"),
+        ("<r @a='1'/>", "not a name"),
+        ("<r a='>", "cut short"),
+        ("<r/></r>", "closes nothing"),
+        ("<r><!-- c", "not well-formed"),
         (&"<a>".repeat(100_000), "deeper than 128"),
         (&format!("<r{bindings}/>"), "512 namespaces"),
     ] {
