@@ -198,7 +198,9 @@ def expected_column(kind, value):
     return comparable(value)
 
 
-def test_public_containers_give_their_known_counts_sums_and_values(forebay, shared_data, monkeypatch):
+def test_public_containers_give_their_known_counts_sums_and_values(
+    forebay, shared_data, monkeypatch
+):
     # fastavro would turn months into 30 days each.
     monkeypatch.delitem(fastavro.read.LOGICAL_READERS, "fixed-duration")
     facts = json.loads((shared_data / "facts.json").read_text())["files"]
