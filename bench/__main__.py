@@ -110,7 +110,7 @@ def main() -> None:
                 comparison = module.compare(Bench(binary, arguments.scale, services))
                 if arguments.prepare:
                     continue
-                if arguments.slow_fsync:
+                if arguments.slow_fsync and comparison.spools:
                     comparison = with_slow_fsync(comparison)
                 results = run_rounds(comparison, binary, arguments.rounds, arguments.only)
             print(report(comparison, results), flush=True)

@@ -147,6 +147,8 @@ class Comparison:
     items: int
     contenders: Mapping[str, Contender]
     goals: Sequence[Goal]
+    #: Whether Forebay writes a spool, so that a slower disk could matter.
+    spools: bool = True
 
 
 @dataclass(frozen=True)

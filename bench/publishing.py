@@ -30,4 +30,4 @@ def beside_bare_client(broker: Broker, library: str, count: int, read: Reader) -
 
     contenders = {FOREBAY: contender("forebay"), library: contender("bare")}
     title = f"{count:,} orders, the persistent publisher to {broker.type}"
-    return Comparison(title, count, contenders, [Goal("rate", library, 0.9)])
+    return Comparison(title, count, contenders, [Goal("rate", library, 0.9)], spools=False)

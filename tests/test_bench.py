@@ -65,6 +65,8 @@ def test_peak_memory_is_the_commands_own_and_not_the_harnesses(tmp_path):
         ("rabbitmq-parquet", "rabbitmq"),
         ("rabbitmq-rabbitmq", "rabbitmq"),
         ("postgres-load", "postgres"),
+        ("publisher-rabbitmq", "rabbitmq"),
+        ("publisher-kafka", "kafka"),
     ],
 )
 def test_every_contender_gives_the_right_output(request, monkeypatch, forebay, name, service):
@@ -75,4 +77,5 @@ def test_every_contender_gives_the_right_output(request, monkeypatch, forebay, n
     command = [sys.executable, "-m", "bench", name, "--scale=0.004", "--rounds=1", "--slow-fsync"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| Rate of forebay, fsync + 5 ms ÷ forebay |" in done.stdout
+    slower_disk = "" if name.startswith("publisher") else ", fsync + 5 ms"
+    assert f"| Rate of forebay{slower_disk} ÷ " in done.stdout

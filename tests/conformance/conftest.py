@@ -31,8 +31,11 @@ def consume(forebay, broker, name):
 
 
 @pytest.fixture
-def proxy(broker):
+def proxy_if_local(broker):
     host = urlsplit(broker.url if "//" in broker.url else f"//{broker.url}").hostname
-    if host not in (LOOPBACK, "localhost"):
-        pytest.skip("only a broker on loopback can be put behind the proxy")
-    return broker.proxy()
+    return broker.proxy() if host in (LOOPBACK, "localhost") else None
+
+
+@pytest.fixture
+def proxy(proxy_if_local):
+    return proxy_if_local or pytest.skip("only a broker on loopback can be put behind the proxy")

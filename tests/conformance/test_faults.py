@@ -43,10 +43,11 @@ def stall_with_messages_in_hand(forebay, broker, queue, name, slow_disk):
 
 
 def test_messages_that_were_not_yet_on_disk_come_again_after_a_crash(
-    forebay, new_forebay, broker, consume, name, slow_disk
+    forebay, new_forebay, broker, consume, name, slow_disk, proxy_if_local
 ):
     queue = broker.create(**broker.traits.short_lease)
-    consume(queue.source, "file:out.jsonl")
+    # Google's emulator notices a client's death only through the proxy.
+    consume(queue.source, "file:out.jsonl", connection=broker.connection(via=proxy_if_local))
     running = stall_with_messages_in_hand(forebay, broker, queue, name, slow_disk)
     # Time for a wrong acknowledgement to reach the broker. Too little can only hide one.
     time.sleep(1)
