@@ -18,7 +18,7 @@ use rdkafka::{ClientConfig, ClientContext, Message as _};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::cluster::Topic;
+use super::cluster::{PATIENCE, Topic};
 use super::faults::{self, Witness};
 use super::{native, on_thread, record, spawn, thread_ended};
 
@@ -61,6 +61,11 @@ impl Outlet {
         (plain && refused_at.elapsed() < TOO_LARGE_MEMORY).then_some(size_bytes)
     }
 
+    fn message_timeout(&self) -> Duration {
+        let given_ms = self.topic.cluster.number("message.timeout.ms").filter(|ms| *ms > 0);
+        Duration::from_millis(given_ms.unwrap_or(90_000) as u64)
+    }
+
     fn config(&self, transactional_id: Option<&str>, batch_bytes: usize) -> ClientConfig {
         let mut config = self.topic.cluster.config(&[
             ("message.max.bytes", &self.max_request_bytes()),
@@ -75,8 +80,7 @@ impl Outlet {
             config.set("transactional.id", id).set("enable.idempotence", "true");
             return config;
         }
-        let timeout_ms = self.topic.cluster.number("message.timeout.ms").unwrap_or(90_000);
-        config.set("message.timeout.ms", timeout_ms.to_string());
+        config.set("message.timeout.ms", self.message_timeout().as_millis().to_string());
         // Nothing may overtake a batch that failed and will be sent again.
         if self.topic.cluster.property("enable.idempotence") == Some("false") {
             config.remove("max.in.flight").set("max.in.flight.requests.per.connection", "1");
@@ -179,17 +183,17 @@ impl Producer {
         })
     }
 
-    /// Makes a call that blocks.
+    /// Makes a call that blocks. librdkafka does not always keep to the call's own time limit.
     pub(super) async fn call(
         &self,
         call: impl FnOnce(&Client) -> KafkaResult<()> + Send + 'static,
     ) -> Result<(), Fault> {
         let client = Arc::clone(&self.client);
-        on_thread(move || {
+        let called = on_thread(move || {
             let reports = client.context();
             call(&client).map_err(|error| reports.witness.explain(&reports.outlet.topic, &error))
-        })
-        .await
+        });
+        timeout(PATIENCE * 2, called).await.unwrap_or_else(|_| Err(self.client.context().silence()))
     }
 
     /// Whether a new producer would make smaller batches than this one.
@@ -212,7 +216,10 @@ fn serve_reports(client: Arc<Client>) {
         client.poll(Duration::from_secs(1));
         let reports = client.context();
         let oldest = reports.sends.lock().values().next().map(|send| send.sent_at);
-        if oldest.is_some_and(|sent_at| sent_at.elapsed() > SUSPECT_AFTER)
+        let waited = oldest.map_or(Duration::ZERO, |sent_at| sent_at.elapsed());
+        if waited > reports.outlet.message_timeout() + PATIENCE {
+            reports.fail_all(&reports.silence());
+        } else if waited > SUSPECT_AFTER
             && let Some(fault) = diagnose(&client)
         {
             reports.fail_all(&fault);
@@ -279,6 +286,10 @@ impl Reports {
             }
             let _ = send.done.send(results);
         }
+    }
+
+    fn silence(&self) -> Fault {
+        self.witness.explain_code(&self.outlet.topic, Code::OperationTimedOut)
     }
 
     fn fail_all(&self, fault: &Fault) {
