@@ -4,6 +4,7 @@ import base64
 import os
 import shutil
 import stat
+import struct
 
 import pytest
 
@@ -177,6 +178,27 @@ def test_damage_halts_one_consumer_and_repair_gives_up_only_what_is_damaged(fore
     assert str(lost) in repaired
 
 
+def test_a_newer_format_halts_one_consumer_and_changes_none_of_its_files(forebay, backlog):
+    backlog()
+    folder = forebay.data_dir / "consumers/c"
+    segment = max(folder.glob("messages/*.seg"))
+    original = segment.read_bytes()
+    segment.write_bytes(original[:4] + struct.pack("<HH", 2, 0xFFFF - 2) + original[8:])
+    before = snapshot(folder)
+    running = forebay.start()
+    running.wait_for_log("ready")
+    consumers = forebay.status()["consumers"]
+    assert (consumers["c"]["state"], consumers["d"]["state"]) == ("halted", "running")
+    for command in ["spool verify c", "spool repair c", "start c"]:
+        assert "Upgrade Forebay" in forebay.cli(*command.split(), expect=1).stderr, command
+    assert snapshot(folder) == before
+
+    segment.write_bytes(original)
+    forebay.cli("start", "c")
+    assert forebay.status()["consumers"]["c"]["state"] == "running"
+    assert forebay.lane("c")["pending"] == 3
+
+
 def test_a_restored_data_folder_halts_and_skips_nothing_until_it_is_forked(forebay):
     forebay.config(consumers={"c": files_to("changelog:lake")})
     feed(forebay, [0, 1])
@@ -230,6 +252,20 @@ def test_a_dead_letter_is_replayed_after_a_fix_once_and_into_its_lane_alone(fore
     forebay.cli("dead-letters", "drop", "c", expect=2)
     forebay.cli("dead-letters", "drop", "c", "--all")
     forebay.wait_for("c", delivered=2, dead_letters=0, discarded=1)
+
+
+def test_an_id_names_one_dead_letter_of_one_lane(forebay):
+    forebay.config(consumers={"c": files_to("file:a", "file:b")})
+    forebay.write("in/a.jsonl", "first\nsecond\n")
+    deliver(forebay)
+    assert "--lane" in forebay.cli("dead-letters", "drop", "c", "0", expect=2).stderr
+    refused = forebay.cli("dead-letters", "drop", "c", "0", "9", "--lane", "file:b", expect=2)
+    assert "no dead letter 9" in refused.stderr
+    forebay.cli("dead-letters", "drop", "c", "0", "--lane", "file:b")
+    left = forebay.json("dead-letters", "list", "c")["dead_letters"]
+    assert [(it["lane"], it["id"]) for it in left] == [("file:a", 0), ("file:a", 1), ("file:b", 1)]
+    assert forebay.json("dead-letters", "show", "c", "1", "--lane", "file:b")["body"] == "second"
+    assert [it["what"] for it in forebay.lane("c", 1)["actions"]] == ["dropped dead letters: 1"]
 
 
 def test_a_new_lane_is_backfilled_from_what_the_spool_keeps(forebay):

@@ -63,7 +63,12 @@ pub enum Command {
 
 impl Command {
     pub fn log_level(&self) -> LevelFilter {
-        if matches!(self, Self::Run(_)) { LevelFilter::INFO } else { LevelFilter::WARN }
+        match self {
+            Self::Run(_) => LevelFilter::INFO,
+            // It tells of its own dead letter and rescued value.
+            Self::Demo => LevelFilter::ERROR,
+            _ => LevelFilter::WARN,
+        }
     }
 
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
