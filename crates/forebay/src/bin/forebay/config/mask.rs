@@ -25,7 +25,12 @@ pub fn mask<'a>(line: &'a str, mut key: &'a str) -> String {
             masked.push_str(token);
         } else {
             let is_harmless = HARMLESS_KEYS.split(' ').any(|it| it == key);
-            masked.push_str(&mask_value(token, is_harmless));
+            let shown = mask_value(token, is_harmless);
+            // Where quotes do not pair up, what follows may be the rest of a secret.
+            if shown != token || after.starts_with(|it| !is_punctuation(it)) {
+                key = "";
+            }
+            masked.push_str(&shown);
             key_may_follow = false;
         }
         rest = after;
@@ -111,6 +116,8 @@ mod tests {
             r#"from = { address = "inbox:a, token = "hunter2" }"#,
             r#"mode = 1 # was hunter2"#,
             r#"  ["https://h/hunter2"]"#,
+            r#"from = { address = "inbox:a token "hunter2" }"#,
+            "to = [https://u:a,hunter2@h]",
             "token: hunter2",
             "hunter2==",
         ] {
