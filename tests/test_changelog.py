@@ -62,7 +62,7 @@ def test_a_published_file_is_not_replaced_when_a_kill_beats_the_cursor(forebay, 
         running.kill()
         for path in files(lake):
             assert published.setdefault(path, path.read_bytes()) == path.read_bytes()
-    slow_disk.resume()
+    slow_disk.delay(0)
     deliver(forebay)
     assert {path: path.read_bytes() for path in published} == published
     assert ids(forebay.rows("lake")) == list(range(fed))
@@ -235,8 +235,10 @@ def test_gnupg_decrypts_a_file_that_was_never_on_disk_in_clear(
 ):
     gpg("--quick-generate-key", "curve", "future-default", passphrase="open sesame")
     gpg("--quick-generate-key", "rsa", "rsa2048", "encr")
-    as_powershell_saves_it = gpg("--export", "--armor", "curve").decode().replace("\n", "\r\n")
-    forebay.write("curve.asc", as_powershell_saves_it.encode("utf-16"))
+    gpg("--quick-generate-key", "other", "future-default")
+    # Two exports in one file, as PowerShell saves them.
+    joined = b"".join(gpg("--export", "--armor", name) for name in ["other", "curve"]).decode()
+    forebay.write("curve.asc", joined.replace("\n", " \r\n").encode("utf-16"))
     forebay.write("rsa.gpg", gpg("--export", "rsa"))
     consume(forebay, {"address": "changelog:lake", "pgp": {"recipients": ["curve.asc", "rsa.gpg"]}})
     feed(forebay, numbered(range(500), confidential_column="x"))

@@ -115,6 +115,7 @@ def test_a_connection_dropped_in_mid_commit_repeats_nothing(
     slow_disk.stall()
     slow_disk.wait_until_held()
     proxy.freeze(requests=not arrives)
+    slow_disk.delay(0)
     slow_disk.resume()
     if arrives:
         wait_until(committed, "the commit to arrive")
@@ -137,7 +138,7 @@ def test_a_transaction_that_the_server_still_holds_open_does_not_block_a_restart
     wait_until(lambda: postgres.query(locked, [stores.table]), interval=0.02)
     stores.proxies["db"].freeze()
     running.kill()
-    slow_disk.resume()
+    slow_disk.delay(0)
     stores.connections["db"] = postgres.connection()
     stores.use("db")
     deliver(forebay)

@@ -24,19 +24,31 @@ enum Recipient {
 }
 
 fn read_keys<Key: Deserializable>(path: &Path, noun: &str) -> Result<Vec<Key>, SettingError> {
-    let mut content = std::fs::read(path)
+    let content = std::fs::read(path)
         .map_err(|error| SettingError::new(format!("cannot read {}: {error}", path.display())))?;
-    // PowerShell's `>` saves armour, which is ASCII, as UTF-16 or behind a byte-order mark.
-    if [&b"\xFF\xFE"[..], b"\xFE\xFF", b"\xEF\xBB\xBF"].iter().any(|it| content.starts_with(it)) {
-        content.retain(|byte| (1..0x80).contains(byte));
-    }
+    let mut keys = Vec::new();
+    let parsed = blocks_of(content).iter().try_for_each(|block| {
+        Key::from_reader_many(&block[..])?.0.try_for_each(|key| key.map(|key| keys.push(key)))
+    });
     // The parser's own words could quote a private key.
-    let keys = Key::from_reader_many(&content[..]).and_then(|(keys, _)| keys.collect());
-    keys.ok().filter(|keys: &Vec<Key>| !keys.is_empty()).ok_or_else(|| {
+    (parsed.is_ok() && !keys.is_empty()).then_some(keys).ok_or_else(|| {
         let flag = if noun == "public" { "--export" } else { "--export-secret-keys" };
         SettingError::new(format!("{} holds no OpenPGP {noun} key", path.display()))
             .help(format!("make the file with `gpg {flag} --armor NAME`"))
     })
+}
+
+/// Each armoured block of a file, or else the whole file. The parser would stop after the first
+/// block, and takes neither stray spaces nor the UTF-16 that PowerShell's `>` writes.
+fn blocks_of(content: Vec<u8>) -> Vec<Vec<u8>> {
+    const BEGIN: &str = "-----BEGIN PGP ";
+    let ascii = content.iter().filter(|byte| (1..0x80).contains(*byte));
+    let text = ascii.map(|byte| char::from(*byte)).collect::<String>().replace("\r\n", "\n");
+    let tidy = |block: &str| {
+        let lines: Vec<_> = block.split(['\n', '\r']).map(str::trim).collect();
+        format!("{BEGIN}{}\n", lines.join("\n")).into_bytes()
+    };
+    if text.contains(BEGIN) { text.split(BEGIN).skip(1).map(tidy).collect() } else { vec![content] }
 }
 
 impl Recipients {
