@@ -1,1 +1,31 @@
 //! Internal to Forebay: projects, job graphs and the run ledger.
+//!
+//! The trigger is an ordinary consumer whose [`Trigger`] target appends requests to a ledger, so a
+//! long job holds no broker's lease. The [`Runner`] takes runs from that ledger and records what
+//! became of them there, which makes it the task history too.
+//!
+//! A request's text never becomes code: it reaches a command through its environment, SQL as a
+//! bound parameter, and a URL or JSON body escaped. Its names only select among loaded jobs.
+
+mod action;
+mod catalog;
+mod component;
+mod flow;
+mod graph;
+mod project;
+mod queue;
+mod request;
+mod result;
+mod run;
+mod template;
+#[cfg(test)]
+mod testing;
+mod variable;
+
+pub use action::{Database, Need, Services};
+pub use catalog::{Catalog, JobError};
+pub use graph::Job;
+pub use project::{Project, ProjectName};
+pub use queue::{History, JobsStatus, Ledger, ResultTopic, Runner, Setup, Trigger};
+pub use request::Request;
+pub use run::{Ending, Run, RunState, Task, TaskKind};

@@ -1,0 +1,117 @@
+//! The components that act on the world. Dropping a running one stops it.
+
+mod command;
+mod http;
+mod publish;
+mod sql;
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::Destination;
+use forebay_core::settings::SettingError;
+use forebay_core::units::Span;
+
+use crate::Job;
+use crate::project::Environment;
+use crate::variable::Variables;
+
+/// The config's connections.
+pub trait Services: Send + Sync {
+    /// Whether the connection exists and is of this sort. Its secrets need not be at hand.
+    fn check(&self, connection: &str, need: Need) -> Result<(), SettingError>;
+
+    fn database(&self, connection: &str) -> Result<Arc<dyn Database>, String>;
+
+    fn destination(&self, connection: &str, name: &str) -> Result<Arc<dyn Destination>, String>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    Database,
+    Broker,
+}
+
+#[async_trait]
+pub trait Database: Send + Sync {
+    /// Runs statements with their parameters, all or none, and counts their rows.
+    async fn execute(&self, statements: &[(String, Vec<String>)]) -> Result<u64, String>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) environment: &'a Environment,
+    pub(crate) services: &'a dyn Services,
+}
+
+/// What came of one attempt at a component.
+pub(crate) struct Done {
+    pub(crate) succeeded: bool,
+    /// False for an `if` whose condition is.
+    pub(crate) holds: bool,
+    pub(crate) row_count: u64,
+    pub(crate) message: String,
+}
+
+impl Done {
+    pub(crate) fn success(message: impl Into<String>) -> Self {
+        Self { succeeded: true, holds: true, row_count: 0, message: message.into() }
+    }
+
+    pub(crate) fn failure(why: impl Display) -> Self {
+        Self { succeeded: false, ..Self::success(why.to_string()) }
+    }
+}
+
+pub(crate) enum Action {
+    Command(command::Command),
+    Sql(sql::Sql),
+    Http(http::Http),
+    Publish(publish::Publish),
+}
+
+impl Action {
+    pub(crate) fn validate(
+        &self,
+        context: Context,
+        variables: &Variables,
+    ) -> Result<(), SettingError> {
+        match self {
+            Self::Command(command) => command.validate(),
+            Self::Sql(sql) => sql.statements(context, variables).map(drop),
+            Self::Http(http) => http.request(variables).map(drop),
+            Self::Publish(publish) => publish.message(context, variables).map(drop),
+        }
+    }
+
+    pub(crate) async fn run(&self, context: Context<'_>, variables: &Variables) -> Done {
+        let done = match self {
+            Self::Command(command) => command.run(&context.job.dir, variables).await,
+            Self::Sql(sql) => within(sql.timeout, HOUR, sql.run(context, variables)).await,
+            Self::Http(http) => within(http.timeout, MINUTE, http.run(context, variables)).await,
+            Self::Publish(it) => within(it.timeout, MINUTE, it.run(context, variables)).await,
+        };
+        done.unwrap_or_else(Done::failure)
+    }
+}
+
+const MINUTE: Span = Span(Duration::from_secs(60));
+const HOUR: Span = Span(Duration::from_secs(3600));
+/// How much of a command's output, or of a reply, a task keeps.
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
+async fn within(
+    timeout: Option<Span>,
+    default: Span,
+    work: impl Future<Output = Result<Done, String>>,
+) -> Result<Done, String> {
+    let limit = timeout.unwrap_or(default);
+    tokio::time::timeout(limit.0, work).await.unwrap_or_else(|_| Err(timed_out(limit)))
+}
+
+fn timed_out(limit: Span) -> String {
+    format!("timed out after {limit} (the component's `timeout`)")
+}

@@ -1,0 +1,320 @@
+//! Running a job's graph.
+//!
+//! - Every component is validated before any runs. Each runs at most once: an `and` when all its
+//!   inputs have come, any other at the first. Branches run side by side.
+//! - A failure with no `on_failure` link fails the job, unless an `end_success` is reached. An
+//!   `end_failure` wins over both.
+//! - Dropping the future stops everything that it started, and the tasks so far remain.
+
+use std::collections::BTreeSet;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+
+use crate::action::{Context, Done};
+use crate::catalog::Resolved;
+use crate::component::{Component, Step, When};
+use crate::run::{now_ms, tail};
+use crate::variable::Variables;
+use crate::{Ending, Job, Task, TaskKind};
+
+/// Bounds on one run's record. Past them, output is cut to its end and tasks are left out.
+const MAX_TASKS: usize = 2000;
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+const SHORT_MESSAGE_BYTES: usize = 1 << 10;
+const MAX_ERROR_BYTES: usize = 8 << 10;
+
+pub(crate) struct Flow<'a> {
+    resolved: Resolved<'a>,
+    record: Mutex<Record>,
+}
+
+#[derive(Default)]
+struct Record {
+    tasks: Vec<Task>,
+    row_count: u64,
+    output_bytes: usize,
+}
+
+/// Where a component runs.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    job: &'a Job,
+    /// In a job that `run_job` called, the component of the requested job that led there.
+    outer: Option<&'a str>,
+}
+
+impl<'a> Flow<'a> {
+    pub(crate) fn new(resolved: Resolved<'a>) -> Self {
+        Self { resolved, record: Mutex::default() }
+    }
+
+    pub(crate) async fn run(&self) -> Result<(), String> {
+        let place = Place { job: self.resolved.job, outer: None };
+        self.run_job(place, &self.resolved.variables).await
+    }
+
+    pub(crate) fn into_ending(self, outcome: Result<(), String>) -> Ending {
+        let Record { tasks, row_count, .. } = self.record.into_inner();
+        Ending { error: outcome.err(), ended_ms: now_ms(), row_count, tasks }
+    }
+
+    fn context(&self, job: &'a Job) -> Context<'a> {
+        Context { job, environment: self.resolved.environment, services: self.resolved.services }
+    }
+
+    fn run_job<'b>(
+        &'b self,
+        place: Place<'a>,
+        variables: &'b Variables,
+    ) -> BoxFuture<'b, Result<(), String>> {
+        async move {
+            self.validate(place, variables)?;
+            self.execute(place, variables).await
+        }
+        .boxed()
+    }
+
+    fn validate(&self, place: Place<'a>, variables: &Variables) -> Result<(), String> {
+        let validate = |component: &Component| {
+            let task = self.begin(TaskKind::Validate, place, component);
+            let checked = component.validate(self.context(place.job), variables);
+            let done = checked.map_or_else(Done::failure, |()| Done::success(""));
+            self.end(task, place, done)
+                .map_err(|why| format!("`{}` is not valid: {why}", component.name))
+        };
+        let checked: Vec<_> = place.job.components.iter().map(validate).collect();
+        checked.into_iter().try_for_each(|it| it.map(drop))
+    }
+
+    async fn execute(&self, place: Place<'a>, variables: &Variables) -> Result<(), String> {
+        let job = place.job;
+        let mut inputs = vec![BTreeSet::new(); job.components.len()];
+        let (mut verdict, mut running) = (Verdict::default(), FuturesUnordered::new());
+        let mut finished = Some((job.start, Ok(true)));
+        while let Some((from, result)) = finished {
+            verdict.note(&job.components[from], &result);
+            for (_, to) in job.links[from].iter().filter(|(when, _)| is_followed(*when, &result)) {
+                let component = &job.components[*to];
+                let needed =
+                    if matches!(component.step, Step::And) { job.input_count(*to) } else { 1 };
+                if inputs[*to].insert(from) && inputs[*to].len() == needed {
+                    running
+                        .push(self.repeat(place, component, variables).map(|result| (*to, result)));
+                }
+            }
+            finished = running.next().await;
+        }
+        verdict.outcome()
+    }
+
+    /// Runs each round until one fails. An `if` is true when it is in every round.
+    async fn repeat(
+        &self,
+        place: Place<'a>,
+        component: &'a Component,
+        variables: &Variables,
+    ) -> Result<bool, String> {
+        let mut holds = true;
+        for variables in component.rounds(variables).map_err(|error| error.to_string())? {
+            let mut retries = component.retry.map_or(0, |retry| retry.times);
+            holds &= loop {
+                let task = self.begin(TaskKind::Execute, place, component);
+                let done = self.attempt(place, component, &variables).await;
+                match self.end(task, place, done) {
+                    Err(_) if retries > 0 => retries -= 1,
+                    result => break result?,
+                }
+                let delay = component.retry.and_then(|retry| retry.delay);
+                tokio::time::sleep(delay.map(|span| span.0).unwrap_or_default()).await;
+            };
+        }
+        Ok(holds)
+    }
+
+    async fn attempt(
+        &self,
+        place: Place<'a>,
+        component: &'a Component,
+        variables: &Variables,
+    ) -> Done {
+        match &component.step {
+            Step::Start | Step::EndSuccess | Step::And | Step::Or => Done::success(""),
+            Step::EndFailure(end) => end
+                .text(variables)
+                .map_or_else(Done::failure, |it| Done::failure(it.unwrap_or_default())),
+            Step::If(condition) => condition.holds(variables).map_or_else(Done::failure, |holds| {
+                Done { holds, ..Done::success(holds.to_string()) }
+            }),
+            Step::Act(action) => action.run(self.context(place.job), variables).await,
+            Step::RunJob(call) => {
+                let job = &self.resolved.version[&call.job];
+                let place = Place { job, outer: place.outer.or(Some(&component.name)) };
+                let outcome = match call.variables(variables) {
+                    Ok(variables) => self.run_job(place, &variables).await,
+                    Err(error) => Err(error.to_string()),
+                };
+                outcome.map_or_else(Done::failure, |()| Done::success(""))
+            }
+        }
+    }
+
+    /// The task stands as interrupted until it ends. `None` once the record has no room for it.
+    fn begin(&self, kind: TaskKind, place: Place, component: &Component) -> Option<usize> {
+        let (tasks, now) = (&mut self.record.lock().tasks, now_ms());
+        (tasks.len() < MAX_TASKS).then(|| {
+            tasks.push(Task {
+                kind,
+                job: place.job.name.clone(),
+                component: component.name.clone(),
+                outer_component: place.outer.unwrap_or(&component.name).to_owned(),
+                succeeded: false,
+                row_count: 0,
+                started_ms: now,
+                ended_ms: now,
+                message: "interrupted".into(),
+            });
+            tasks.len() - 1
+        })
+    }
+
+    fn end(&self, task: Option<usize>, place: Place, done: Done) -> Result<bool, String> {
+        let message =
+            place.job.secrets.iter().fold(done.message, |text, it| text.replace(it, "***"));
+        let record = &mut *self.record.lock();
+        record.row_count += done.row_count;
+        if let Some(task) = task.map(|index| &mut record.tasks[index]) {
+            let room = MAX_OUTPUT_BYTES.saturating_sub(record.output_bytes);
+            task.message = tail(&message, room.max(SHORT_MESSAGE_BYTES));
+            (task.succeeded, task.row_count, task.ended_ms) =
+                (done.succeeded, done.row_count, now_ms());
+            record.output_bytes += task.message.len();
+        }
+        if done.succeeded { Ok(done.holds) } else { Err(tail(&message, MAX_ERROR_BYTES)) }
+    }
+}
+
+fn is_followed(when: When, result: &Result<bool, String>) -> bool {
+    match when {
+        When::Always => true,
+        When::Success => result.is_ok(),
+        When::Failure => result.is_err(),
+        When::True => *result == Ok(true),
+        When::False => *result == Ok(false),
+    }
+}
+
+#[derive(Default)]
+struct Verdict {
+    forced_success: bool,
+    forced_failure: Option<String>,
+    unhandled: Option<String>,
+    last_failure: Option<String>,
+}
+
+impl Verdict {
+    fn note(&mut self, component: &Component, result: &Result<bool, String>) {
+        let name = &component.name;
+        match (&component.step, result) {
+            (Step::EndSuccess, _) => self.forced_success = true,
+            (Step::EndFailure(_), Err(message)) => {
+                let own = Some(message.clone()).filter(|message| !message.is_empty());
+                let why = own.or(self.last_failure.clone());
+                self.forced_failure
+                    .get_or_insert(why.unwrap_or_else(|| format!("the job reached `{name}`")));
+            }
+            (_, Err(why)) => {
+                let failure = self.last_failure.insert(format!("`{name}` failed: {why}"));
+                if !component.links.iter().any(|(when, _)| *when == When::Failure) {
+                    self.unhandled.get_or_insert(failure.clone());
+                }
+            }
+            (_, Ok(_)) => {}
+        }
+    }
+
+    fn outcome(self) -> Result<(), String> {
+        self.forced_failure.or(self.unhandled.filter(|_| !self.forced_success)).map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{executed, run};
+
+    const FAILS: &str = r#"type = "command", run = ["sh", "-c", "echo no disk; exit 3"]"#;
+    const PASSES: &str = r#"type = "command", run = ["true"]"#;
+
+    #[tokio::test]
+    async fn the_outcome_follows_handlers_and_ends() {
+        let failed = Some("`A` failed: no disk\nsh ended with exit status: 3");
+        for (links, b, expected) in [
+            ("on_success", PASSES, failed),
+            ("next", PASSES, failed),
+            ("on_failure", PASSES, None),
+            ("on_failure", FAILS, Some("`B` failed: no disk\nsh ended with exit status: 3")),
+            ("next", r#"type = "end_success""#, None),
+            ("on_failure", r#"type = "end_failure""#, failed),
+            ("on_failure", r#"type = "end_failure", message = "in ${region}""#, Some("in eu")),
+        ] {
+            let job =
+                format!(r#"{{ name = "A", {FAILS}, {links} = ["B"] }}, {{ name = "B", {b} }}"#);
+            assert_eq!(run(&[&job]).await.error.as_deref(), expected, "{job}");
+        }
+    }
+
+    #[tokio::test]
+    async fn end_failure_wins_over_end_success() {
+        for order in [r#"["Good", "Bad"]"#, r#"["Bad", "Good"]"#] {
+            let job = format!(
+                r#"{{ name = "A", type = "or", next = {order} }},
+                   {{ name = "Good", type = "end_success" }}, {{ name = "Bad", type = "end_failure" }}"#
+            );
+            assert_eq!(run(&[&job]).await.error.as_deref(), Some("the job reached `Bad`"));
+        }
+    }
+
+    #[tokio::test]
+    async fn branches_run_side_by_side_and_or_takes_the_first_while_and_waits_for_all() {
+        // Slow ends only after the `or` has let Signal run.
+        let job = r#"{ name = "A", type = "or", next = ["Slow", "Fast"] },
+            { name = "Slow", type = "command", timeout = "60s", next = ["Any", "All"],
+              run = ["sh", "-c", "until [ -e signal ]; do sleep 0.02; done"] },
+            { name = "Fast", type = "command", run = ["true"], next = ["Any", "All"] },
+            { name = "Any", type = "or", next = ["Signal"] },
+            { name = "Signal", type = "command", run = ["touch", "signal"] },
+            { name = "All", type = "and" }"#;
+        let ending = run(&[job]).await;
+        assert_eq!(executed(&ending), ["A", "Slow", "Fast", "Any", "Signal", "All"]);
+        assert_eq!(ending.error, None);
+    }
+
+    #[tokio::test]
+    async fn an_if_takes_one_branch() {
+        for (operator, branch) in [(">", "Yes"), ("<=", "No")] {
+            let job = format!(
+                r#"{{ name = "A", type = "if", variable = "limit", operator = "{operator}", value = 9,
+                      on_true = ["Yes"], on_false = ["No"] }},
+                   {{ name = "Yes", type = "or" }}, {{ name = "No", type = "or" }}"#
+            );
+            assert_eq!(executed(&run(&[&job]).await), ["A", branch]);
+        }
+    }
+
+    #[tokio::test]
+    async fn each_round_is_retried_by_itself_and_a_called_job_fails_its_caller() {
+        let caller = r#"{ name = "A", type = "run_job", job = "J1", variables = { region = "${it}!" },
+            for_each = { variable = "it", values = ["a", "never", "c"] } }"#;
+        let callee = r#"{ name = "A", type = "command", retry = { times = 1 }, run = ["sh", "-c",
+            'echo $FOREBAY_VAR_region; [ -e $FOREBAY_VAR_it ] || { touch a c; false; }'] }"#;
+        let ending = run(&[caller, callee]).await;
+        let outputs =
+            ending.tasks.iter().filter(|task| task.job == "J1" && !task.message.is_empty());
+        let outputs: Vec<_> =
+            outputs.map(|task| (task.message.lines().next().unwrap(), task.succeeded)).collect();
+        assert_eq!(outputs, [("a!", false), ("a!", true), ("never!", false), ("never!", false)]);
+        assert!(ending.error.unwrap().starts_with("`A` failed: `A` failed: never!"));
+    }
+}

@@ -1,0 +1,145 @@
+//! The `[[projects]]` of the config.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use forebay_core::settings::{self, SettingError};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::variable::{self, Kind, Literal, Variables};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keys {
+    group: String,
+    name: String,
+    #[serde(default)]
+    schedules_enabled: bool,
+    environments: Vec<String>,
+    versions: IndexMap<String, PathBuf>,
+    #[serde(default)]
+    variables: IndexMap<String, Declaration>,
+    #[serde(default)]
+    connections: IndexMap<String, IndexMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Declaration {
+    #[serde(rename = "type")]
+    kind: Kind,
+    #[serde(default)]
+    defaults: IndexMap<String, Literal>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProjectName {
+    pub group: String,
+    pub project: String,
+}
+
+impl fmt::Display for ProjectName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.group, self.project)
+    }
+}
+
+pub struct Project {
+    pub name: ProjectName,
+    pub schedules_enabled: bool,
+    /// Each version's folder of job files, as the config writes it.
+    pub versions: IndexMap<String, PathBuf>,
+    pub(crate) environments: IndexMap<String, Environment>,
+}
+
+#[derive(Default)]
+pub(crate) struct Environment {
+    pub(crate) defaults: Variables,
+    connections: IndexMap<String, String>,
+}
+
+impl Environment {
+    /// The connection that a job's name for one means here.
+    pub(crate) fn connection<'a>(&'a self, name: &'a str) -> &'a str {
+        self.connections.get(name).map_or(name, String::as_str)
+    }
+}
+
+impl Project {
+    /// Reads the list of projects. Null is none.
+    pub fn parse_all(list: &Value) -> Result<Vec<Self>, SettingError> {
+        let mut projects: Vec<Self> = Vec::new();
+        let list: Option<Vec<Keys>> = settings::parse(list)?;
+        for (index, keys) in list.into_iter().flatten().enumerate() {
+            let project = Self::of(keys).map_err(|error| error.at(index))?;
+            if projects.iter().any(|other| other.name == project.name) {
+                let error = SettingError::new(format!("`{}` is defined twice", project.name));
+                return Err(error.help("rename one").at("name").at(index));
+            }
+            projects.push(project);
+        }
+        Ok(projects)
+    }
+
+    pub fn environment_names(&self) -> Vec<&str> {
+        self.environments.keys().map(String::as_str).collect()
+    }
+
+    fn of(keys: Keys) -> Result<Self, SettingError> {
+        let lists = [("environments", keys.environments.len()), ("versions", keys.versions.len())];
+        if let Some((key, _)) = lists.iter().find(|(_, length)| *length == 0) {
+            return Err(SettingError::new("this is empty").help("name at least one").at(key));
+        }
+        let known: Vec<&str> = keys.environments.iter().map(String::as_str).collect();
+        require_known(keys.connections.keys(), &known).map_err(|error| error.at("connections"))?;
+        let mut environments: IndexMap<String, Environment> = IndexMap::new();
+        for name in &keys.environments {
+            let connections = keys.connections.get(name).cloned().unwrap_or_default();
+            environments.insert(name.clone(), Environment { connections, ..Default::default() });
+        }
+        for (name, declaration) in &keys.variables {
+            declare(name, declaration, &known, &mut environments)
+                .map_err(|error| error.at(name).at("variables"))?;
+        }
+        Ok(Self {
+            name: ProjectName { group: keys.group, project: keys.name },
+            schedules_enabled: keys.schedules_enabled,
+            versions: keys.versions,
+            environments,
+        })
+    }
+}
+
+fn declare(
+    name: &str,
+    declaration: &Declaration,
+    known: &[&str],
+    environments: &mut IndexMap<String, Environment>,
+) -> Result<(), SettingError> {
+    variable::check_name(name)?;
+    require_known(declaration.defaults.keys(), known).map_err(|error| error.at("defaults"))?;
+    for (environment_name, environment) in environments {
+        let default = declaration.defaults.get(environment_name).ok_or_else(|| {
+            SettingError::new(format!("`{name}` has no default for `{environment_name}`"))
+                .help("give it one for each environment")
+                .at("defaults")
+        })?;
+        let value = declaration.kind.check(&default.0).map_err(|why| {
+            SettingError::new(format!("`{name}` {why}")).at(environment_name).at("defaults")
+        })?;
+        environment.defaults.insert(name.to_owned(), value);
+    }
+    Ok(())
+}
+
+fn require_known<'a>(
+    mut names: impl Iterator<Item = &'a String>,
+    known: &[&str],
+) -> Result<(), SettingError> {
+    match names.find(|name| !known.contains(&name.as_str())) {
+        Some(name) => Err(SettingError::unknown("environment", name, known).at(name)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,175 @@
+//! The runs that are not done with. It is what the ledger's events add up to, whether they are
+//! read at a start or have just been synced.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use forebay_core::Mark;
+use forebay_core::engine::Trouble;
+use serde::{Deserialize, Serialize};
+
+use crate::{Ending, ProjectName, Request, Run, RunState};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Event {
+    /// The trigger's lane committed this batch, in the same frame as its runs.
+    Batch(Mark),
+    Queued(Box<Run>),
+    Started {
+        id: String,
+        at_ms: i64,
+    },
+    Finished {
+        id: String,
+        ending: Ending,
+    },
+    Reported {
+        id: String,
+    },
+}
+
+/// Runs with the same key go one after another.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct JobKey(ProjectName, String, String);
+
+impl JobKey {
+    pub(super) fn of(request: &Request) -> Self {
+        Self(request.project.clone(), request.version.clone(), request.job.clone())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Book {
+    /// By the order of their arrival.
+    runs: BTreeMap<u64, Open>,
+    order_of: HashMap<String, u64>,
+    /// Runs without an ending, by job and by whether they are manual.
+    queues: HashMap<(JobKey, bool), BTreeSet<u64>>,
+    /// Runs with an ending, by whether it is a success.
+    unreported: [BTreeSet<u64>; 2],
+    arrived: u64,
+    pub(super) last_mark: Option<Mark>,
+    pub(super) queued_bytes: usize,
+    pub(super) unreported_bytes: usize,
+}
+
+struct Open {
+    run: Run,
+    /// The ledger's frame that queued it.
+    frame: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JobsStatus {
+    pub queued: u64,
+    pub running: u64,
+    /// Requests that wait for a switch, by `group/project`.
+    pub waiting: BTreeMap<String, u64>,
+    /// Results that their topic has not confirmed yet.
+    pub unreported: u64,
+    pub error: Option<Trouble>,
+}
+
+impl Book {
+    pub(super) fn apply(&mut self, event: Event, frame: u64) {
+        match event {
+            Event::Batch(mark) => self.last_mark = Some(mark),
+            Event::Queued(run) => {
+                self.arrived += 1;
+                self.order_of.insert(run.id.clone(), self.arrived);
+                self.insert(self.arrived, Open { run: *run, frame });
+            }
+            Event::Started { id, at_ms } => self.update(&id, |run| run.started_ms = Some(at_ms)),
+            Event::Finished { id, ending } => self.update(&id, |run| run.ending = Some(ending)),
+            Event::Reported { id } => drop(self.order_of.remove(&id).and_then(|it| self.take(it))),
+        }
+    }
+
+    /// After a repair, any run may have been started in what was lost.
+    pub(super) fn suspect_all(&mut self) {
+        for Open { run, .. } in self.runs.values_mut() {
+            run.started_ms.get_or_insert(run.enqueued_ms);
+        }
+    }
+
+    fn update(&mut self, id: &str, change: impl FnOnce(&mut Run)) {
+        let Some(&order) = self.order_of.get(id) else { return };
+        if let Some(mut open) = self.take(order) {
+            change(&mut open.run);
+            self.insert(order, open);
+        }
+    }
+
+    fn insert(&mut self, order: u64, open: Open) {
+        let (set, size_bytes) = self.place_of(&open.run);
+        set.insert(order);
+        *size_bytes += open.run.size_bytes();
+        self.runs.insert(order, open);
+    }
+
+    fn take(&mut self, order: u64) -> Option<Open> {
+        let open = self.runs.remove(&order)?;
+        let (set, size_bytes) = self.place_of(&open.run);
+        set.remove(&order);
+        *size_bytes -= open.run.size_bytes();
+        self.queues.retain(|_, queue| !queue.is_empty());
+        Some(open)
+    }
+
+    fn place_of(&mut self, run: &Run) -> (&mut BTreeSet<u64>, &mut usize) {
+        match &run.ending {
+            Some(it) => {
+                (&mut self.unreported[usize::from(it.error.is_none())], &mut self.unreported_bytes)
+            }
+            None => {
+                let queue = self.queues.entry((JobKey::of(&run.request), run.is_manual));
+                (queue.or_default(), &mut self.queued_bytes)
+            }
+        }
+    }
+
+    pub(super) fn run(&self, id: &str) -> Option<&Run> {
+        Some(&self.runs.get(self.order_of.get(id)?)?.run)
+    }
+
+    /// Of the queues whose first run `is_open`, the run that has waited longest and `is_free`.
+    pub(super) fn next(
+        &self,
+        is_open: impl Fn(&Run) -> bool,
+        is_free: impl Fn(&Run) -> bool,
+    ) -> Option<&Run> {
+        let run = |order: &u64| &self.runs[order].run;
+        let open =
+            self.queues.values().filter(|queue| queue.first().map(run).is_some_and(&is_open));
+        open.filter_map(|queue| queue.iter().find(|order| is_free(run(order)))).min().map(run)
+    }
+
+    pub(super) fn unreported(&self, state: RunState) -> impl Iterator<Item = &Run> {
+        self.unreported[usize::from(state == RunState::Success)].iter().map(|it| &self.runs[it].run)
+    }
+
+    /// The first frame that a start has to read.
+    pub(super) fn oldest_frame(&self) -> Option<u64> {
+        self.runs.values().next().map(|open| open.frame)
+    }
+
+    pub(super) fn status(&self, is_held: impl Fn(&Run) -> bool) -> JobsStatus {
+        let unreported = self.unreported.iter().map(|runs| runs.len() as u64).sum();
+        let mut status = JobsStatus { unreported, ..JobsStatus::default() };
+        for queue in self.queues.values() {
+            let mut runs = queue.iter().map(|order| &self.runs[order].run).peekable();
+            let Some(first) = runs.peek().copied() else { continue };
+            let running = runs.take_while(|run| run.started_ms.is_some()).count() as u64;
+            let count = if is_held(first) {
+                status.waiting.entry(first.request.project.to_string()).or_default()
+            } else {
+                &mut status.queued
+            };
+            *count += queue.len() as u64 - running;
+            status.running += running;
+        }
+        status.waiting.retain(|_, count| *count > 0);
+        status
+    }
+}

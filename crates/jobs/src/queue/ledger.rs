@@ -1,0 +1,286 @@
+//! The ledger on disk: an encrypted log whose frames are lists of events, and a bookmark that
+//! spares a start from reading the history.
+
+use std::path::Path;
+use std::time::Duration;
+
+use forebay_core::{Mark, Timestamp};
+use forebay_spool::{
+    Appender, Env, FrameBuffer, Keyring, Lock, Log, LogOptions, SpoolError, Vault,
+};
+use indexmap::IndexMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::JobsStatus;
+use super::book::{Book, Event};
+use crate::{ProjectName, Run};
+
+const VERSION: u8 = 1;
+const LOG: &str = "runs";
+const BOOKMARK: &str = "runs.state";
+const OPTIONS: LogOptions = LogOptions { segment_bytes: 4 << 20, preallocate: true };
+
+/// Every run that was queued before `first_frame` has been reported.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Bookmark {
+    first_frame: u64,
+    end_frame: u64,
+    last_mark: Option<Mark>,
+}
+
+/// The ledger, locked and recovered.
+pub struct Ledger {
+    vault: Vault,
+    appender: Appender,
+    bookmark: Bookmark,
+    pub(super) book: Option<Book>,
+    _lock: Lock,
+}
+
+/// The ledger as it is on disk. It changes nothing, and works beside a live process.
+pub struct History {
+    log: Log,
+    bookmark: Bookmark,
+}
+
+fn encode(content: &impl Serialize) -> Vec<u8> {
+    let mut bytes = vec![VERSION];
+    serde_json::to_writer(&mut bytes, content).expect("events have only text keys");
+    bytes
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T, SpoolError> {
+    match bytes.split_first() {
+        Some((&found, _)) if found > VERSION => {
+            Err(SpoolError::NewerVersion { path: path.to_owned(), found: found.into() })
+        }
+        content => content
+            .and_then(|(_, json)| serde_json::from_slice(json).ok())
+            .ok_or_else(|| SpoolError::damaged(path, 0, "its content cannot be read")),
+    }
+}
+
+fn read_bookmark(vault: &Vault) -> Result<Bookmark, SpoolError> {
+    let bytes = vault.read_document(BOOKMARK)?;
+    bytes.map_or_else(|| Ok(Bookmark::default()), |bytes| decode(&bytes, &vault.path(BOOKMARK)))
+}
+
+impl Ledger {
+    /// Makes the folder if it is new. It blocks on the disk.
+    pub fn open(dir: &Path, keys: &Keyring) -> Result<Self, SpoolError> {
+        let env = Env::system();
+        let lock = Vault::lock(&env, dir)?;
+        let vault = Vault::open_or_create(&env, dir, keys)?;
+        let bookmark = read_bookmark(&vault)?;
+        let (log, tail) = Log::open(&vault, LOG)?;
+        tail.check(&log, bookmark.end_frame)?;
+        let history = History { log, bookmark };
+        let book = Some(history.book()?);
+        let appender = Appender::recover(&history.log, &tail, OPTIONS)?;
+        Ok(Self { vault, appender, bookmark: history.bookmark, book, _lock: lock })
+    }
+
+    /// Sets damage aside, and says how many frames it took.
+    pub fn repair(dir: &Path, keys: &Keyring) -> Result<u64, SpoolError> {
+        let env = Env::system();
+        let _lock = Vault::lock(&env, dir)?;
+        let Some(vault) = Vault::open(&env, dir, keys)? else { return Ok(0) };
+        let end_frame = match read_bookmark(&vault) {
+            Err(SpoolError::Damaged { .. }) => vault.remove(BOOKMARK).map(|()| 0)?,
+            other => other?.end_frame,
+        };
+        let found = Log::open(&vault, LOG)?.0.repair(end_frame, Timestamp::now().as_micros())?;
+        Ok(found.iter().map(|damage| damage.seqs.end - damage.seqs.start).sum())
+    }
+
+    /// Stores the events durably, all or none, and returns their frame's number.
+    pub(super) fn append(&mut self, events: &[Event]) -> Result<u64, SpoolError> {
+        let frame = FrameBuffer::holding(&encode(&events));
+        Ok(self.appender.append(frame, 1, Timestamp::now().as_micros())?.start)
+    }
+
+    pub(super) fn has_finished_a_segment(&self) -> bool {
+        self.appender.log().sealed_seq() > self.bookmark.end_frame
+    }
+
+    /// Ends the segment, so that its history can expire.
+    pub(super) fn seal(&mut self) -> Result<(), SpoolError> {
+        self.appender.seal(Timestamp::now().as_micros())
+    }
+
+    /// Moves the bookmark, and deletes the history before it that is older than `keep`.
+    pub(super) fn tidy(
+        &mut self,
+        oldest_open_frame: Option<u64>,
+        last_mark: Option<Mark>,
+        keep: Duration,
+    ) -> Result<(), SpoolError> {
+        let log = self.appender.log();
+        let end_frame = log.end_seq();
+        let bookmark =
+            Bookmark { first_frame: oldest_open_frame.unwrap_or(end_frame), end_frame, last_mark };
+        if bookmark != self.bookmark {
+            self.vault.write_document(BOOKMARK, &encode(&bookmark))?;
+            self.bookmark = bookmark;
+        }
+        let keep_micros = i64::try_from(keep.as_micros()).unwrap_or(i64::MAX);
+        let expired = Timestamp::now().as_micros().saturating_sub(keep_micros);
+        while log.release_oldest(self.bookmark.first_frame, Some(expired))? {}
+        Ok(())
+    }
+}
+
+impl History {
+    /// `None` if no job has ever been asked for.
+    pub fn open(dir: &Path, keys: &Keyring) -> Result<Option<Self>, SpoolError> {
+        let Some(vault) = Vault::open(&Env::system(), dir, keys)? else { return Ok(None) };
+        let read = || -> Result<_, SpoolError> {
+            let bookmark = read_bookmark(&vault)?;
+            let (log, tail) = Log::open(&vault, LOG)?;
+            tail.check(&log, bookmark.end_frame).map(|()| Some(Self { log, bookmark }))
+        };
+        // A live process may be in the middle of a write.
+        read().or_else(|_| read()).or_else(|_| read())
+    }
+
+    /// The last `count` runs that are `wanted`, oldest first.
+    pub fn runs(
+        &self,
+        count: usize,
+        wanted: impl Fn(&Run) -> bool,
+    ) -> Result<Vec<Run>, SpoolError> {
+        let mut runs: IndexMap<String, Run> = IndexMap::new();
+        self.read_from(0, |event, _| match event {
+            Some(Event::Queued(run)) if wanted(&run) => {
+                runs.insert(run.id.clone(), *run);
+                if runs.len() / 2 > count {
+                    runs.drain(..runs.len() - count);
+                }
+            }
+            Some(Event::Started { id, at_ms }) => {
+                drop(runs.get_mut(&id).map(|it| it.started_ms = Some(at_ms)))
+            }
+            Some(Event::Finished { id, ending }) => {
+                drop(runs.get_mut(&id).map(|it| it.ending = Some(ending)))
+            }
+            _ => {}
+        })?;
+        Ok(runs.split_off(runs.len().saturating_sub(count)).into_values().collect())
+    }
+
+    /// `is_held` says whether a project's requests wait for a switch.
+    pub fn status(&self, is_held: impl Fn(&ProjectName) -> bool) -> Result<JobsStatus, SpoolError> {
+        Ok(self.book()?.status(|run| !run.is_manual && is_held(&run.request.project)))
+    }
+
+    fn book(&self) -> Result<Book, SpoolError> {
+        let mut book = Book::default();
+        book.last_mark = self.bookmark.last_mark;
+        self.read_from(self.bookmark.first_frame, |event, frame| match event {
+            Some(event) => book.apply(event, frame),
+            None => book.suspect_all(),
+        })?;
+        Ok(book)
+    }
+
+    /// `each` gets `None` for what a repair gave up.
+    fn read_from(
+        &self,
+        first_frame: u64,
+        mut each: impl FnMut(Option<Event>, u64),
+    ) -> Result<(), SpoolError> {
+        let mut reader = self.log.reader(first_frame.max(self.log.start_seq()));
+        while let Some(frame) = reader.next_frame()? {
+            let number = frame.seqs().start;
+            if frame.is_gap() {
+                each(None, number);
+            } else {
+                let events: Vec<Event> = decode(&frame.payload()?, self.log.dir())?;
+                events.into_iter().for_each(|event| each(Some(event), number));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_spool::MasterKey;
+
+    use super::*;
+    use crate::{Ending, RunState, testing};
+
+    const GOLDEN: &str = concat!(
+        "\u{1}",
+        r#"[{"batch":{"spool":1,"lane":2,"batch":3,"next_seq":4,"tag":5}},"#,
+        r#"{"queued":{"id":"a","request":{"group":"G","project":"P","version":"v","environment":"e","#,
+        r#""job":"J","variables":{"n":"9007199254740993"}},"is_manual":false,"request_message_id":"m","#,
+        r#""enqueued_ms":1,"started_ms":null,"ending":null,"attributes":[["k","string","v"]],"#,
+        r#""correlation_id":null}},{"started":{"id":"a","at_ms":2}},{"finished":{"id":"a","ending":"#,
+        r#"{"error":null,"ended_ms":3,"row_count":7,"tasks":[{"kind":"execute","job":"J","component":"C","#,
+        r#""outer_component":"C","succeeded":true,"row_count":7,"started_ms":2,"ended_ms":3,"#,
+        r#""message":""}]}}},{"reported":{"id":"a"}}]"#
+    );
+
+    #[test]
+    fn events_keep_their_golden_bytes_and_a_newer_version_is_refused() {
+        let events: Vec<Event> = decode(GOLDEN.as_bytes(), Path::new("")).unwrap();
+        assert_eq!(encode(&events), GOLDEN.as_bytes());
+        assert_eq!(
+            encode(&Bookmark::default()),
+            b"\x01{\"first_frame\":0,\"end_frame\":0,\"last_mark\":null}"
+        );
+        assert!(matches!(
+            decode::<Vec<Event>>(b"\x02[]", Path::new("")),
+            Err(SpoolError::NewerVersion { .. })
+        ));
+    }
+
+    fn queued(id: &str) -> Event {
+        Event::Queued(Run::manual(id.into(), testing::request()).into())
+    }
+
+    #[test]
+    fn history_expires_but_a_run_that_is_still_open_does_not() {
+        let (dir, keys) =
+            (tempfile::tempdir().unwrap(), Keyring::new(MasterKey::generate(&Env::system())));
+        let mut ledger = Ledger::open(dir.path(), &keys).unwrap();
+        let finished = Event::Finished { id: "old".into(), ending: Ending::failure("no") };
+        ledger.append(&[queued("old"), finished, Event::Reported { id: "old".into() }]).unwrap();
+        ledger.seal().unwrap();
+        let open_frame = ledger.append(&[queued("open")]).unwrap();
+        ledger.seal().unwrap();
+        for (keep, expected) in
+            [(Duration::from_secs(600), &["old", "open"][..]), (Duration::ZERO, &["open"])]
+        {
+            ledger.tidy(Some(open_frame), None, keep).unwrap();
+            let runs =
+                History::open(dir.path(), &keys).unwrap().unwrap().runs(9, |_| true).unwrap();
+            assert_eq!(runs.iter().map(|run| run.id.as_str()).collect::<Vec<_>>(), expected);
+        }
+    }
+
+    #[test]
+    fn after_a_repair_no_run_passes_for_one_that_never_started() {
+        let (dir, keys) =
+            (tempfile::tempdir().unwrap(), Keyring::new(MasterKey::generate(&Env::system())));
+        let mut ledger = Ledger::open(dir.path(), &keys).unwrap();
+        ledger.append(&[queued("a")]).unwrap();
+        ledger.append(&[Event::Started { id: "a".into(), at_ms: 1 }]).unwrap();
+        ledger.seal().unwrap();
+        drop(ledger);
+        let segment = std::fs::read_dir(dir.path().join(LOG))
+            .unwrap()
+            .map(|it| it.unwrap().path())
+            .min()
+            .unwrap();
+        let mut bytes = std::fs::read(&segment).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        std::fs::write(segment, bytes).unwrap();
+        assert!(matches!(Ledger::open(dir.path(), &keys), Err(SpoolError::Damaged { .. })));
+        assert_eq!(Ledger::repair(dir.path(), &keys).unwrap(), 1);
+        let book = Ledger::open(dir.path(), &keys).unwrap().book.unwrap();
+        assert_eq!(book.run("a").unwrap().state(), RunState::Running);
+    }
+}

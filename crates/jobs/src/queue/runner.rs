@@ -1,0 +1,339 @@
+//! Starting runs in order, and writing what becomes of them.
+//!
+//! One task writes the ledger, and whatever is asked of it during a sync shares the next. The
+//! book changes only after that sync.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::engine::{Env, Trouble};
+use forebay_core::{Backoff, Fault, Timestamp, blocking};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::book::{Book, Event, JobKey};
+use super::{JobsStatus, Ledger, Setup, reporter};
+use crate::flow::Flow;
+use crate::run::now_ms;
+use crate::{Ending, Request, Run, RunState};
+
+/// For running jobs to finish after a stop, and then for each later step of stopping.
+const JOB_GRACE: Duration = Duration::from_secs(10);
+const STEP_GRACE: Duration = Duration::from_secs(3);
+const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
+/// No run starts while results of this size wait for their topic.
+const MAX_UNREPORTED_BYTES: usize = 64 << 20;
+
+pub struct Runner {
+    pub(super) shared: Arc<Shared>,
+    tasks: tokio::sync::Mutex<[JoinSet<()>; 3]>,
+}
+
+pub(super) struct Shared {
+    pub(super) state: Mutex<State>,
+    pub(super) changed: Notify,
+    /// Bounded by its senders, each of which waits for its write or for a run.
+    writes: mpsc::UnboundedSender<Write>,
+    no_more_starts: CancellationToken,
+    abandon_runs: CancellationToken,
+    close_ledger: CancellationToken,
+}
+
+pub(super) struct State {
+    pub(super) book: Book,
+    pub(super) setup: Arc<Setup>,
+    /// Runs that have been taken up, until their ending is in the book, with what cancels them.
+    taken: HashMap<String, CancellationToken>,
+    busy: HashSet<JobKey>,
+    /// Callers of `run_now`.
+    watchers: HashMap<String, oneshot::Sender<Run>>,
+    /// Of the ledger, the failure topic and the success topic.
+    pub(super) troubles: [Option<Trouble>; 3],
+}
+
+struct Write {
+    events: Vec<Event>,
+    done: oneshot::Sender<()>,
+}
+
+pub(super) fn new_run_id() -> String {
+    hex::encode(Env::system().random::<10>())
+}
+
+impl Runner {
+    pub fn start(mut ledger: Ledger, setup: Arc<Setup>) -> Arc<Self> {
+        let (writes, asked) = mpsc::unbounded_channel();
+        let state = State {
+            book: ledger.book.take().unwrap_or_default(),
+            setup,
+            taken: HashMap::new(),
+            busy: HashSet::new(),
+            watchers: HashMap::new(),
+            troubles: Default::default(),
+        };
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            writes,
+            no_more_starts: CancellationToken::new(),
+            abandon_runs: CancellationToken::new(),
+            close_ledger: CancellationToken::new(),
+        });
+        let [mut scheduler, mut reporters, mut writer] = [(); 3].map(|()| JoinSet::new());
+        scheduler.spawn(shared.clone().schedule());
+        reporters.spawn(reporter::run(shared.clone(), RunState::Success));
+        reporters.spawn(reporter::run(shared.clone(), RunState::Failed));
+        writer.spawn(shared.clone().keep(ledger, asked));
+        Arc::new(Self { shared, tasks: [scheduler, reporters, writer].into() })
+    }
+
+    /// Runs under way keep the setup that they started with.
+    pub fn reconfigure(&self, setup: Arc<Setup>) {
+        self.shared.state.lock().setup = setup;
+        self.shared.changed.notify_waiters();
+    }
+
+    pub fn status(&self) -> JobsStatus {
+        let state = self.shared.state.lock();
+        let mut status = state.book.status(|run| state.setup.holds_back(run));
+        status.error = state.troubles.iter().flatten().next().cloned();
+        status
+    }
+
+    /// Queues a run that no switch holds back, and waits for its end. `None` if Forebay stops first.
+    pub async fn run_now(&self, request: Request) -> Option<Run> {
+        let (run, (watcher, ended)) = (Run::manual(new_run_id(), request), oneshot::channel());
+        self.shared.state.lock().watchers.insert(run.id.clone(), watcher);
+        self.shared.write(vec![Event::Queued(run.into())]).await.ok()?;
+        ended.await.ok()
+    }
+
+    /// Ends a queued or running run as failed. False if there is no such run.
+    pub async fn cancel(&self, id: &str) -> bool {
+        let shared = &self.shared;
+        {
+            let state = &mut *shared.state.lock();
+            let Some(run) = state.book.run(id).filter(|run| run.ending.is_none()) else {
+                return false;
+            };
+            match state.taken.get(id) {
+                Some(cancel) => cancel.cancel(),
+                None => {
+                    let why = if run.started_ms.is_some() {
+                        UNKNOWN_OUTCOME
+                    } else {
+                        "cancelled before it started"
+                    };
+                    drop(shared.write(finish(run, Ending::failure(why), &state.setup)));
+                    state.taken.insert(id.to_owned(), CancellationToken::new());
+                }
+            }
+        }
+        let has_ended = |state: &State| state.book.run(id).is_none_or(|run| run.ending.is_some());
+        shared.close_ledger.run_until_cancelled(shared.until(has_ended)).await.is_some()
+    }
+
+    /// Starts nothing more, gives running jobs ten seconds, and sends what results it can.
+    pub async fn stop(&self) {
+        let ([scheduler, reporters, writer], shared) =
+            (&mut *self.tasks.lock().await, &self.shared);
+        shared.no_more_starts.cancel();
+        if timeout(JOB_GRACE, scheduler.join_next()).await.is_err() {
+            shared.abandon_runs.cancel();
+            let _ = timeout(STEP_GRACE, scheduler.join_next()).await;
+        }
+        let is_reported = |state: &State| {
+            state.book.unreported_bytes == 0
+                || !state.setup.is_triggered
+                || state.troubles.iter().any(Option::is_some)
+        };
+        let _ = timeout(STEP_GRACE, shared.until(is_reported)).await;
+        reporters.shutdown().await;
+        shared.close_ledger.cancel();
+        let _ = timeout(STEP_GRACE, writer.join_next()).await;
+        shared.state.lock().watchers.clear();
+    }
+}
+
+const UNKNOWN_OUTCOME: &str = "Forebay ended while this run was under way, so its outcome is unknown. \
+    It was not run again, since its job is not marked `idempotent`";
+
+/// The events that end a run. One that has no result to send is done with at once.
+pub(super) fn finish(run: &Run, ending: Ending, setup: &Setup) -> Vec<Event> {
+    let state = RunState::of_outcome(ending.error.is_none());
+    let has_result = !run.is_manual && (!setup.is_triggered || setup.topic(state).is_some());
+    let mut events = vec![Event::Finished { id: run.id.clone(), ending }];
+    events.extend((!has_result).then(|| Event::Reported { id: run.id.clone() }));
+    events
+}
+
+impl Shared {
+    /// Asks for the write now. The answer comes once it is durable and in the book.
+    pub(super) fn write(&self, events: Vec<Event>) -> oneshot::Receiver<()> {
+        let (done, answer) = oneshot::channel();
+        let _ = self.writes.send(Write { events, done });
+        answer
+    }
+
+    pub(super) async fn until(&self, holds: impl Fn(&State) -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if holds(&self.state.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    pub(super) fn note_trouble(&self, slot: usize, fault: Option<Fault>) {
+        let trouble = &mut self.state.lock().troubles[slot];
+        if let Some(fault) =
+            fault.as_ref().filter(|it| trouble.as_ref().is_none_or(|was| was.message != it.message))
+        {
+            tracing::warn!("jobs: {fault}");
+        }
+        let since = trouble.as_ref().map_or_else(Timestamp::now, |earlier| earlier.since);
+        *trouble = fault.map(|fault| Trouble::of(&fault, since));
+    }
+
+    async fn schedule(self: Arc<Self>) {
+        let mut runs = JoinSet::new();
+        while !self.no_more_starts.is_cancelled() {
+            let changed = self.changed.notified();
+            while let Some((run, setup, cancel)) = self.take_next() {
+                runs.spawn(self.clone().carry_out(run, setup, cancel));
+            }
+            tokio::select! {
+                () = changed => {}
+                Some(_) = runs.join_next() => {}
+                () = self.no_more_starts.cancelled() => {}
+            }
+        }
+        runs.join_all().await;
+    }
+
+    fn take_next(&self) -> Option<(Run, Arc<Setup>, CancellationToken)> {
+        let state = &mut *self.state.lock();
+        let has_room = state.busy.len() < state.setup.max_running
+            && state.book.unreported_bytes < MAX_UNREPORTED_BYTES;
+        let is_open = |run: &Run| {
+            has_room
+                && !state.setup.holds_back(run)
+                && !state.busy.contains(&JobKey::of(&run.request))
+        };
+        let run = state.book.next(is_open, |run| !state.taken.contains_key(&run.id))?.clone();
+        state.busy.insert(JobKey::of(&run.request));
+        let cancel = state.taken.entry(run.id.clone()).or_default().clone();
+        Some((run, state.setup.clone(), cancel))
+    }
+
+    async fn carry_out(self: Arc<Self>, run: Run, setup: Arc<Setup>, cancel: CancellationToken) {
+        if let Some(ending) = self.execute(&run, &setup, &cancel).await {
+            // The next run's start is written after this, so it need not wait for the sync.
+            drop(self.write(finish(&run, ending, &setup)));
+        }
+        self.state.lock().busy.remove(&JobKey::of(&run.request));
+    }
+
+    /// `None` leaves the run as started, to be run again at the next start.
+    async fn execute(
+        &self,
+        run: &Run,
+        setup: &Setup,
+        cancel: &CancellationToken,
+    ) -> Option<Ending> {
+        let resolved = setup.catalog.resolve(&run.request);
+        let is_idempotent = resolved.as_ref().is_ok_and(|it| it.job.is_idempotent);
+        let flow = match resolved {
+            _ if run.started_ms.is_some() && !is_idempotent => {
+                return Some(Ending::failure(UNKNOWN_OUTCOME));
+            }
+            Ok(resolved) => Flow::new(resolved),
+            Err(why) => return Some(Ending::failure(why)),
+        };
+        self.write(vec![Event::Started { id: run.id.clone(), at_ms: now_ms() }]).await.ok()?;
+        let outcome = tokio::select! {
+            biased;
+            () = cancel.cancelled() => Err("cancelled".to_owned()),
+            () = self.abandon_runs.cancelled() => match is_idempotent && !run.is_manual {
+                true => return None,
+                false => Err("Forebay was stopped before the run finished".to_owned()),
+            },
+            outcome = flow.run() => outcome,
+        };
+        Some(flow.into_ending(outcome))
+    }
+
+    async fn keep(self: Arc<Self>, mut ledger: Ledger, mut asked: mpsc::UnboundedReceiver<Write>) {
+        let (mut writes, mut tidy_due) = (Vec::new(), Instant::now());
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(tidy_due) => {
+                    tidy_due = Instant::now() + TIDY_INTERVAL;
+                    self.tidy(&mut ledger, true);
+                }
+                _ = asked.recv_many(&mut writes, 256) => self.store(&mut ledger, &mut writes).await,
+                () = self.close_ledger.cancelled() => return self.tidy(&mut ledger, true),
+            }
+        }
+    }
+
+    async fn store(&self, ledger: &mut Ledger, writes: &mut Vec<Write>) {
+        let events: Vec<Event> =
+            writes.iter_mut().flat_map(|write| write.events.drain(..)).collect();
+        let mut backoff = Backoff::default();
+        let frame = loop {
+            match blocking(|| ledger.append(&events)) {
+                Ok(frame) => break frame,
+                Err(error) => self.note_trouble(0, Some(Fault::retry(error.to_string()))),
+            }
+            sleep(backoff.next_wait()).await;
+        };
+        self.note_trouble(0, None);
+        {
+            // Under one lock, so that a refused request is never seen as queued.
+            let mut state = self.state.lock();
+            events.into_iter().for_each(|event| state.apply(event, frame));
+        }
+        writes.drain(..).for_each(|write| write.done.send(()).unwrap_or(()));
+        self.changed.notify_waiters();
+        if ledger.has_finished_a_segment() {
+            self.tidy(ledger, false);
+        }
+    }
+
+    fn tidy(&self, ledger: &mut Ledger, seals: bool) {
+        let (oldest, mark, keep) = {
+            let state = self.state.lock();
+            (state.book.oldest_frame(), state.book.last_mark, state.setup.keep_history)
+        };
+        let tidied = blocking(|| {
+            if seals { ledger.seal() } else { Ok(()) }
+                .and_then(|()| ledger.tidy(oldest, mark, keep))
+        });
+        if let Err(error) = tidied {
+            tracing::warn!("jobs: cannot expire the history: {error}");
+        }
+    }
+}
+
+impl State {
+    fn apply(&mut self, event: Event, frame: u64) {
+        let ended = if let Event::Finished { id, .. } = &event { Some(id.clone()) } else { None };
+        self.book.apply(event, frame);
+        let Some(run) = ended.and_then(|id| self.book.run(&id)) else { return };
+        self.taken.remove(&run.id);
+        if run.state() == RunState::Failed {
+            // The reason may quote a command's output, so it stays out of the log.
+            tracing::warn!("a run failed; see `forebay job history {}`", run.id);
+        }
+        if let Some(watcher) = self.watchers.remove(&run.id) {
+            drop(watcher.send(run.clone()));
+        }
+    }
+}

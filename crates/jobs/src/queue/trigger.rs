@@ -1,0 +1,105 @@
+//! The trigger's target: it queues a run for each request, exactly once.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::{
+    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Outcome, Pending, Target,
+    TargetTraits, Writer,
+};
+
+use super::book::Event;
+use super::runner::{Shared, finish, new_run_id};
+use super::{Runner, Setup};
+use crate::{Ending, Request, Run};
+
+/// About 100,000 plain requests. More wait in the trigger's spool.
+const MAX_QUEUED_BYTES: usize = 64 << 20;
+
+pub struct Trigger {
+    pub setup: Arc<Setup>,
+    runner: OnceLock<Arc<Shared>>,
+}
+
+impl Trigger {
+    pub fn new(setup: Setup) -> Self {
+        Self { setup: Arc::new(setup), runner: OnceLock::new() }
+    }
+
+    /// Gives it the runner to queue for. Until then it can only be tested.
+    pub fn attach(&self, runner: &Runner) {
+        self.runner.get_or_init(|| runner.shared.clone());
+    }
+}
+
+#[async_trait]
+impl Target for Trigger {
+    fn traits(&self) -> TargetTraits {
+        let default_batch = BatchPolicy { messages: 1000, bytes: 1 << 20, ttl: Duration::ZERO };
+        TargetTraits { guarantee: Guarantee::ExactlyOnce, default_batch }
+    }
+
+    async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
+        let shared = self.runner.get().ok_or_else(stopped)?.clone();
+        Ok(Box::new(Queuer { shared, lane, prepared: Vec::new() }))
+    }
+
+    /// The ledger is local. The result topics are tested by their own names.
+    async fn test(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+fn stopped() -> Fault {
+    Fault::retry("the run queue is not open")
+}
+
+struct Queuer {
+    shared: Arc<Shared>,
+    lane: LaneContext,
+    prepared: Vec<Event>,
+}
+
+#[async_trait]
+impl Writer for Queuer {
+    async fn recover(&mut self, _: Option<&Pending>) -> Result<Option<Mark>, Fault> {
+        // An earlier writer's commit may still be on its way to the disk.
+        self.shared.write(Vec::new()).await.map_err(|_| stopped())?;
+        let mark = self.shared.state.lock().book.last_mark;
+        Ok(mark.filter(|mark| (mark.spool, mark.lane) == (self.lane.spool, self.lane.lane)))
+    }
+
+    async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
+        let setup = {
+            let state = self.shared.state.lock();
+            if state.book.queued_bytes + state.book.unreported_bytes >= MAX_QUEUED_BYTES {
+                return Err(Fault::retry("the run queue is full; requests wait in the spool"));
+            }
+            state.setup.clone()
+        };
+        self.prepared = vec![Event::Batch(batch.mark())];
+        for records in batch.read() {
+            for record in records? {
+                let (request, problem) =
+                    Request::parse(record.message.body.as_deref().unwrap_or_default());
+                let run =
+                    Run::requested(new_run_id(), request, &record.message, record.received_at);
+                // A project whose schedules are off may be in the middle of an edit.
+                let unmatched = || {
+                    setup.catalog.resolve(&run.request).err().filter(|_| !setup.holds_back(&run))
+                };
+                let refusal = problem
+                    .or_else(unmatched)
+                    .map(|why| finish(&run, Ending::failure(why), &setup));
+                self.prepared.push(Event::Queued(run.into()));
+                self.prepared.extend(refusal.into_iter().flatten());
+            }
+        }
+        Ok(Outcome::default())
+    }
+
+    async fn commit(&mut self) -> Result<(), Fault> {
+        self.shared.write(std::mem::take(&mut self.prepared)).await.map_err(|_| stopped())
+    }
+}
