@@ -79,7 +79,7 @@ fn body(run: &Run, ending: &Ending, message_bytes: usize, task_count: usize) -> 
 /// Our attributes, then those of the request that the broker takes as they are.
 fn envelope(run: &Run, compress: bool, limits: &Limits) -> Message {
     let values = [
-        &run.id,
+        run.id.as_str(),
         &run.request.job,
         run.request_message_id.as_deref().unwrap_or_default(),
         if compress { "gzip" } else { "" },

@@ -144,7 +144,7 @@ impl History {
         read().or_else(|_| read()).or_else(|_| read())
     }
 
-    /// The last `count` runs that are `wanted`, oldest first.
+    /// The last `count` runs that are `wanted` as they are queued and as they end, oldest first.
     pub fn runs(
         &self,
         count: usize,
@@ -159,10 +159,15 @@ impl History {
                 }
             }
             Some(Event::Started { id, at_ms }) => {
-                drop(runs.get_mut(&id).map(|it| it.started_ms = Some(at_ms)))
+                runs.entry(id).and_modify(|run| run.started_ms = Some(at_ms));
             }
             Some(Event::Finished { id, ending }) => {
-                drop(runs.get_mut(&id).map(|it| it.ending = Some(ending)))
+                if let Some(run) = runs.get_mut(&id) {
+                    run.ending = Some(ending);
+                    if !wanted(run) {
+                        runs.shift_remove(&id);
+                    }
+                }
             }
             _ => {}
         })?;

@@ -7,6 +7,7 @@ mod load;
 mod marks;
 mod names;
 mod number;
+mod statements;
 mod table;
 mod target;
 mod unverified;

@@ -6,6 +6,7 @@
 mod commands;
 mod config;
 mod failure;
+mod job_setup;
 mod logging;
 mod node;
 mod output;

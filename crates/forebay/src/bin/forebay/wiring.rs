@@ -7,12 +7,16 @@ use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
 use forebay_core::publisher::broker_target;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Connection, Destination, Fault, Source, Target};
+use forebay_jobs::Trigger;
 use forebay_rows::{RowSpec, Schemas};
 use forebay_stores::postgres::Postgres;
 use forebay_stores::{FileSource, Folder, LocalFolder, Store, changelog, file_target, http_target};
 
-use crate::config::{AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, under};
+use crate::config::{
+    AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, TRIGGER, under,
+};
 use crate::failure::Failure;
+use crate::job_setup;
 use crate::server::Inbox;
 
 /// What a `[connections.NAME]` table gives.
@@ -42,6 +46,8 @@ pub struct Wired {
     pub inbox: Option<Arc<Inbox>>,
     /// One for each of the config's lanes.
     pub targets: Vec<Arc<dyn Target>>,
+    /// The one target again, if this is the trigger.
+    pub trigger: Option<Arc<Trigger>>,
 }
 
 impl Wired {
@@ -75,6 +81,8 @@ impl Wired {
 
 pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
     let consumer = config.consumer(name)?;
+    let setup = (name == TRIGGER).then(|| job_setup::setup(config, true)).transpose()?;
+    let trigger = setup.map(|setup| Arc::new(Trigger::new(setup)));
     let wire = || {
         let inbox =
             (consumer.from.prefix == "inbox").then(|| inbox(config, &consumer)).transpose()?;
@@ -82,11 +90,14 @@ pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
             Some(inbox) => inbox.clone(),
             None => source(config, &consumer)?,
         };
-        let targets = consumer.lanes.iter().map(|lane| target(config, &consumer, lane));
+        let targets = consumer.lanes.iter().map(|lane| match &trigger {
+            Some(trigger) => Ok(trigger.clone() as Arc<dyn Target>),
+            None => target(config, &consumer, lane),
+        });
         Ok((source, inbox, targets.collect::<Result<_, _>>()?))
     };
     let (source, inbox, targets) = wire().map_err(|error| config.explain(error))?;
-    Ok(Wired { config: consumer, source, inbox, targets })
+    Ok(Wired { config: consumer, source, inbox, targets, trigger })
 }
 
 /// Validates the whole config, and returns each consumer that can be wired here. One that is not
@@ -99,7 +110,7 @@ pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Fail
     let mut wired = Vec::new();
     for name in &config.consumer_names {
         if !needed.contains(name) {
-            if !config.can_resolve(&["consumers", name]) {
+            if name == TRIGGER || !config.can_resolve(&["consumers", name]) {
                 continue;
             }
             let consumer = config.consumer(name)?;
@@ -142,15 +153,21 @@ fn service_of(config: &Config, address: &Address) -> Result<Service, SettingErro
 pub fn destination(config: &Config, address: &str) -> Result<Arc<dyn Destination>, Failure> {
     let make = || {
         let address = Address::parse(address, config.document.settings(Default::default()))?;
-        if BUILT_IN.contains(&address.prefix.as_str()) {
-            return Err(wrong_end(&address, "a broker"));
-        }
-        match service_of(config, &address)? {
-            Service::Broker(broker) => broker.destination(&address.name, &address.options),
-            _ => Err(wrong_end(&address, "a broker")),
-        }
+        destination_at(config, &address)
     };
     make().map_err(|error| config.explain(error))
+}
+
+pub fn destination_at(
+    config: &Config,
+    address: &Address,
+) -> Result<Arc<dyn Destination>, SettingError> {
+    let is_built_in = BUILT_IN.contains(&address.prefix.as_str());
+    let destination = match (!is_built_in).then(|| service_of(config, address)).transpose()? {
+        Some(Service::Broker(broker)) => broker.destination(&address.name, &address.options),
+        _ => Err(wrong_end(address, "a broker")),
+    };
+    destination.map_err(|error| address.locate(error))
 }
 
 /// A store's folder as the command line gives it.

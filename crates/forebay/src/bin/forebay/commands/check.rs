@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::config::{AckWhen, Config};
 use crate::failure::Failure;
+use crate::job_setup;
 use crate::output::{self, Table};
 use crate::wiring::{self, Wired};
 
@@ -64,6 +65,15 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let mut wired = wiring::everything(&config, &enabled)?;
     wired.retain(|consumer| consumer.config.enabled);
     config.server()?;
+    match wired.iter().find(|it| it.trigger.is_some()) {
+        Some(trigger) if !has_ids(trigger) => output::note(format_args!(
+            "warning: {} gives no message ids, so a redelivered request runs its job again. Name an \
+             id in [trigger], as in dedup = {{ property = \"message_id\" }}",
+            trigger.config.from.shown
+        )),
+        Some(_) => {}
+        None => drop(job_setup::setup(&config, false)?),
+    }
     let consumers = wired.iter().map(|it| (it.config.name.clone(), describe(it))).collect();
     let tests = if args.connect { test_everything(&config, &wired).await } else { Vec::new() };
     let report = Report { consumers, tests };
@@ -98,17 +108,21 @@ fn describe(wired: &Wired) -> ConsumerReport {
     ConsumerReport { from: wired.config.from.shown.clone(), targets: targets.collect() }
 }
 
-fn why_it_may_repeat(wired: &Wired, target: &dyn Target) -> Option<&'static str> {
+fn has_ids(wired: &Wired) -> bool {
     let dedup = &wired.config.dedup;
-    let has_ids =
-        wired.source.identifies_messages() || dedup.header.is_some() || dedup.property.is_some();
+    wired.source.identifies_messages() || dedup.header.is_some() || dedup.property.is_some()
+}
+
+fn why_it_may_repeat(wired: &Wired, target: &dyn Target) -> Option<&'static str> {
     match target.traits().guarantee {
         Guarantee::AtLeastOnce => Some("the target may get a message again after a crash"),
         Guarantee::RepeatsWholeBatches => Some("a repeated batch has the same idempotency key"),
         Guarantee::ExactlyOnce if wired.config.ack == AckWhen::Delivered => {
             Some("with ack = \"delivered\" the spool is not relied on to last")
         }
-        Guarantee::ExactlyOnce if !has_ids => Some("the source has no ids; `dedup` can name one"),
+        Guarantee::ExactlyOnce if !has_ids(wired) => {
+            Some("the source has no ids; `dedup` can name one")
+        }
         Guarantee::ExactlyOnce => None,
     }
 }
@@ -130,6 +144,15 @@ async fn test_everything(config: &Config, wired: &[Wired]) -> Vec<Test> {
         tests.push((format!("{} from {}", consumer.name, consumer.from.shown), source.test()));
         for (lane, target) in consumer.lanes.iter().zip(targets) {
             tests.push((format!("{} to {}", consumer.name, lane.name), target.test()));
+        }
+    }
+    for setup in wired.iter().filter_map(|it| Some(&it.trigger.as_ref()?.setup)) {
+        for (key, topic) in [("success", &setup.success), ("failure", &setup.failure)] {
+            tests.extend(
+                topic
+                    .iter()
+                    .map(|it| (format!("{key} results to {}", it.address), it.destination.test())),
+            );
         }
     }
     join_all(tests.into_iter().map(async |(subject, test)| {

@@ -6,6 +6,7 @@ mod check;
 mod dead_letters;
 mod demo;
 mod init;
+mod job;
 mod preview;
 mod progress;
 mod publish;
@@ -51,6 +52,9 @@ pub enum Command {
     /// Rotate the master key
     #[command(subcommand)]
     Key(admin::Key),
+    /// Run jobs, and read their history
+    #[command(subcommand)]
+    Job(job::Job),
     /// Show the rows that messages would give
     Preview(preview::Args),
     /// List, show, infer and change schemas
@@ -84,6 +88,7 @@ impl Command {
             Self::Lane(command) => command.run(config_path).await,
             Self::Spool(command) => command.run(config_path).await,
             Self::Key(admin::Key::Rotate) => admin::ask(Request::RotateKey, config_path).await,
+            Self::Job(command) => command.run(config_path).await,
             Self::Preview(args) => preview::run(args, config_path).await,
             Self::Schema(args) => schema::run(args, config_path).await,
             Self::Publish(args) => publish::run(args, config_path).await,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use forebay_core::Timestamp;
 use forebay_core::engine::{ConsumerState, ConsumerStatus, LanePhase, LaneStatus, SourcePhase};
+use forebay_jobs::JobsStatus;
 use indicatif::HumanDuration;
 
 use crate::config::Config;
@@ -41,8 +42,9 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
         table.row(words.into_iter().chain(numbers).chain(oldest));
     }
     output::line(table)?;
-    let remarks: Vec<String> =
+    let mut remarks: Vec<String> =
         status.consumers.iter().flat_map(|(name, it)| remarks(name, it)).collect();
+    remarks.extend(status.jobs.iter().flat_map(job_remarks));
     if remarks.is_empty() { Ok(()) } else { output::line(format_args!("\n{}", remarks.join("\n"))) }
 }
 
@@ -69,6 +71,23 @@ pub fn lane_state(consumer: &ConsumerStatus, lane: &LaneStatus) -> &'static str 
 
 fn age(time: Timestamp) -> String {
     format!("{:#}", HumanDuration(Timestamp::now().since(time).max(Duration::from_secs(1))))
+}
+
+fn job_remarks(jobs: &JobsStatus) -> Vec<String> {
+    let JobsStatus { running, queued, unreported, .. } = jobs;
+    let mut remarks = vec![format!(
+        "jobs: {running} running, {queued} queued, {} unsent",
+        counted(*unreported, "result")
+    )];
+    for (project, count) in &jobs.waiting {
+        let requests = counted(*count, "request");
+        remarks.push(format!(
+            "jobs: {requests} for {project} waiting, as its schedules or the trigger are off"
+        ));
+    }
+    remarks
+        .extend(jobs.error.iter().map(|it| format!("jobs, for {}: {}", age(it.since), it.message)));
+    remarks.iter().map(|remark| output::escape(remark).into_owned()).collect()
 }
 
 /// What the table has no room for: faults, and messages that went neither way.

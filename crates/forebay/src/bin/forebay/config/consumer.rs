@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::address::Address;
 use super::document::{Document, under};
-use super::refuse_unknown_keys;
+use super::{TRIGGER, refuse_unknown_keys, table_path, trigger};
 
 const OWN_KEYS: &[&str] = &[
     "from",
@@ -117,14 +117,17 @@ pub struct LaneConfig {
 
 impl ConsumerConfig {
     pub(super) fn read(document: &Document, name: &str) -> Result<Self, SettingError> {
-        let path = ["consumers", name];
+        let path = table_path(name);
         let here = |error| under(&path, error);
-        let table = document.settings(settings::parse(&document.resolved(&path)?)?);
+        let mut table = document.settings(settings::parse(&document.resolved(&path)?)?);
+        if name == TRIGGER {
+            trigger::as_consumer(&mut table).map_err(here)?;
+        }
         let known = refuse_unknown_keys(&table.table, &[OWN_KEYS, RowSpec::KEYS].concat());
         known.map_err(point_to_source).map_err(here)?;
         let keys: Keys = table.parse().map_err(here)?;
         keys.check().map_err(here)?;
-        let mut from = Address::read(document, &["consumers", name, "from"], &keys.from)?;
+        let mut from = Address::read(document, &[&path[..], &["from"]].concat(), &keys.from)?;
         // HTTP does not keep the case of header names, and an inbox stores them in lower case.
         let ignore_case = from.prefix == "inbox";
         let mut dedup = keys.dedup.clone();
@@ -168,7 +171,7 @@ impl ConsumerConfig {
 
     /// Places an error about one of this consumer's keys in the config.
     pub fn locate(&self, error: SettingError) -> SettingError {
-        under(&["consumers", &self.name], error)
+        under(&table_path(&self.name), error)
     }
 }
 

@@ -9,6 +9,7 @@ mod document;
 mod mask;
 mod reference;
 mod text;
+mod trigger;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
@@ -22,10 +23,19 @@ use serde_json::{Map, Value};
 pub use self::address::{Address, BUILT_IN};
 pub use self::consumer::{AckWhen, ConsumerConfig, LaneConfig};
 pub use self::document::{Document, under};
+pub use self::trigger::{JobKeys, TRIGGER, table_path};
 use crate::failure::Failure;
 
-const TOP_KEYS: &[&str] =
-    &["data_dir", "key_file", "server", "connections", "consumers", "schemas"];
+const TOP_KEYS: &[&str] = &[
+    "data_dir",
+    "key_file",
+    "server",
+    "connections",
+    "consumers",
+    "schemas",
+    "trigger",
+    "projects",
+];
 const DEFAULT_LISTEN: &str = "127.0.0.1:7411";
 const LONGEST_NAME: usize = 100;
 
@@ -58,10 +68,14 @@ impl Config {
         let read = || -> Result<_, SettingError> {
             refuse_unknown_keys(&document.root, TOP_KEYS)?;
             let connections = names_of_tables(&document, "connections")?;
-            let consumers = names_of_tables(&document, "consumers")?;
+            let mut consumers = names_of_tables(&document, "consumers")?;
             names_of_tables(&document, "schemas")?;
             check_connection_names(&connections).map_err(|error| error.at("connections"))?;
             check_consumer_names(&consumers).map_err(|error| error.at("consumers"))?;
+            if let Some(trigger) = document.root.get("trigger") {
+                settings::parse::<Map<String, Value>>(trigger).map_err(|it| it.at("trigger"))?;
+                consumers.push(TRIGGER.to_owned());
+            }
             let data_dir = read_path(&document, "data_dir", "forebay-data")?;
             Ok((data_dir, read_path(&document, "key_file", "forebay.key")?, connections, consumers))
         };
@@ -90,7 +104,8 @@ impl Config {
     }
 
     pub fn is_enabled(&self, consumer: &str) -> bool {
-        self.document.get(&["consumers", consumer, "enabled"]) != Some(&Value::Bool(false))
+        self.document.get(&[table_path(consumer), vec!["enabled"]].concat())
+            != Some(&Value::Bool(false))
     }
 
     /// A connection's `type`, and the rest of its table.

@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use forebay_core::Timestamp;
 use forebay_core::engine::{ConsumerStatus, LanePhase, Trouble};
 use futures::future::join_all;
 
@@ -36,6 +37,10 @@ impl Node {
                     None => is_settled = false,
                 }
             }
+            match self.look_at_jobs(idle) {
+                Some(stuck) => reasons.extend(stuck),
+                None => is_settled = false,
+            }
             match (is_settled, reasons.is_empty()) {
                 (true, true) if self.stop_if_drained().await? => return Ok(()),
                 (true, false) => {
@@ -45,6 +50,15 @@ impl Node {
                 _ => {}
             }
         }
+    }
+
+    /// `None` while there is something to wait for. Requests that a switch holds are not waited for.
+    fn look_at_jobs(&self, idle: Duration) -> Option<Option<String>> {
+        let jobs = self.runner().map(|runner| runner.status()).unwrap_or_default();
+        let has_lasted = |it: &Trouble| Timestamp::now().since(it.since) >= idle + OUTAGE_PATIENCE;
+        let stuck = jobs.error.filter(has_lasted).map(|it| format!("  jobs: {}", it.message));
+        let is_busy = jobs.running > 0 || (jobs.queued + jobs.unreported > 0 && stuck.is_none());
+        (!is_busy).then_some(stuck)
     }
 
     /// A message may come between the last look and the stop. Its consumer then runs again.

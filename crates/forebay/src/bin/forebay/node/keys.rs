@@ -46,7 +46,10 @@ impl DataFolder {
     /// Makes the key file only while there is no spool, which a new key could not open. The
     /// caller holds the folder's lock.
     pub fn keys_or_create(&self) -> Result<Keyring, Failure> {
-        if self.keys_if_any()?.is_none() && self.spooled_consumers()?.is_empty() {
+        if self.keys_if_any()?.is_none()
+            && self.spooled_consumers()?.is_empty()
+            && !self.ledger_dir().exists()
+        {
             save(&self.key_file, &Keyring::new(MasterKey::generate(&Env::system())))?;
             let key_file = self.key_file.display();
             tracing::info!("made the key {key_file}; back it up, as no spool opens without it");
@@ -62,6 +65,7 @@ impl DataFolder {
         for name in self.spooled_consumers()? {
             vaults.extend(Vault::open(&env, &self.spool_dir(&name), &keys)?);
         }
+        vaults.extend(Vault::open(&env, &self.ledger_dir(), &keys)?);
         let rewrap = |keys: &Keyring| vaults.iter().try_for_each(|vault| vault.rewrap(keys));
         let spools = counted(vaults.len() as u64, "spool");
         if from_environment().is_some() {

@@ -6,6 +6,7 @@
 mod control;
 mod folder;
 mod idle;
+mod jobs;
 mod keys;
 mod operation;
 mod request;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use forebay_core::blocking;
 use forebay_core::engine::{Consumer, ConsumerStatus, SourcePhase};
+use forebay_jobs::{JobsStatus, Runner};
 use futures::future::join_all;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
@@ -24,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::control::Listener;
 pub use self::folder::{Access, DataFolder};
+pub use self::jobs::{JobCall, explain as explain_ledger};
 pub use self::operation::{Letters, Operation, Place};
 pub use self::request::{Outcome, Request, status};
 use crate::config::Config;
@@ -36,12 +39,15 @@ const LONGEST_INBOX_OPENING: Duration = Duration::from_secs(10);
 #[derive(Default, Serialize, Deserialize)]
 pub struct Status {
     pub consumers: IndexMap<String, ConsumerStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jobs: Option<JobsStatus>,
 }
 
 pub struct Node {
     config_path: PathBuf,
     folder: DataFolder,
     slots: Mutex<IndexMap<String, Slot>>,
+    runner: Mutex<Option<Arc<Runner>>>,
     turn: tokio::sync::Mutex<()>,
     is_ready: AtomicBool,
     is_closed: AtomicBool,
@@ -71,6 +77,7 @@ impl Node {
             config_path: config.document.path().to_owned(),
             folder,
             slots: Mutex::new(slots),
+            runner: Mutex::default(),
             turn: Default::default(),
             is_ready: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -102,6 +109,9 @@ impl Node {
         let _turn = self.turn.lock().await;
         let names: Vec<String> = self.slots.lock().keys().cloned().collect();
         join_all(names.iter().map(|name| self.stop(name))).await;
+        if let Some(runner) = self.runner() {
+            runner.stop().await;
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -110,7 +120,8 @@ impl Node {
 
     pub fn status(&self) -> Status {
         let slots = self.slots.lock();
-        Status { consumers: slots.iter().map(|(name, it)| (name.clone(), it.status())).collect() }
+        let consumers = slots.iter().map(|(name, it)| (name.clone(), it.status())).collect();
+        Status { consumers, jobs: self.runner().map(|runner| runner.status()) }
     }
 
     pub fn inbox(&self, name: &str) -> Option<Arc<Inbox>> {
@@ -129,9 +140,15 @@ impl Node {
     async fn start(&self, wired: Wired) -> Result<(), Failure> {
         let (name, folder, spec) = (wired.config.name.clone(), self.folder.clone(), wired.spec());
         let has_inbox = wired.inbox.is_some();
+        let attached = wired.trigger.as_ref().map_or(Ok(()), |trigger| {
+            self.set_up_jobs(trigger.setup.clone()).map(|runner| trigger.attach(&runner))
+        });
         self.with_slot(&name, |slot| (slot.is_wanted, slot.wired) = (true, Some(wired)));
         // On a thread of its own, so that a signal need not wait for a long recovery.
-        let start = move || Ok(Consumer::start(folder.open_store(&spec.name)?, spec)?);
+        let start = move || {
+            attached?;
+            Ok(Consumer::start(folder.open_store(&spec.name)?, spec)?)
+        };
         let started = tokio::task::spawn_blocking(start).await.map_err(Failure::runtime);
         match started.flatten() {
             Ok(consumer) => self.with_slot(&name, |slot| slot.running = Some(consumer)),

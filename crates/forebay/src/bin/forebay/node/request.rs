@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use forebay_core::blocking;
-use forebay_core::engine::Report;
+use forebay_core::engine::{Report, Trouble};
+use forebay_core::{Fault, Timestamp, blocking};
+use forebay_jobs::JobsStatus;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::control::{Channel, Listener};
-use super::{Access, DataFolder, Node, Operation, Status};
+use super::{Access, DataFolder, JobCall, Node, Operation, Status};
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::wiring;
@@ -24,6 +25,7 @@ pub enum Request {
     Stop(String),
     Operate(String, Operation),
     RotateKey,
+    RepairLedger,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,9 +36,10 @@ pub enum Outcome {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Call {
+pub(super) enum Call {
     Status,
     Change(Request),
+    Job(JobCall),
 }
 
 impl Request {
@@ -53,7 +56,7 @@ impl Request {
                 )));
             }
             Self::Start(name) | Self::Stop(name) => config.require_consumer(name)?,
-            Self::RotateKey => {}
+            Self::RotateKey | Self::RepairLedger => {}
         }
         match folder.access().await? {
             Access::Held(_lock) => blocking(|| self.carry_out_alone(config, &folder)),
@@ -84,6 +87,7 @@ impl Request {
                 return operation.apply(folder, &name, wired.transpose()?.as_ref());
             }
             Self::RotateKey => folder.rotate_key()?,
+            Self::RepairLedger => folder.repair_ledger()?,
         }))
     }
 }
@@ -119,6 +123,13 @@ pub async fn status(config: &Config) -> Result<Status, Failure> {
             status.consumers.insert(name.clone(), stored);
         }
     }
+    if status.jobs.is_none() {
+        status.jobs = folder.stored_jobs_status(config).unwrap_or_else(|failure| {
+            let mut jobs = JobsStatus::default();
+            jobs.error = Some(Trouble::of(&Fault::halt(failure.to_string()), Timestamp::now()));
+            Some(jobs)
+        });
+    }
     Ok(status)
 }
 
@@ -132,17 +143,23 @@ impl Node {
                 let _ = match channel.receive().await {
                     Ok(Call::Status) => channel.send(&node.status()).await,
                     Ok(Call::Change(request)) => channel.send(&node.change(request).await).await,
+                    Ok(Call::Job(call)) => channel.send(&node.answer(call).await).await,
                     Err(_) => channel.send(&"not understood").await,
                 };
             });
         }
     }
 
-    async fn change(&self, request: Request) -> Result<Outcome, Failure> {
-        let _turn = self.turn.lock().await;
+    pub(super) fn require_open(&self) -> Result<(), Failure> {
         if self.is_closed.load(Ordering::Relaxed) {
             return Err(Failure::runtime("Forebay is stopping; try again"));
         }
+        Ok(())
+    }
+
+    async fn change(&self, request: Request) -> Result<Outcome, Failure> {
+        let _turn = self.turn.lock().await;
+        self.require_open()?;
         let outcome = match request {
             Request::Start(name) => {
                 self.restart(&name).await?;
@@ -153,6 +170,7 @@ impl Node {
                 Outcome::Done(stopped(&name))
             }
             Request::Operate(name, operation) => self.operate(&name, &operation).await?,
+            Request::RepairLedger => Outcome::Done(blocking(|| self.folder.repair_ledger())?),
             Request::RotateKey => Outcome::Done(blocking(|| self.folder.rotate_key())?),
         };
         if let Outcome::Done(what) = &outcome {

@@ -12,7 +12,7 @@ use forebay_rows::{SchemaSettings, Schemas, StoredSchema};
 use serde::Serialize;
 
 use super::sample;
-use crate::config::{Config, Mode, under};
+use crate::config::{Config, Mode, TRIGGER, under};
 use crate::failure::Failure;
 use crate::node::DataFolder;
 use crate::output::{self, Table};
@@ -127,7 +127,11 @@ fn own_entries(config: &Config, name: &str) -> Result<Vec<Entry>, Failure> {
 
 fn list(config: &Config, as_json: bool) -> Result<(), Failure> {
     let mut entries = repository_entries(config)?;
-    for name in config.consumer_names.iter().filter(|name| named_by(config, name).is_none()) {
+    for name in config
+        .consumer_names
+        .iter()
+        .filter(|name| *name != TRIGGER && named_by(config, name).is_none())
+    {
         if config.can_resolve(&["consumers", name]) {
             entries.extend(own_entries(config, name)?);
         } else {

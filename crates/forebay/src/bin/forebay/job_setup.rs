@@ -1,0 +1,176 @@
+//! Turns `[[projects]]`, their job files and `[trigger]` into what the run queue needs. Nothing
+//! here reaches a service.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::Destination;
+use forebay_core::settings::{SettingError, Settings};
+use forebay_jobs::{Catalog, Database, Job, Need, Project, ResultTopic, Services, Setup};
+use forebay_stores::postgres::Postgres;
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use crate::config::{Config, Document, JobKeys, under};
+use crate::failure::Failure;
+use crate::wiring::{self, Service};
+
+const DEFAULT_MAX_RUNNING: usize = 16;
+const DEFAULT_KEEP_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Result topics are made only if `is_triggered`, so `job run` needs none of their secrets.
+pub fn setup(config: &Config, is_triggered: bool) -> Result<Setup, Failure> {
+    let keys = JobKeys::read(&config.document).map_err(|error| config.explain(error))?;
+    let topic = |key| {
+        let found = if is_triggered { keys.topic(&config.document, key) } else { Ok(None) };
+        let topic = found.and_then(|found| {
+            let Some((address, compress)) = found else { return Ok(None) };
+            let destination = wiring::destination_at(config, &address)?;
+            Ok(Some(ResultTopic { address: address.shown, destination, compress }))
+        });
+        topic.map_err(|error| config.explain(error))
+    };
+    Ok(Setup {
+        catalog: catalog(config)?,
+        is_triggered,
+        success: topic("success")?,
+        failure: topic("failure")?,
+        max_running: keys.max_running_jobs.map_or(DEFAULT_MAX_RUNNING, usize::from),
+        keep_history: keys.keep_history.map_or(DEFAULT_KEEP_HISTORY, |span| span.0),
+    })
+}
+
+pub fn projects(config: &Config) -> Result<Vec<Project>, Failure> {
+    let list = config.document.resolved(&["projects"]);
+    let projects = list.and_then(|list| Project::parse_all(&list).map_err(|it| it.at("projects")));
+    projects.map_err(|error| config.explain(error))
+}
+
+fn catalog(config: &Config) -> Result<Catalog, Failure> {
+    let mut catalog = Catalog::new(projects(config)?, Arc::new(Connections::of(config)));
+    let versions: Vec<_> = catalog.projects().map(|project| project.versions.clone()).collect();
+    for (project, versions) in versions.into_iter().enumerate() {
+        for (version, folder) in versions {
+            let folder = config.document.base_dir().join(folder);
+            let paths = job_files(&folder).map_err(|error| {
+                let error = SettingError::new(format!("cannot list {}: {error}", folder.display()));
+                let error = error.help("name a folder of job files");
+                config.explain(under(
+                    &["projects", &project.to_string(), "versions", &version],
+                    error,
+                ))
+            })?;
+            let files: Vec<_> =
+                paths.iter().map(|it| Document::read(it)).collect::<Result<_, _>>()?;
+            let jobs = files.iter().map(|file| read_job(file).map_err(|error| file.explain(error)));
+            catalog
+                .add_version(project, &version, jobs.collect::<Result<_, _>>()?)
+                .map_err(|fault| files[fault.index].explain(fault.error))?;
+        }
+    }
+    Ok(catalog)
+}
+
+fn job_files(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        paths.extend((name.ends_with(".toml") && !name.starts_with('.')).then(|| entry.path()));
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn read_job(file: &Document) -> Result<Job, SettingError> {
+    let (mut table, mut secrets) = (file.root.clone(), Vec::new());
+    for (key, value) in &mut table {
+        let resolved = file.resolved(&[key])?;
+        collect_referenced(value, &resolved, &mut secrets);
+        *value = resolved;
+    }
+    Job::parse(&file.settings(table), secrets)
+}
+
+fn collect_referenced(written: &Value, resolved: &Value, texts: &mut Vec<String>) {
+    match (written, resolved) {
+        (Value::Object(_), Value::String(text)) => texts.push(text.clone()),
+        (Value::Object(written), Value::Object(resolved)) => {
+            written
+                .values()
+                .zip(resolved.values())
+                .for_each(|it| collect_referenced(it.0, it.1, texts));
+        }
+        (Value::Array(written), Value::Array(resolved)) => {
+            written.iter().zip(resolved).for_each(|it| collect_referenced(it.0, it.1, texts));
+        }
+        _ => {}
+    }
+}
+
+/// One that lacks a secret here, as another environment's may, fails only the task that uses it.
+struct Connections(IndexMap<String, (Option<Need>, Result<Service, String>)>);
+
+impl Connections {
+    fn of(config: &Config) -> Self {
+        let connection = |name: &String| {
+            let kind = config.document.get(&["connections", name, "type"]).and_then(Value::as_str);
+            let serves = match kind {
+                Some("postgres") => Some(Need::Database),
+                Some("store") => None,
+                _ => Some(Need::Broker),
+            };
+            (name.clone(), (serves, wiring::service(config, name).map_err(|it| it.to_string())))
+        };
+        Self(config.connection_names.iter().map(connection).collect())
+    }
+
+    fn service(&self, name: &str) -> Result<Service, String> {
+        self.0.get(name).ok_or_else(|| format!("unknown connection `{name}`"))?.1.clone()
+    }
+}
+
+fn wrong_sort(name: &str, need: Need) -> String {
+    format!(
+        "`{name}` is not {}",
+        if need == Need::Database { "a Postgres connection" } else { "a broker" }
+    )
+}
+
+impl Services for Connections {
+    fn check(&self, name: &str, need: Need) -> Result<(), SettingError> {
+        let known: Vec<&str> = self.0.keys().map(String::as_str).collect();
+        match self.0.get(name) {
+            Some((serves, _)) if *serves == Some(need) => Ok(()),
+            Some(_) => Err(SettingError::new(wrong_sort(name, need))),
+            None => Err(SettingError::unknown("connection", name, &known)),
+        }
+    }
+
+    fn database(&self, name: &str) -> Result<Arc<dyn Database>, String> {
+        match self.service(name)? {
+            Service::Postgres(postgres) => Ok(Arc::new(JobDatabase(postgres))),
+            _ => Err(wrong_sort(name, Need::Database)),
+        }
+    }
+
+    fn destination(&self, connection: &str, name: &str) -> Result<Arc<dyn Destination>, String> {
+        match self.service(connection)? {
+            Service::Broker(broker) => {
+                broker.destination(name, &Settings::default()).map_err(|error| error.to_string())
+            }
+            _ => Err(wrong_sort(connection, Need::Broker)),
+        }
+    }
+}
+
+struct JobDatabase(Postgres);
+
+#[async_trait]
+impl Database for JobDatabase {
+    async fn execute(&self, statements: &[(String, Vec<String>)]) -> Result<u64, String> {
+        self.0.execute(statements).await
+    }
+}
