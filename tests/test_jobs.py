@@ -273,7 +273,9 @@ def test_jobs_run_side_by_side_up_to_the_limit_and_a_run_can_be_cancelled(foreba
 
 def test_a_long_error_fits_a_pubsub_result_and_stays_whole_in_the_history(forebay, pubsub):
     listener = Listener(forebay, pubsub)
-    write_job(forebay, "Loud", 'type = "command"\nrun = ["sh", "-c", "yes é | head -n 2000; false"]')
+    write_job(
+        forebay, "Loud", 'type = "command"\nrun = ["sh", "-c", "yes é | head -n 2000; false"]'
+    )
     listener.configure()
     listener.ask(asking("Loud"), b"x" * 9_000_000)
     forebay.start()
