@@ -298,6 +298,11 @@ impl Disk for SimDisk {
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        let rate = self.world.lock().exposed_death_rate;
+        let is_exposed = !self.image.lock().dir(dir)?.changes.is_empty();
+        if is_exposed && self.world.chance(rate) {
+            self.world.lock().steps_to_live = Some(0);
+        }
         self.alive()?;
         if self.skips(Location::caller()) {
             return Ok(());

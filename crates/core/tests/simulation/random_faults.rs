@@ -78,13 +78,14 @@ impl Run {
         let (service, disk) = (world.pick(&[0.001, 0.001, 0.05]), world.pick(&[0.0, 0.0, 0.03]));
         let steps = world.pick(&[40, 120, 400]);
         let steps = world.chance(0.85).then(|| world.below(steps) as u32);
+        let exposed_death_rate = world.pick(&[0.0, 0.0, 0.15]);
         let clock_step = world.pick(&[0, 0, 0, -3_600_000_000, 3_600_000_000]);
         let mut image = self.rig.disk.image.lock();
         image.capacity_bytes = world.chance(0.1).then(|| image.used_bytes() + world.below(1500));
         self.sinks.iter().for_each(|sink| sink.lock().is_down = world.chance(0.2));
         let mut chance = world.lock();
         (chance.service_fault_rate, chance.disk_fault_rate) = (service, disk);
-        chance.steps_to_live = steps;
+        (chance.steps_to_live, chance.exposed_death_rate) = (steps, exposed_death_rate);
         chance.wall_micros += clock_step;
     }
 
@@ -343,8 +344,9 @@ fn leaving_out_any_one_sync_fails_a_seed() {
     let in_source = source.matches(".sync()").count() + source.matches(".sync_dir(").count();
     assert_eq!(sites.len(), in_source, "the simulator does not reach every sync: {sites:#?}");
     for site in sites {
-        let failing = (0..6000).find(|seed| play(*seed, Some(site)).is_none());
-        println!("without the sync at {site}, seed {failing:?} fails");
-        assert!(failing.is_some(), "no seed needs the sync at {site}");
+        let failing = (0..30_000).find(|seed| play(*seed, Some(site)).is_none());
+        let seed = failing.unwrap_or_else(|| panic!("no seed needs the sync at {site}"));
+        println!("without the sync at {site}, seed {seed} fails");
+        assert!(play(seed, None).is_some(), "seed {seed} fails with every sync in place");
     }
 }

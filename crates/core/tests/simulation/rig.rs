@@ -91,7 +91,7 @@ impl Rig {
         });
         drop(runtime);
         let mut chance = self.world.lock();
-        (chance.is_dead, chance.steps_to_live) = (false, None);
+        (chance.is_dead, chance.steps_to_live, chance.exposed_death_rate) = (false, None, 0.0);
         result
     }
 

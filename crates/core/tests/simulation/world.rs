@@ -23,6 +23,8 @@ pub struct Chance {
     pub disk_fault_rate: f64,
     /// The process dies at the I/O that brings this to zero.
     pub steps_to_live: Option<u32>,
+    /// How likely it is to die just before a folder's sync, where a rename is at its most exposed.
+    pub exposed_death_rate: f64,
     pub is_dead: bool,
     pub sync_sites: BTreeSet<SyncSite>,
     /// A sync in the production code that does nothing in this world.
@@ -38,6 +40,7 @@ impl World {
             service_fault_rate: 0.0,
             disk_fault_rate: 0.0,
             steps_to_live: None,
+            exposed_death_rate: 0.0,
             is_dead: false,
             sync_sites: BTreeSet::new(),
             skipped_sync: None,
