@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
+use amq_protocol::protocol::basic::Deliver;
+use bytes::Bytes;
 use forebay_core::{Header, Limits, Message, Outgoing, Timestamp, Value};
 use lapin::BasicProperties;
-use lapin::message::Delivery;
 use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString, is_sendable_short_string};
 
 const MICROS_A_SECOND: i64 = 1_000_000;
@@ -156,9 +157,8 @@ fn to_amqp(value: &Value) -> Option<AMQPValue> {
     })
 }
 
-pub(super) fn from_delivery(delivery: Delivery) -> Message {
-    let fields = &delivery.properties;
-    let mut message = Message::new(delivery.data);
+pub(super) fn from_delivery(delivery: Deliver, fields: &BasicProperties, body: Bytes) -> Message {
+    let mut message = Message::new(body);
     message.id = fields.message_id().as_ref().map(|id| id.as_str().to_owned());
     message.headers = fields.headers().as_ref().map(from_table).unwrap_or_default();
 
@@ -236,10 +236,9 @@ mod tests {
 
     fn round_trip(mut message: Message) -> Message {
         limits(1 << 20).adapt(&mut message).unwrap();
-        let body = message.body.clone().unwrap().to_vec();
-        let mut delivery = Delivery::mock(1, "".into(), "".into(), false, body);
-        delivery.properties = properties(&Outgoing { message, origin: None }, "me");
-        from_delivery(delivery)
+        let body = message.body.clone().unwrap();
+        let properties = properties(&Outgoing { message, origin: None }, "me");
+        from_delivery(Deliver::default(), &properties, body)
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! - Each receiver and link has a connection of its own, which dies with it. Nothing here
 //!   reconnects, so a delivery tag can only reach the channel that issued it.
 
+mod arrival;
 mod destination;
 mod message;
 mod pace;

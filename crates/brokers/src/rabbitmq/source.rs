@@ -1,29 +1,30 @@
 //! Consuming a queue, with one cumulative acknowledgement for each delivery.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{
-    Ack, Delivery, Durable, Fault, Identity, Incoming, Message, Probe, Receiver, Room, Source,
-    SourceContext,
+    Ack, Delivery, Durable, Fault, Message, Probe, Receiver, Room, Source, SourceContext,
 };
 use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{Channel, Consumer, ErrorKind};
+use lapin::{Channel, Consumer};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::message;
+use super::arrival::Arrival;
 use super::pace::Pace;
 use super::session::{PRECONDITION_FAILED, Session, fault, refusal};
 use super::settings::{Broker, queue_name};
-use super::wire::{CONSUMER_TAG, Tap};
+use super::wire::Tap;
 
+const CONSUMER_TAG: &str = "forebay";
 /// How long a peek waits for a message that the queue says it has.
 const PEEK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -34,14 +35,12 @@ struct NoOptions {}
 pub(super) struct RabbitMqSource {
     broker: Arc<Broker>,
     queue: ShortString,
-    /// Set for good once the queue has given a frame that lapin cannot read.
-    screening: Arc<AtomicBool>,
 }
 
 impl RabbitMqSource {
     pub fn new(broker: Arc<Broker>, name: &str, options: &Settings) -> Result<Self, SettingError> {
         let NoOptions {} = options.parse()?;
-        Ok(Self { broker, queue: queue_name(name)?, screening: Arc::default() })
+        Ok(Self { broker, queue: queue_name(name)? })
     }
 
     async fn consume(&self, session: Session, prefetch: usize) -> Result<QueueReceiver, Fault> {
@@ -52,7 +51,6 @@ impl RabbitMqSource {
             channel,
             session,
             queue: self.queue.clone(),
-            screening: self.screening.clone(),
             pace: Pace::new(prefetch),
             received_tag: 0,
             acked_tag: Arc::default(),
@@ -80,7 +78,7 @@ impl Source for RabbitMqSource {
     }
 
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
-        let tap = Tap::for_consuming(context.max_in_flight_bytes / 2, self.screening.load(Relaxed));
+        let tap = Tap::for_consuming(context.max_in_flight_bytes / 2);
         let session = Session::open(&self.broker, &context.consumer, Arc::new(tap)).await?;
         Ok(Box::new(self.consume(session, context.max_in_flight).await?))
     }
@@ -100,7 +98,7 @@ impl Source for RabbitMqSource {
     }
 
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
-        let tap = Arc::new(Tap::for_consuming(1 << 20, true));
+        let tap = Arc::new(Tap::for_consuming(1 << 20));
         let session = Session::open(&self.broker, "peek", tap).await?;
         let waiting = session.look_at_queue(&self.queue).await?;
         let count = waiting.map_or(count, |queue| count.min(queue.message_count() as usize));
@@ -127,43 +125,33 @@ impl Source for RabbitMqSource {
 }
 
 struct QueueReceiver {
+    /// It gives no deliveries, only the news that they have ended.
     consumer: Consumer,
     channel: Channel,
     session: Session,
     queue: ShortString,
-    screening: Arc<AtomicBool>,
     pace: Pace,
+    /// The channel has one consumer, so its tags count that one's deliveries from 1.
     received_tag: u64,
     acked_tag: Arc<AtomicU64>,
 }
 
 impl QueueReceiver {
-    fn accept(
-        &mut self,
-        next: Option<lapin::Result<lapin::message::Delivery>>,
-    ) -> Result<Incoming, Fault> {
+    async fn take(&mut self, room: Room) -> Result<Vec<Arrival>, Fault> {
         let broker = &self.session.broker;
-        let cancelled = || {
-            Fault::retry(format!(
-                "{} cancelled the consumer of `{}`, as it does when a queue is deleted or moved",
-                broker.peer.label, self.queue
-            ))
-        };
-        let delivery = next.ok_or_else(cancelled)?.map_err(|error| {
-            self.screening.fetch_or(matches!(error.kind(), ErrorKind::ParsingError(_)), Relaxed);
-            fault(broker, &error)
-        })?;
-        self.received_tag = delivery.delivery_tag;
-        let mut incoming = Incoming::new(message::from_delivery(delivery), Identity::None);
-        if let Some(frames) = self.session.tap.0.take_unreadable(self.received_tag) {
-            incoming.message = incoming.message.with_property("unreadable_frames", frames);
-            incoming.defect = Some(
-                "its routing key, a property or a header's name is not UTF-8, or its headers \
-                 cannot be read; the property `unreadable_frames` has them as they were sent"
-                    .into(),
-            );
-        }
-        Ok(incoming)
+        std::future::poll_fn(|context| {
+            if let Poll::Ready(arrivals) = self.session.tap.0.poll_take(context, room) {
+                return Poll::Ready(Ok(arrivals));
+            }
+            self.consumer.poll_next_unpin(context).map(|ended| match ended {
+                Some(Err(error)) => Err(fault(broker, &error)),
+                _ => Err(Fault::retry(format!(
+                    "{} cancelled the consumer of `{}`, as it does when a queue is deleted or moved",
+                    broker.peer.label, self.queue
+                ))),
+            })
+        })
+        .await
     }
 }
 
@@ -175,21 +163,11 @@ impl Receiver for QueueReceiver {
         if let Some(time) = gather_until {
             sleep_until(time).await;
         }
-        let mut ready = Some(self.consumer.next().await);
-        let mut messages = Vec::new();
-        let mut size_bytes = 0;
-        while let Some(next) = ready.take() {
-            // After a fault the broker redelivers those gathered so far.
-            let incoming = self.accept(next)?;
-            size_bytes += incoming.message.size_bytes();
-            messages.push(incoming);
-            if messages.len() < room.messages && size_bytes < room.bytes {
-                ready = self.consumer.next().now_or_never();
-            }
-        }
-        let filled_its_room = messages.len() >= room.messages || size_bytes >= room.bytes;
+        let messages: Vec<_> =
+            self.take(room).await?.into_iter().map(Arrival::into_incoming).collect();
+        self.received_tag += messages.len() as u64;
+        let filled_its_room = messages.len() >= room.messages || self.session.tap.0.has_untaken();
         self.pace.note_delivery(Instant::now(), messages.len(), filled_its_room);
-        self.session.tap.0.take_up_to(self.received_tag);
         let ack = CumulativeAck {
             broker: self.session.broker.clone(),
             channel: self.channel.clone(),

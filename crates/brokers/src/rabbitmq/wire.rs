@@ -1,37 +1,37 @@
 //! The socket under lapin, which watches incoming frames to make up for what lapin lacks.
 //!
-//! - lapin queues deliveries without bound, so reading stops while too many bytes are untaken.
+//! - Deliveries are taken out as [`Arrivals`], and reading stops while too many bytes are untaken.
 //! - lapin pins a returned message on whichever confirm comes next, so returns are noted here.
-//! - lapin fails the connection over a string that is not UTF-8, so that one message would block
-//!   its queue for ever. Such a frame can be swapped for a readable one and kept aside.
 //! - lapin cannot hang up on a peer that does not answer, so the socket can be cut under it.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use amq_protocol::frame::{AMQPContentHeader, AMQPFrame, frame_len, gen_frame, parse_frame};
+use amq_protocol::frame::{AMQPFrame, frame_len, parse_frame};
 use amq_protocol::protocol::constants::{FRAME_BODY, FRAME_HEADER, FRAME_METHOD};
 use amq_protocol::protocol::{AMQPClass, basic};
 use async_rs::traits::Reactor;
 use async_rs::util::DummyIO;
 use bytes::{Buf, BytesMut};
+use forebay_core::Room;
 use futures::task::AtomicWaker;
 use futures::{AsyncRead, AsyncWrite, Stream};
 use parking_lot::Mutex;
 use tokio::io::AsyncWrite as _;
 
+use super::arrival::{Arrival, Arrivals, Partial};
 use crate::network::Socket;
 
-pub(super) const CONSUMER_TAG: &str = "forebay";
-
 const READ_BYTES: usize = 256 << 10;
+/// Bodies share the buffer, so it is filled nearly to its end before another is made.
+const LEAST_READ_BYTES: usize = 32 << 10;
 /// How long packets may pile up in the kernel while the queue is busy.
 const NAP: Duration = Duration::from_millis(2);
 /// Far above any frame size that is negotiated.
@@ -45,28 +45,31 @@ const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 206];
 #[derive(Default)]
 pub(super) struct Tap {
     /// `None` where nothing is consumed.
-    max_untaken_bytes: Option<usize>,
-    /// Whether to look for unreadable frames, which takes a second parse.
-    screening: bool,
-    /// The tag of the last delivery that was taken from lapin. Tags count from 1.
-    taken: AtomicU64,
+    arrivals: Option<Arrivals>,
     busy: AtomicBool,
     discarding: AtomicBool,
     severed: AtomicBool,
     reader: AtomicWaker,
     writer: AtomicWaker,
     returned_keys: Mutex<HashSet<String>>,
-    unreadable: Mutex<HashMap<u64, Vec<u8>>>,
 }
 
 impl Tap {
-    pub fn for_consuming(max_untaken_bytes: usize, screening: bool) -> Self {
-        Self { max_untaken_bytes: Some(max_untaken_bytes), screening, ..Self::default() }
+    pub fn for_consuming(max_untaken_bytes: usize) -> Self {
+        Self { arrivals: Some(Arrivals::new(max_untaken_bytes)), ..Self::default() }
     }
 
-    pub fn take_up_to(&self, delivery_tag: u64) {
-        self.taken.store(delivery_tag, SeqCst);
-        self.reader.wake();
+    pub fn poll_take(&self, context: &Context<'_>, room: Room) -> Poll<Vec<Arrival>> {
+        let Some(arrivals) = &self.arrivals else { return Poll::Pending };
+        let (taken, was_full) = ready!(arrivals.poll_take(context, room));
+        if was_full {
+            self.reader.wake();
+        }
+        Poll::Ready(taken)
+    }
+
+    pub fn has_untaken(&self) -> bool {
+        self.arrivals.as_ref().is_some_and(|arrivals| !arrivals.is_empty())
     }
 
     pub fn set_busy(&self, busy: bool) {
@@ -90,11 +93,6 @@ impl Tap {
         self.returned_keys.lock().clone()
     }
 
-    /// The frames of this delivery that were swapped, as the broker sent them.
-    pub fn take_unreadable(&self, delivery_tag: u64) -> Option<Vec<u8>> {
-        self.screening.then(|| self.unreadable.lock().remove(&delivery_tag))?
-    }
-
     fn check_alive(&self) -> io::Result<()> {
         if self.severed.load(SeqCst) {
             Err(io::ErrorKind::ConnectionAborted.into())
@@ -111,12 +109,9 @@ pub(super) struct Wire {
     incoming: BytesMut,
     /// Looked at and not yet given to lapin.
     passed: BytesMut,
-    /// The tag of the last delivery that was passed.
-    delivery_tag: u64,
-    /// The size of each passed delivery that is not known to be taken, oldest first.
-    untaken: VecDeque<usize>,
-    untaken_bytes: usize,
-    skipping: bool,
+    partial: Option<Partial>,
+    /// Whether frames were taken out since lapin last got any.
+    diverted: bool,
     /// Whether reading has stopped for want of room.
     held_back: bool,
     /// Whether the last read found nothing.
@@ -136,16 +131,14 @@ impl Wire {
             tap,
             incoming: BytesMut::new(),
             passed: BytesMut::new(),
-            delivery_tag: 0,
-            untaken: VecDeque::new(),
-            untaken_bytes: 0,
-            skipping: false,
+            partial: None,
+            diverted: false,
             held_back: false,
             drained: false,
         }
     }
 
-    /// Passes, swaps or skips the next frame.
+    /// Passes the next frame to lapin, or takes it out if it is a delivery's.
     fn step(&mut self) -> io::Result<Step> {
         let length = match frame_len(&self.incoming[..]) {
             Ok(length) if length > MAX_FRAME_BYTES => {
@@ -158,45 +151,31 @@ impl Wire {
         let is_delivery = method.is_some_and(|method| method.starts_with(&DELIVER));
         if method.is_some_and(|method| method.starts_with(&RETURN)) {
             self.note_return(length);
-        } else if is_delivery && !self.begin_delivery() {
+        }
+        let is_content = matches!(self.incoming[0], FRAME_HEADER | FRAME_BODY);
+        let of_delivery = is_delivery || (is_content && self.partial.is_some());
+        let Some(arrivals) = self.tap.arrivals.as_ref().filter(|_| of_delivery) else {
+            self.passed.extend_from_slice(&self.incoming.split_to(length));
+            return Ok(Step::Done);
+        };
+        let discarding = self.tap.discarding.load(SeqCst);
+        if is_delivery && !discarding && !arrivals.has_room() {
             return Ok(Step::NeedsRoom);
         }
-        let frame = self.incoming.split_to(length);
-        let of_delivery =
-            is_delivery || (self.delivery_tag > 0 || self.skipping) && is_content(&frame);
-        if of_delivery && self.skipping {
-            return Ok(Step::Done);
-        }
-        if let Some(size) = self.untaken.back_mut().filter(|_| of_delivery) {
-            *size += length;
-            self.untaken_bytes += length;
-        }
-        let suspect = self.tap.screening && of_delivery && frame[0] != FRAME_BODY;
-        if suspect && parse_frame(&frame[..]).is_err() {
-            self.tap.unreadable.lock().entry(self.delivery_tag).or_default().extend(&frame);
-            self.passed.extend_from_slice(&stand_in(&frame, self.delivery_tag)?);
-        } else {
-            // Frames lie side by side, so this copies nothing.
-            self.passed.unsplit(frame);
+        let frame = self.incoming.split_to(length).freeze();
+        self.diverted = true;
+        let is_whole = match &mut self.partial {
+            Some(_) if is_delivery => return Err(io::Error::other("it cut a delivery short")),
+            Some(partial) => partial.add(frame)?,
+            none => {
+                *none = Some(Partial::new(frame));
+                false
+            }
+        };
+        if let Some(whole) = self.partial.take_if(|_| is_whole).filter(|_| !discarding) {
+            arrivals.push(whole.into_arrival());
         }
         Ok(Step::Done)
-    }
-
-    /// Whether there is room for one more delivery.
-    fn begin_delivery(&mut self) -> bool {
-        self.skipping = self.tap.discarding.load(SeqCst);
-        if self.skipping {
-            return true;
-        }
-        let untaken_count = self.delivery_tag.saturating_sub(self.tap.taken.load(SeqCst));
-        let taken_count = self.untaken.len().saturating_sub(untaken_count as usize);
-        self.untaken_bytes -= self.untaken.drain(..taken_count).sum::<usize>();
-        if self.tap.max_untaken_bytes.is_some_and(|max| self.untaken_bytes > max) {
-            return false;
-        }
-        self.delivery_tag += 1;
-        self.untaken.push_back(0);
-        true
     }
 
     fn note_return(&self, length: usize) {
@@ -212,6 +191,11 @@ impl Wire {
         loop {
             let step = self.step()?;
             self.held_back = matches!(step, Step::NeedsRoom);
+            if !matches!(step, Step::Done) && std::mem::take(&mut self.diverted) {
+                self.tap.arrivals.iter().for_each(Arrivals::announce);
+                // A broker that is delivering sends no heartbeats, and lapin must see it alive.
+                self.passed.extend_from_slice(&HEARTBEAT);
+            }
             match step {
                 Step::Done => {}
                 _ if !self.passed.is_empty() => return Poll::Ready(Ok(())),
@@ -221,8 +205,9 @@ impl Wire {
                         // This is lapin's own thread, which would else be woken for each packet.
                         std::thread::sleep(NAP);
                     }
-                    self.passed = BytesMut::new();
-                    self.incoming.reserve(READ_BYTES);
+                    if self.incoming.capacity() - self.incoming.len() < LEAST_READ_BYTES {
+                        self.incoming.reserve(READ_BYTES);
+                    }
                     let socket = Pin::new(&mut self.socket);
                     let read = tokio_util::io::poll_read_buf(socket, context, &mut self.incoming);
                     self.drained = read.is_pending();
@@ -239,30 +224,6 @@ impl Wire {
         self.tap.check_alive()?;
         Ok(Pin::new(&mut self.socket))
     }
-}
-
-fn is_content(frame: &[u8]) -> bool {
-    matches!(frame[0], FRAME_HEADER | FRAME_BODY)
-}
-
-/// A delivery's first or second frame with nothing in it but what ties the delivery together.
-fn stand_in(frame: &[u8], delivery_tag: u64) -> io::Result<Vec<u8>> {
-    let channel = u16::from_be_bytes([frame[1], frame[2]]);
-    let stand_in = if frame[0] == FRAME_HEADER {
-        let body_size = frame.get(11..).and_then(|rest| rest.first_chunk().copied());
-        let body_size = u64::from_be_bytes(body_size.ok_or(io::ErrorKind::InvalidData)?);
-        let properties = basic::AMQPProperties::default();
-        AMQPFrame::Header(
-            channel,
-            AMQPContentHeader { class_id: basic::CLASS_ID, body_size, properties },
-        )
-    } else {
-        let consumer_tag = CONSUMER_TAG.into();
-        let deliver = basic::Deliver { consumer_tag, delivery_tag, ..Default::default() };
-        AMQPFrame::Method(channel, AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver)))
-    };
-    let written = gen_frame(&stand_in)(Vec::new().into());
-    written.map(|written| written.write).map_err(|error| io::Error::other(error.to_string()))
 }
 
 impl AsyncRead for Wire {
@@ -338,17 +299,39 @@ impl Reactor for WireReactor {
 
 #[cfg(test)]
 mod tests {
+    use std::task::Waker;
+
+    use amq_protocol::frame::{AMQPContentHeader, gen_frame};
     use futures::{AsyncReadExt, FutureExt};
     use tokio::io::AsyncWriteExt;
 
     use super::*;
 
-    fn delivery(tag: u64, body: &[u8]) -> Vec<u8> {
-        let mut header = vec![FRAME_HEADER, 0, 1, 0, 0, 0, 0, 0, 60, 0, 0];
-        header.extend((body.len() as u64).to_be_bytes());
-        let body = gen_frame(&AMQPFrame::Body(1, body.into()))(Vec::new().into()).unwrap().write;
-        [stand_in(&[FRAME_METHOD, 0, 1], tag).unwrap(), stand_in(&header, tag).unwrap(), body]
-            .concat()
+    fn encoded(frame: &AMQPFrame) -> Vec<u8> {
+        gen_frame(frame)(Vec::new().into()).unwrap().write
+    }
+
+    /// Its body goes in frames of 600 bytes.
+    fn delivery(body: &[u8]) -> Vec<u8> {
+        let deliver = basic::Deliver { routing_key: "key".into(), ..Default::default() };
+        let (body_size, properties) = (body.len() as u64, Default::default());
+        let frames = [
+            AMQPFrame::Method(1, AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver))),
+            AMQPFrame::Header(
+                1,
+                AMQPContentHeader { class_id: basic::CLASS_ID, body_size, properties },
+            ),
+        ];
+        let pieces = body.chunks(600).map(|piece| AMQPFrame::Body(1, piece.into()));
+        frames.into_iter().chain(pieces).flat_map(|frame| encoded(&frame)).collect()
+    }
+
+    fn taken(tap: &Tap, messages: usize) -> Vec<forebay_core::Incoming> {
+        let room = Room { messages, bytes: usize::MAX };
+        match tap.poll_take(&Context::from_waker(Waker::noop()), room) {
+            Poll::Ready(arrivals) => arrivals.into_iter().map(Arrival::into_incoming).collect(),
+            Poll::Pending => Vec::new(),
+        }
     }
 
     async fn wire_given(bytes: &[u8], tap: &Arc<Tap>) -> (Wire, tokio::io::DuplexStream) {
@@ -367,22 +350,62 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn bodies_of_any_size_arrive_whole_however_the_stream_is_cut() {
+        let bodies = [vec![], vec![1; 600], (0..1500).map(|it| it as u8).collect()];
+        let stream: Vec<u8> = bodies.iter().flat_map(|body| delivery(body)).collect();
+        for piece_bytes in [1, 7, 610, stream.len()] {
+            let tap = Arc::new(Tap::for_consuming(1 << 20));
+            let (mut wire, mut far) = wire_given(&[], &tap).await;
+            for piece in stream.chunks(piece_bytes) {
+                far.write_all(piece).await.unwrap();
+                assert!(readable(&mut wire).chunks(8).all(|frame| frame == HEARTBEAT));
+                tokio::task::yield_now().await;
+            }
+            let arrived: Vec<_> =
+                taken(&tap, 9).into_iter().map(|it| it.message.body.unwrap()).collect();
+            assert_eq!(arrived, bodies);
+        }
+    }
+
+    #[tokio::test]
     async fn reading_stops_past_the_byte_cap_and_resumes_as_deliveries_are_taken() {
-        let deliveries: Vec<_> = (1..=5).map(|tag| delivery(tag, &[7; 1000])).collect();
-        let tap = Arc::new(Tap::for_consuming(1500, false));
-        let (mut wire, _far) = wire_given(&deliveries.concat(), &tap).await;
-        assert_eq!(readable(&mut wire), deliveries[..2].concat());
-        tap.take_up_to(1);
-        assert_eq!(readable(&mut wire), deliveries[2]);
+        let tap = Arc::new(Tap::for_consuming(1500));
+        let (mut wire, _far) = wire_given(&delivery(&[7; 1000]).repeat(5), &tap).await;
+        readable(&mut wire);
+        assert_eq!(taken(&tap, 1).len(), 1);
+        readable(&mut wire);
+        assert_eq!(taken(&tap, 9).len(), 2);
     }
 
     #[tokio::test]
     async fn discarding_lets_through_the_frames_behind_a_backlog() {
-        let frames = [delivery(1, b"a"), delivery(2, b"b"), HEARTBEAT.to_vec()];
-        let tap = Arc::new(Tap::for_consuming(1, false));
-        let (mut wire, _far) = wire_given(&frames.concat(), &tap).await;
-        assert_eq!(readable(&mut wire), frames[0]);
-        tap.discard_deliveries();
+        let reply = encoded(&AMQPFrame::Method(
+            1,
+            AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})),
+        ));
+        let tap = Arc::new(Tap::for_consuming(1));
+        let (mut wire, _far) =
+            wire_given(&[delivery(b"a"), delivery(b"b"), reply.clone()].concat(), &tap).await;
         assert_eq!(readable(&mut wire), HEARTBEAT);
+        tap.discard_deliveries();
+        assert!(readable(&mut wire).starts_with(&reply));
+        assert_eq!(taken(&tap, 9).len(), 1);
+    }
+
+    #[tokio::test]
+    async fn a_routing_key_that_is_not_utf8_is_a_defect_that_keeps_the_body_and_the_frame() {
+        let mut frames = delivery(b"body");
+        let at = frames.windows(3).position(|it| it == b"key").unwrap();
+        frames[at] = 0xFF;
+        let tap = Arc::new(Tap::for_consuming(1 << 20));
+        let (mut wire, _far) = wire_given(&frames, &tap).await;
+        readable(&mut wire);
+        let incoming = taken(&tap, 1).remove(0);
+        assert!(incoming.defect.is_some());
+        assert_eq!(incoming.message.body.as_deref(), Some(&b"body"[..]));
+        assert_eq!(
+            incoming.message.property("unreadable_frames"),
+            Some(&frames[..at + 4].to_vec().into())
+        );
     }
 }

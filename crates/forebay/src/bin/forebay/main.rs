@@ -21,10 +21,6 @@ use clap::Parser;
 use crate::commands::Command;
 use crate::failure::Failure;
 
-/// Messages are made on one thread and freed on another, which the system's allocator does slowly.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Listens to any broker, encrypts every message to disk before acknowledging it, and delivers it
 /// as a message or as typed rows.
 #[derive(Parser)]

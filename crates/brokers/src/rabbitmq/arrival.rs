@@ -1,0 +1,155 @@
+//! Deliveries on their way from the socket to the receiver. They do not pass through lapin, which
+//! copies each three times, queues them without bound, and fails the connection over a string that
+//! is not UTF-8, so that one message would block its queue for ever.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll};
+
+use amq_protocol::frame::{AMQPFrame, parse_frame};
+use amq_protocol::protocol::constants::FRAME_HEADER;
+use amq_protocol::protocol::{AMQPClass, basic};
+use bytes::{Bytes, BytesMut};
+use forebay_core::{Identity, Incoming, Room};
+use futures::task::AtomicWaker;
+use parking_lot::Mutex;
+
+use super::message;
+
+/// A frame's type, channel and length come before its payload, and one byte after it.
+const PAYLOAD_AT: usize = 7;
+const BODY_SIZE_AT: usize = PAYLOAD_AT + 4;
+
+/// One delivery's frames. A body that fits one frame shares the socket's buffer.
+pub(super) struct Arrival {
+    method: Bytes,
+    header: Bytes,
+    body: Bytes,
+}
+
+impl Arrival {
+    fn size_bytes(&self) -> usize {
+        self.method.len() + self.header.len() + self.body.len()
+    }
+
+    pub fn into_incoming(self) -> Incoming {
+        let deliver = match parse_frame(&self.method[..]) {
+            Ok((_, AMQPFrame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Deliver(it))))) => {
+                Some(it)
+            }
+            _ => None,
+        };
+        let properties = match parse_frame(&self.header[..]) {
+            Ok((_, AMQPFrame::Header(_, header))) => Some(header.properties),
+            _ => None,
+        };
+        let frames = [(deliver.is_none(), &self.method), (properties.is_none(), &self.header)];
+        let unreadable = frames.into_iter().filter(|it| it.0).flat_map(|it| it.1.iter().copied());
+        let unreadable: Vec<u8> = unreadable.collect();
+        let (deliver, properties) = (deliver.unwrap_or_default(), properties.unwrap_or_default());
+        let message = message::from_delivery(deliver, &properties, self.body);
+        if unreadable.is_empty() {
+            return Incoming::new(message, Identity::None);
+        }
+        let message = message.with_property("unreadable_frames", unreadable);
+        let defect = "its routing key, a property or a header's name is not UTF-8, or its headers \
+                      cannot be read; the property `unreadable_frames` has them as they were sent";
+        Incoming { defect: Some(defect.into()), ..Incoming::new(message, Identity::None) }
+    }
+}
+
+/// A delivery whose content frames are still coming.
+pub(super) struct Partial {
+    arrival: Arrival,
+    pieces: BytesMut,
+    missing_bytes: u64,
+}
+
+impl Partial {
+    pub fn new(method: Bytes) -> Self {
+        let arrival = Arrival { method, header: Bytes::new(), body: Bytes::new() };
+        Self { arrival, pieces: BytesMut::new(), missing_bytes: 0 }
+    }
+
+    /// Takes a header or body frame, and says whether the delivery is now whole.
+    pub fn add(&mut self, frame: Bytes) -> io::Result<bool> {
+        let disorder = || io::Error::other("it sent a delivery's frames out of order");
+        match (frame[0] == FRAME_HEADER, self.arrival.header.is_empty()) {
+            (true, true) => {
+                let size = frame.get(BODY_SIZE_AT..).and_then(<[u8]>::first_chunk);
+                self.missing_bytes = u64::from_be_bytes(*size.ok_or_else(disorder)?);
+                self.arrival.header = frame;
+            }
+            (false, false) => {
+                let piece = frame.slice(PAYLOAD_AT..frame.len() - 1);
+                let missing_bytes = self.missing_bytes.checked_sub(piece.len() as u64);
+                self.missing_bytes = missing_bytes.ok_or_else(disorder)?;
+                if self.missing_bytes == 0 && self.pieces.is_empty() {
+                    self.arrival.body = piece;
+                } else {
+                    self.pieces.extend_from_slice(&piece);
+                }
+            }
+            _ => return Err(disorder()),
+        }
+        Ok(self.missing_bytes == 0)
+    }
+
+    pub fn into_arrival(self) -> Arrival {
+        let Self { arrival, pieces, .. } = self;
+        if pieces.is_empty() { arrival } else { Arrival { body: pieces.freeze(), ..arrival } }
+    }
+}
+
+/// Whole deliveries that the receiver has not taken, in the order of their tags.
+pub(super) struct Arrivals {
+    queue: Mutex<VecDeque<Arrival>>,
+    size_bytes: AtomicUsize,
+    max_bytes: usize,
+    taker: AtomicWaker,
+}
+
+impl Arrivals {
+    pub fn new(max_bytes: usize) -> Self {
+        let (queue, size_bytes, taker) = Default::default();
+        Self { queue, size_bytes, max_bytes, taker }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.size_bytes.load(SeqCst) <= self.max_bytes
+    }
+
+    /// The receiver is not woken until [`announce`](Self::announce).
+    pub fn push(&self, arrival: Arrival) {
+        self.size_bytes.fetch_add(arrival.size_bytes(), SeqCst);
+        self.queue.lock().push_back(arrival);
+    }
+
+    pub fn announce(&self) {
+        self.taker.wake();
+    }
+
+    /// At least one delivery, and whether reading may have stopped for want of room.
+    pub fn poll_take(&self, context: &Context<'_>, room: Room) -> Poll<(Vec<Arrival>, bool)> {
+        self.taker.register(context.waker());
+        let (mut queue, mut size_bytes) = (self.queue.lock(), 0);
+        let fitting = queue.iter().take(room.messages).take_while(|arrival| {
+            let fits = size_bytes < room.bytes;
+            size_bytes += if fits { arrival.size_bytes() } else { 0 };
+            fits
+        });
+        match fitting.count() {
+            0 => Poll::Pending,
+            count => {
+                let was_full = self.size_bytes.fetch_sub(size_bytes, SeqCst) > self.max_bytes;
+                Poll::Ready((queue.drain(..count).collect(), was_full))
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.lock().is_empty()
+    }
+}
