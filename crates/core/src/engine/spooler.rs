@@ -23,6 +23,7 @@ pub(super) struct Spooler {
     state: IntakeState,
     /// Whether `state` has changes that neither a frame nor its document holds.
     unrecorded: bool,
+    has_seen_a_message: bool,
     /// A write under way may outlive the consumer's handle.
     _lock: Arc<Lock>,
 }
@@ -68,8 +69,16 @@ impl Spooler {
         state.catch_up(messages.log(), |notes, at| {
             notes.ids.iter().for_each(|id| ids.insert(*id, at));
         })?;
-        let spooler =
-            Self { shared, messages, ids_log, ids, state, unrecorded: false, _lock: lock };
+        let spooler = Self {
+            shared,
+            messages,
+            ids_log,
+            ids,
+            state,
+            unrecorded: false,
+            has_seen_a_message: false,
+            _lock: lock,
+        };
         spooler.publish();
         Ok(spooler)
     }
@@ -86,6 +95,7 @@ impl Spooler {
     ) -> Result<(), SpoolError> {
         let now = self.shared.platform.now();
         self.ids.expire(now);
+        self.check_rule(deliveries);
         let (notes, fresh) = self.sift(deliveries);
         if fresh.is_empty() {
             self.unrecorded = true;
@@ -104,6 +114,21 @@ impl Spooler {
         self.publish();
         self.shared.work.notify();
         Ok(())
+    }
+
+    /// A misspelt `dedup` would else remove nothing, and say nothing.
+    fn check_rule(&mut self, deliveries: &[Delivery]) {
+        let spec = &self.shared.spec;
+        if let Some(first) = deliveries.iter().find_map(|delivery| delivery.messages.first())
+            && !std::mem::replace(&mut self.has_seen_a_message, true)
+            && let Some(rule) = &spec.dedup.rule
+            && id_of(first, &spec.source_address, Some(rule)).is_none()
+        {
+            tracing::warn!(
+                consumer = spec.name,
+                "the first message lacks what `dedup` names; check the name"
+            );
+        }
     }
 
     /// Parts new messages from redeliveries.
