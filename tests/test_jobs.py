@@ -32,9 +32,9 @@ PROJECT = {
     },
 }
 AWKWARD = "x'); DROP TABLE t; --\"$(touch pwned) `id` ../?a=b&${count} é"
-# It logs its start, and waits for the file `go` in a child of its own.
+# It logs its start, and waits for the file `go` in a child of its own. `timeout` leaves the group.
 GATED = """type = "command"
-run = ["sh", "-c", '''echo "$FOREBAY_VAR_region" >> ../started
+run = ["timeout", "600", "sh", "-c", '''echo "$FOREBAY_VAR_region" >> ../started
 (until [ -e ../go ]; do sleep 0.05; done) & echo $! >> ../pids; wait''']"""
 
 
@@ -379,3 +379,66 @@ def test_the_example_project_runs_its_request(forebay):
     assert run["state"] == "SUCCESS"
     assert "extracted 7 days of customers for us" in shown
     assert "weekly report for us" in shown
+
+
+def test_a_secret_is_masked_whole_also_when_it_holds_another_or_is_a_default(forebay):
+    forebay.env.update(NAME="app", URL="app:s3cret", DEFAULT="hunter2")
+    command = """run = ["sh", "-c", "echo $A $B $FOREBAY_VAR_key"]
+env = { A = { env = "NAME" }, B = { env = "URL" } }"""
+    write_job(forebay, "Echo", f'type = "command"\n{command}')
+    key = {"type": "text", "defaults": {"dev": {"env": "DEFAULT"}, "prod": "x"}}
+    forebay.config(projects=[{**PROJECT, "variables": {"key": key}}])
+    assert (
+        forebay.json("job", "run", "Echo", "--env", "dev")["tasks"][-1]["message"] == "*** *** ***"
+    )
+
+
+def test_a_request_that_cannot_be_decompressed_gets_a_result_and_stays_among_the_failures(
+    forebay, listener
+):
+    write_job(forebay, "Load", 'type = "end_success"')
+    listener.configure(decompress="gzip")
+    listener.ask(asking("Load"))
+    forebay.run_until_idle()
+    listener.ask(*[gzip.compress(asking("Load").encode())] * 10)
+    forebay.run_until_idle()
+    assert "not gzip" in listener.results(listener.failure, 1)[0]["message"]
+    assert len(forebay.json("job", "history", "--failed", "--limit", "2")) == 1
+
+
+def test_a_cut_run_is_reported_while_schedules_are_off(forebay, listener):
+    write_job(forebay, "Slow", GATED)
+    listener.configure()
+    listener.ask(asking("Slow"))
+    running = forebay.start()
+    wait_until(lambda: lines(forebay, "pids"))
+    running.kill()
+    listener.configure([{**PROJECT, "schedules_enabled": False}])
+    forebay.run_until_idle()
+    assert "outcome is unknown" in listener.results(listener.failure, 1)[0]["message"]
+
+
+def test_a_clean_stop_lets_a_job_finish_and_sends_its_result(forebay, listener):
+    write_job(forebay, "Slow", GATED)
+    listener.configure()
+    listener.ask(asking("Slow"))
+    running = forebay.start()
+    wait_until(lambda: lines(forebay, "pids"))
+    threading.Timer(1, forebay.write, ("go", "")).start()
+    running.stop()
+    assert len(listener.results(listener.success, 1)) == 1
+
+
+def test_an_interrupted_manual_run_is_not_repeated_and_its_ledger_refuses_another_key(forebay):
+    write_job(forebay, "Slow", GATED, idempotent=True)
+    forebay.config(projects=[PROJECT])
+    running = forebay.start("job", "run", "Slow", "--env", "dev")
+    wait_until(lambda: lines(forebay, "pids"))
+    running.kill()
+    forebay.write("go", "")
+    run_by_hand(forebay, "Slow")
+    assert len(lines(forebay, "started")) == 2
+    forebay.config(consumers={"new": {"from": "file:in.jsonl", "to": ["changelog:lake"]}})
+    forebay.env["FOREBAY_KEY"] = "ab" * 32
+    assert "wrong key" in forebay.cli("run", "--until-idle", "1s", expect=1).stderr
+    assert not (forebay.data_dir / "consumers" / "new").exists()

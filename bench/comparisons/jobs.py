@@ -3,7 +3,7 @@
 import json
 import time
 
-from bench import amqp_wire, rabbitmq
+from bench import rabbitmq
 from bench.harness import FOREBAY, Bench, Comparison, Goal, Measurement, Trial, check_equal
 
 IDLE = f"{FOREBAY}, with no request"
@@ -48,7 +48,7 @@ def compare(bench: Bench) -> Comparison:
                 projects=[PROJECT],
             )
             check_equal(broker.count(results), requests, "the results")
-            bodies = amqp_wire.drain(broker.url, results.name, requests) if requests else []
+            bodies = [message.body or b"" for message in broker.drain(results)]
         states = [json.loads(body)["state"] for body in bodies]
         check_equal(states.count("SUCCESS"), requests, "the successes")
         return measurement

@@ -24,7 +24,7 @@ pub struct Job {
     pub(crate) is_idempotent: bool,
     /// Where its commands run.
     pub(crate) dir: PathBuf,
-    /// What its file took from references. Output that repeats one is masked.
+    /// What its file and the projects took from references. Output that repeats one is masked.
     pub(crate) secrets: Vec<String>,
     pub(crate) components: Vec<Component>,
     /// For each component, its links by index.
@@ -33,7 +33,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn parse(file: &Settings, secrets: Vec<String>) -> Result<Self, SettingError> {
+    pub fn parse(file: &Settings, mut secrets: Vec<String>) -> Result<Self, SettingError> {
+        // Masking a part of a longer secret first would leave the rest of it showing.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let keys: Keys = file.parse()?;
         let parse = |(index, table)| Component::parse(table).map_err(|it| at_component(index, it));
         let components: Vec<_> =

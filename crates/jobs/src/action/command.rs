@@ -13,7 +13,7 @@ use forebay_core::units::Span;
 use indexmap::IndexMap;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::process::{self, Child};
 use tokio::time::{sleep, timeout};
@@ -23,7 +23,8 @@ use crate::run::tail;
 use crate::variable::Variables;
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
-const WATCHER: &str = "trap '' HUP INT TERM; read line; kill -s KILL 0";
+const WATCHER: &str =
+    "trap '' HUP INT TERM; read id && { read end; kill -s KILL -- -$id; }; kill -s KILL 0";
 const TERM_GRACE: Duration = Duration::from_secs(5);
 /// A process that left the group may hold the output open for ever.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
@@ -41,7 +42,9 @@ pub(crate) struct Command {
 struct Group {
     id: Pid,
     /// While it is not reaped, no other process can take the group's id.
-    _watcher: Child,
+    watcher: Child,
+    /// The program may lead a group of its own, as `timeout` does.
+    program: Option<Pid>,
 }
 
 impl Group {
@@ -50,14 +53,30 @@ impl Group {
         watcher.args(["-c", WATCHER]).env_clear().process_group(0);
         let watcher =
             watcher.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let id = watcher.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(Self { id: id.ok_or(io::ErrorKind::NotFound)?, _watcher: watcher })
+        let id = pid_of(&watcher);
+        Ok(Self { id: id.ok_or(io::ErrorKind::NotFound)?, watcher, program: None })
     }
 
     fn signal(&self, signal: Signal) {
         // It fails only if no process is left.
-        let _ = kill_process_group(self.id, signal);
+        for id in self.program.into_iter().chain([self.id]) {
+            let _ = kill_process_group(id, signal);
+        }
     }
+
+    async fn follow(&mut self, program: &Child) -> io::Result<()> {
+        self.program = pid_of(program);
+        match (self.program, &mut self.watcher.stdin) {
+            (Some(id), Some(pipe)) => {
+                pipe.write_all(format!("{}\n", id.as_raw_pid()).as_bytes()).await
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn pid_of(child: &Child) -> Option<Pid> {
+    Pid::from_raw(child.id()?.try_into().ok()?)
 }
 
 impl Drop for Group {
@@ -83,8 +102,9 @@ impl Command {
     pub(super) async fn run(&self, dir: &Path, variables: &Variables) -> Result<Done, String> {
         let program = &self.run[0];
         let cannot = |error| format!("cannot run {program} in {}: {error}", dir.display());
-        let group = Group::new().map_err(cannot)?;
+        let mut group = Group::new().map_err(cannot)?;
         let (mut child, output) = self.spawn(dir, variables, &group).map_err(cannot)?;
+        group.follow(&child).await.map_err(cannot)?;
         let mut kept = Vec::new();
         let ended = {
             let mut reading = std::pin::pin!(read_tail(output, &mut kept));

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::JobsStatus;
 use super::book::{Book, Event};
-use crate::{ProjectName, Run};
+use crate::{ProjectName, Run, RunState};
 
 const VERSION: u8 = 1;
 const LOG: &str = "runs";
@@ -144,33 +144,36 @@ impl History {
         read().or_else(|_| read()).or_else(|_| read())
     }
 
-    /// The last `count` runs that are `wanted` as they are queued and as they end, oldest first.
+    /// The last `count` runs that are `wanted` and, if one is given, in this state; oldest first.
     pub fn runs(
         &self,
         count: usize,
+        state: Option<RunState>,
         wanted: impl Fn(&Run) -> bool,
     ) -> Result<Vec<Run>, SpoolError> {
-        let mut runs: IndexMap<String, Run> = IndexMap::new();
+        let is_in_state = |run: &Run| state.is_none_or(|state| run.state() == state);
+        let (mut runs, mut prune_at) = (IndexMap::<String, Run>::new(), count.saturating_mul(2));
         self.read_from(0, |event, _| match event {
             Some(Event::Queued(run)) if wanted(&run) => {
                 runs.insert(run.id.clone(), *run);
-                if runs.len() / 2 > count {
-                    runs.drain(..runs.len() - count);
+                if runs.len() > prune_at {
+                    // A run that has not ended may yet turn out unwanted, so it displaces none.
+                    runs.retain(|_, run| run.ending.is_none() || is_in_state(run));
+                    let ended = runs.values().filter(|run| run.ending.is_some());
+                    let mut surplus = 0..ended.count().saturating_sub(count);
+                    runs.retain(|_, run| run.ending.is_none() || surplus.next().is_none());
+                    prune_at = runs.len().max(count).saturating_mul(2);
                 }
             }
             Some(Event::Started { id, at_ms }) => {
                 runs.entry(id).and_modify(|run| run.started_ms = Some(at_ms));
             }
             Some(Event::Finished { id, ending }) => {
-                if let Some(run) = runs.get_mut(&id) {
-                    run.ending = Some(ending);
-                    if !wanted(run) {
-                        runs.shift_remove(&id);
-                    }
-                }
+                runs.entry(id).and_modify(|run| run.ending = Some(ending));
             }
             _ => {}
         })?;
+        runs.retain(|_, run| is_in_state(run));
         Ok(runs.split_off(runs.len().saturating_sub(count)).into_values().collect())
     }
 
@@ -214,7 +217,7 @@ mod tests {
     use forebay_spool::MasterKey;
 
     use super::*;
-    use crate::{Ending, RunState, testing};
+    use crate::{Ending, testing};
 
     const GOLDEN: &str = concat!(
         "\u{1}",
@@ -261,7 +264,7 @@ mod tests {
         {
             ledger.tidy(Some(open_frame), None, keep).unwrap();
             let runs =
-                History::open(dir.path(), &keys).unwrap().unwrap().runs(9, |_| true).unwrap();
+                History::open(dir.path(), &keys).unwrap().unwrap().runs(9, None, |_| true).unwrap();
             assert_eq!(runs.iter().map(|run| run.id.as_str()).collect::<Vec<_>>(), expected);
         }
     }

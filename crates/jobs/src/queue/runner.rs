@@ -146,6 +146,8 @@ impl Runner {
             shared.abandon_runs.cancel();
             let _ = timeout(STEP_GRACE, scheduler.join_next()).await;
         }
+        // The last runs' endings may still be on their way to the book.
+        let _ = timeout(STEP_GRACE, shared.write(Vec::new())).await;
         let is_reported = |state: &State| {
             state.book.unreported_bytes == 0
                 || !state.setup.is_triggered
@@ -160,7 +162,7 @@ impl Runner {
 }
 
 const UNKNOWN_OUTCOME: &str = "Forebay ended while this run was under way, so its outcome is unknown. \
-    It was not run again, since its job is not marked `idempotent`";
+    Only a requested run of an `idempotent` job is run again";
 
 /// The events that end a run. One that has no result to send is done with at once.
 pub(super) fn finish(run: &Run, ending: Ending, setup: &Setup) -> Vec<Event> {
@@ -220,9 +222,15 @@ impl Shared {
         let state = &mut *self.state.lock();
         let has_room = state.busy.len() < state.setup.max_running
             && state.book.unreported_bytes < MAX_UNREPORTED_BYTES;
+        // A project's switch holds back new runs, not the end of one that a crash cut.
+        let was_cut = |run: &Run| {
+            state.setup.is_triggered
+                && run.started_ms.is_some()
+                && !state.taken.contains_key(&run.id)
+        };
         let is_open = |run: &Run| {
             has_room
-                && !state.setup.holds_back(run)
+                && (!state.setup.holds_back(run) || was_cut(run))
                 && !state.busy.contains(&JobKey::of(&run.request))
         };
         let run = state.book.next(is_open, |run| !state.taken.contains_key(&run.id))?.clone();
@@ -247,7 +255,8 @@ impl Shared {
         cancel: &CancellationToken,
     ) -> Option<Ending> {
         let resolved = setup.catalog.resolve(&run.request);
-        let is_idempotent = resolved.as_ref().is_ok_and(|it| it.job.is_idempotent);
+        let is_idempotent =
+            !run.is_manual && resolved.as_ref().is_ok_and(|it| it.job.is_idempotent);
         let flow = match resolved {
             _ if run.started_ms.is_some() && !is_idempotent => {
                 return Some(Ending::failure(UNKNOWN_OUTCOME));
@@ -259,7 +268,7 @@ impl Shared {
         let outcome = tokio::select! {
             biased;
             () = cancel.cancelled() => Err("cancelled".to_owned()),
-            () = self.abandon_runs.cancelled() => match is_idempotent && !run.is_manual {
+            () = self.abandon_runs.cancelled() => match is_idempotent {
                 true => return None,
                 false => Err("Forebay was stopped before the run finished".to_owned()),
             },

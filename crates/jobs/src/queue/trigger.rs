@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::{
-    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Outcome, Pending, Target,
+    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Message, Outcome, Pending, Target,
     TargetTraits, Writer,
 };
 
@@ -95,6 +95,18 @@ impl Writer for Queuer {
                 self.prepared.push(Event::Queued(run.into()));
                 self.prepared.extend(refusal.into_iter().flatten());
             }
+        }
+        // These are dead letters too, but whoever sent them still waits for a result.
+        for (_, rejection) in batch.screened_out() {
+            let run = Run::requested(
+                new_run_id(),
+                Request::default(),
+                &Message::default(),
+                batch.planned_at(),
+            );
+            let refusal = finish(&run, Ending::failure(rejection.reason), &setup);
+            self.prepared.push(Event::Queued(run.into()));
+            self.prepared.extend(refusal);
         }
         Ok(Outcome::default())
     }

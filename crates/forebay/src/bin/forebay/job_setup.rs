@@ -51,6 +51,12 @@ pub fn projects(config: &Config) -> Result<Vec<Project>, Failure> {
 fn catalog(config: &Config) -> Result<Catalog, Failure> {
     let mut catalog = Catalog::new(projects(config)?, Arc::new(Connections::of(config)));
     let versions: Vec<_> = catalog.projects().map(|project| project.versions.clone()).collect();
+    let mut secrets = Vec::new();
+    if let (Some(written), Ok(resolved)) =
+        (config.document.root.get("projects"), config.document.resolved(&["projects"]))
+    {
+        collect_referenced(written, &resolved, &mut secrets);
+    }
     for (project, versions) in versions.into_iter().enumerate() {
         for (version, folder) in versions {
             let folder = config.document.base_dir().join(folder);
@@ -64,7 +70,9 @@ fn catalog(config: &Config) -> Result<Catalog, Failure> {
             })?;
             let files: Vec<_> =
                 paths.iter().map(|it| Document::read(it)).collect::<Result<_, _>>()?;
-            let jobs = files.iter().map(|file| read_job(file).map_err(|error| file.explain(error)));
+            let jobs = files
+                .iter()
+                .map(|file| read_job(file, secrets.clone()).map_err(|error| file.explain(error)));
             catalog
                 .add_version(project, &version, jobs.collect::<Result<_, _>>()?)
                 .map_err(|fault| files[fault.index].explain(fault.error))?;
@@ -84,8 +92,8 @@ fn job_files(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn read_job(file: &Document) -> Result<Job, SettingError> {
-    let (mut table, mut secrets) = (file.root.clone(), Vec::new());
+fn read_job(file: &Document, mut secrets: Vec<String>) -> Result<Job, SettingError> {
+    let mut table = file.root.clone();
     for (key, value) in &mut table {
         let resolved = file.resolved(&[key])?;
         collect_referenced(value, &resolved, &mut secrets);

@@ -129,13 +129,12 @@ fn history(args: &HistoryArgs, config: &Config) -> Result<(), Failure> {
     let is_wanted = |run: &Run| {
         args.run_id.as_ref().is_none_or(|id| *id == run.id)
             && args.job.as_ref().is_none_or(|job| *job == run.request.job)
-            && !(args.failed && run.state() == RunState::Success)
     };
-    let mut runs = match DataFolder::of(config).history()? {
-        Some(history) => history.runs(args.limit, is_wanted).map_err(explain_ledger)?,
+    let state = args.failed.then_some(RunState::Failed);
+    let runs = match DataFolder::of(config).history()? {
+        Some(history) => history.runs(args.limit, state, is_wanted).map_err(explain_ledger)?,
         None => Vec::new(),
     };
-    runs.retain(|run| !args.failed || run.state() == RunState::Failed);
     match (&args.run_id, runs.first()) {
         (Some(id), None) => Err(Failure::usage(format!("the history has no run `{id}`"))),
         (Some(_), Some(run)) if args.json => output::json(&describe(run)),

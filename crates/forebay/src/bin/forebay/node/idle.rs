@@ -42,7 +42,11 @@ impl Node {
                 None => is_settled = false,
             }
             match (is_settled, reasons.is_empty()) {
-                (true, true) if self.stop_if_drained().await? => return Ok(()),
+                (true, true)
+                    if self.stop_if_drained().await? && self.look_at_jobs(idle).is_some() =>
+                {
+                    return Ok(());
+                }
                 (true, false) => {
                     let reasons = reasons.join("\n");
                     return Err(Failure::runtime(format!("the run cannot finish:\n{reasons}")));

@@ -33,8 +33,9 @@ impl DataFolder {
     pub(super) fn keys_for(&self, consumer: &str) -> Result<Keyring, Failure> {
         let (keys, spooled) = (self.keys()?, self.spooled_consumers()?);
         let mut wrong_key = None;
-        for name in spooled.iter().filter(|_| !spooled.iter().any(|name| name == consumer)) {
-            match Vault::open(&Env::system(), &self.spool_dir(name), &keys) {
+        let dirs = spooled.iter().map(|name| self.spool_dir(name)).chain([self.ledger_dir()]);
+        for dir in dirs.filter(|_| !spooled.iter().any(|name| name == consumer)) {
+            match Vault::open(&Env::system(), &dir, &keys) {
                 Ok(Some(_)) => return Ok(keys),
                 Err(error @ SpoolError::WrongKey { .. }) => wrong_key = Some(error),
                 _ => {}
