@@ -74,6 +74,12 @@ def test_a_config_saved_another_way_reads_the_same(forebay, saved):
         ('[consumers.c]\nfrom = "bus:q"\nto = ["file:x"]', 2, "[connections.bus]"),
         ('[consumers.c]\nfrom = "file:in"\nto = [\n"file:x",\n"file:x",\n]', 5, "a `name`"),
         ('[consumers.c]\nfrom = "file:in"\nto = ["file:in/x.jsonl"]', 3, "`from` does not cover"),
+        ('[consumers.c]\nfrom = "file:in"\nto = ["file:in/../in/o"]', 3, "its own output"),
+        ('[consumers.c]\nfrom = "file:in"\nto = ["changelog:in"]', 3, "its own output"),
+        ('[consumers.c]\nfrom = "changelog:l"\nto = ["changelog:x/../l"]', 3, "its own output"),
+        ('[consumers.c]\nfrom = "file:in"\nto = ["changelog:l",\n"changelog:./l"]', 4, "path too"),
+        ('[consumers.c]\nfrom = "file:in"\nto = ["file:o",\n"file:x/../o"]', 4, "path too"),
+        ('[consumers.c]\nfrom = "file:in/.."\nto = ["file:o/x"]', 2, "holds only messages"),
         ('[consumers.c]\nfrom = "file:."\nto = ["file:o/x"]', 2, "holds only messages"),
         ('[consumers.c]\nfrom = "inbox:a"\nto = ["file:x"]', 2, "token = { env"),
         ('[consumers.c]\nfrom = {address="inbox:a", token="t"}\nto = ["file:x"]', 2, "[server]"),
@@ -87,6 +93,30 @@ def test_a_mistake_is_shown_with_its_file_line_and_remedy(forebay, text, line, r
     error = refusal(forebay, text)
     assert f"forebay.toml:{line}:" in error
     assert remedy in error
+
+
+def test_a_link_does_not_hide_that_a_consumer_feeds_itself(forebay):
+    forebay.write("in/a.jsonl", "")
+    forebay.write("elsewhere.jsonl", "")
+    (forebay.dir / "alias").symlink_to("in")
+    (forebay.dir / "in/link.jsonl").symlink_to("../elsewhere.jsonl")
+    for target in ["file:alias/o.jsonl", "changelog:alias", "file:in/link.jsonl"]:
+        assert "its own output" in refusal(forebay, consumer("").replace("changelog:lake", target))
+    forebay.config(
+        consumers={"c": {"from": "file:in", "to": ["changelog:in/lake", "file:in/../o"]}}
+    )
+    forebay.cli("check")
+
+
+def test_keys_that_shape_rows_are_warned_of_when_no_target_is_in_payload_mode(forebay):
+    forebay.write("in/a.jsonl", "")
+    forebay.config(consumer('rows = "$.lines"'))
+    for command in [["check"], ["run", "--until-idle", "100ms"]]:
+        warning = forebay.cli(*command).stderr
+        assert "`rows` has no effect" in warning
+        assert 'add mode = "payload"' in warning
+    forebay.config(GOOD + 'rows = "$.lines"')
+    assert "no effect" not in forebay.cli("check").stderr
 
 
 def test_a_legacy_encoding_and_a_missing_file_name_their_cause(forebay):

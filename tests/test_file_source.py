@@ -86,5 +86,20 @@ def test_an_oversized_line_and_a_pretty_printed_document_are_one_dead_letter_eac
 
     assert ids(forebay, "in") == [1, 3]
     too_large, indented = reasons(forebay)
-    assert "a.jsonl: the line at byte 9 has 5010 bytes" in too_large
+    assert "is 5010 bytes" in too_large
     assert "pretty-printed" in indented
+
+
+def test_what_was_over_the_size_limit_is_replayed_whole_under_a_higher_one(forebay):
+    forebay.config(consumers={"c": consumer("in", max_message_size="1KiB")})
+    line, element, file = ({"id": n, "text": "x" * 100_000} for n in range(3))
+    forebay.write("in/a.jsonl", json.dumps(line) + "\n")
+    forebay.write("in/b.json", json.dumps([element]))
+    forebay.write("in/c.json", json.dumps(file))
+    forebay.run_until_idle()
+    assert ["size limit of 1KiB" in reason for reason in reasons(forebay)] == [True] * 3
+
+    forebay.config(consumers={"c": consumer("in")})
+    forebay.cli("dead-letters", "replay", "c")
+    forebay.run_until_idle()
+    assert forebay.rows("lake/in", "id, text") == [line, element, file]

@@ -234,6 +234,7 @@ def test_the_log_warns_once_for_a_column_with_a_schema_that_can_be_pasted(foreba
     log = forebay.cli("run", "--until-idle", "200ms").stderr
     assert log.count("$.price") == 1
     assert 'schema.columns = [{ name = "price", type = "bigint" }]' in log
+    assert "a new type needs a new column name (with a `path`) or a new target" in log
 
 
 def test_each_mode_gives_its_own_columns_from_the_same_messages(forebay):

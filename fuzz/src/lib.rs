@@ -47,6 +47,7 @@ pub fn split(file: &[u8]) {
         size_bytes: file.len() as u64,
         is_settled: true,
         max_message_bytes: file.len() / 2,
+        max_whole_bytes: file.len() - file.len() / 4,
         keeps_brackets: file.len().is_multiple_of(2),
         read_bytes,
     };

@@ -44,7 +44,8 @@ impl Advice {
         };
         tracing::warn!(
             from = self.source,
-            "values at {} do not fit the inferred schema, and are kept in `_rescued`. To choose \
+            "values at {} do not fit the inferred schema, and are kept in `_rescued`. In a change \
+             log, a new type needs a new column name (with a `path`) or a new target. To choose \
              the types yourself, {remedy}",
             paths.join(", ")
         );

@@ -65,7 +65,12 @@ impl Payload {
             columns: Columns {
                 table,
                 route,
-                selector: Selector::new(spec.rows.clone(), parents, spec.rules.xml),
+                selector: Selector::new(
+                    spec.rows.clone(),
+                    spec.ends_in_items,
+                    parents,
+                    spec.rules.xml,
+                ),
                 writer: Writer::new(spec.rules),
                 learner: Learner::new(spec.rules.xml, MAX_COLUMNS.saturating_sub(used)),
                 rescued: Column::new(&Type::Json, None),

@@ -132,6 +132,8 @@ pub(crate) struct PayloadSpec {
     /// `None` is JSON, which is read in place.
     pub(crate) format: Option<Arc<dyn Format>>,
     pub(crate) rows: Vec<PathStep>,
+    /// Whether `rows` ends in `[*]`, which takes an object as one row. `.*` walks its values.
+    pub(crate) ends_in_items: bool,
     pub(crate) declared: Option<Declared>,
     /// The declared columns' paths, by the step of `rows` at which they start.
     pub(crate) routes: Vec<Route>,
@@ -273,6 +275,8 @@ impl PayloadSpec {
                 zone,
             },
             tombstones: keys.tombstones.unwrap_or(default_tombstones),
+            ends_in_items: rows.last() == Some(&PathStep::Any)
+                && keys.rows.as_ref().is_some_and(|text| text.ends_with(']')),
             rows,
             declared,
             routes,

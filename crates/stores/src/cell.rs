@@ -1,5 +1,7 @@
 //! One value of an Arrow column, whatever its type.
 
+use std::borrow::Cow;
+
 use arrow_array::cast::AsArray;
 use arrow_array::types::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
@@ -110,7 +112,7 @@ impl<'a> Cells<'a> {
 
 impl<'a> Cell<'a> {
     /// A scalar as text that loses nothing: times in RFC 3339, and bytes in base64.
-    pub(crate) fn to_text(self) -> Option<std::borrow::Cow<'a, str>> {
+    pub(crate) fn to_text(self) -> Option<Cow<'a, str>> {
         let text = match self {
             Self::Null | Self::Nested => return None,
             Self::Text(text) => return Some(text.into()),
@@ -135,6 +137,7 @@ impl<'a> Cell<'a> {
     /// Reads text as an ISO 8601 date or time, cut to the microsecond. Others stay as they are.
     pub(crate) fn parse_time(self) -> Self {
         let Self::Text(text) = self else { return self };
+        let text = &*with_seconds(text);
         let spaced = || chrono::NaiveDateTime::parse_from_str(text, "%Y-%m-%d %H:%M:%S%.f");
         if let Ok(time) = DateTime::parse_from_rfc3339(text).or_else(|_| text.parse()) {
             Self::Instant(time.timestamp_micros())
@@ -145,5 +148,18 @@ impl<'a> Cell<'a> {
         } else {
             self
         }
+    }
+}
+
+/// ISO 8601 lets a time end at its minutes, and chrono does not.
+fn with_seconds(text: &str) -> Cow<'_, str> {
+    const TO_MINUTES: usize = "2025-01-01T10:00".len();
+    let rest = text.as_bytes().get("2025-01-01".len()..).unwrap_or_default();
+    match rest {
+        [b'T' | b' ', _, _, b':', _, b'0'..=b'9']
+        | [b'T' | b' ', _, _, b':', _, b'0'..=b'9', b'Z' | b'+' | b'-', ..] => {
+            format!("{}:00{}", &text[..TO_MINUTES], &text[TO_MINUTES..]).into()
+        }
+        _ => text.into(),
     }
 }

@@ -39,14 +39,20 @@ pub(crate) enum Parents {
 
 pub(crate) struct Selector {
     steps: Vec<PathStep>,
+    ends_in_items: bool,
     parents: Parents,
     xml: bool,
     inherited: Vec<Inherited>,
 }
 
 impl Selector {
-    pub(crate) fn new(steps: Vec<PathStep>, parents: Parents, xml: bool) -> Self {
-        Self { steps, parents, xml, inherited: Vec::new() }
+    pub(crate) fn new(
+        steps: Vec<PathStep>,
+        ends_in_items: bool,
+        parents: Parents,
+        xml: bool,
+    ) -> Self {
+        Self { steps, ends_in_items, parents, xml, inherited: Vec::new() }
     }
 
     /// Passes a document. `on_row` has to pass each row.
@@ -63,6 +69,11 @@ impl Selector {
     /// Whether an array where the path ends is a row an item, rather than one row.
     fn spreads_arrays(&self) -> bool {
         matches!(self.steps.last(), None | Some(PathStep::Key(_)))
+    }
+
+    /// Whether this step is a final `[*]`. Senders write a list of one as the bare object.
+    fn takes_object_whole(&self, depth: usize) -> bool {
+        self.ends_in_items && depth + 1 == self.steps.len()
     }
 
     fn descend<R: Reader>(
@@ -98,6 +109,8 @@ impl Selector {
                 Some(wanted) if wanted != index => reader.skip(),
                 _ => self.descend(reader, depth + 1, on_row),
             })?;
+        } else if self.takes_object_whole(depth) {
+            on_row(reader, &self.inherited)?;
         } else {
             let mut more = reader.open()?;
             while more {
@@ -194,6 +207,7 @@ impl Selector {
                     parents.extend(others.map(|it| (self.parent(depth, &it.name), &it.kind)));
                     &fields.iter().find(|field| field.name == *key)?.kind
                 }
+                (_, Type::Struct(_) | Type::Map(_)) if self.takes_object_whole(depth) => kind,
                 (_, Type::Array(item) | Type::Map(item)) => item,
                 _ => return None,
             };

@@ -224,3 +224,24 @@ fn the_stored_schema_keeps_its_golden_bytes_and_refuses_a_newer_version() {
     let newer = StoredSchema::read(br#"{"version":2,"columns":7}"#).unwrap_err();
     assert!(newer.message.contains("upgrade"), "{newer}");
 }
+
+#[test]
+fn a_final_bracketed_star_takes_an_object_as_one_row() {
+    let bodies = [r#"{"id":1,"l":[{"sku":"a","qty":1}]}"#, r#"{"id":2,"l":{"sku":"b","qty":2}}"#];
+    let declared = "schema.columns = [{ name = 'sku', type = 'string', path = '$.l[*].sku' },
+        { name = 'qty', type = 'int' }, { name = 'id', type = 'int', path = '$.id' }]";
+    for schema in ["", declared] {
+        let rows = |path| decode(&spec(&format!("rows = '{path}'\n{schema}")), &bodies).rows;
+        let found = rows("$.l[*]");
+        assert_eq!(found, rows("$.l"));
+        let values = found.iter().map(|row| json!([row["id"], row["sku"], row["qty"]]));
+        assert_eq!(values.collect::<Vec<_>>(), [json!([1, "a", 1]), json!([2, "b", 2])]);
+    }
+    let values = |path, body| {
+        let rows = decode(&spec(&format!("rows = '{path}'")), &[body]).rows;
+        rows.iter().map(|row| row["value"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(values("$.l.*", r#"{"l":{"a":1,"b":2}}"#), [1, 2]);
+    assert_eq!(values("$.l[*]", r#"{"l":[[1,2],[3]]}"#), [json!([1, 2]), json!([3])]);
+    assert_eq!(values("$.l[*][*]", r#"{"l":[[1,2],[3]]}"#), [1, 2, 3]);
+}

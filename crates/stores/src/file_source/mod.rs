@@ -25,16 +25,19 @@ use self::watch::{Step, Watch};
 
 /// How often a file is looked at while it settles.
 const SETTLING_POLL: Duration = Duration::from_millis(50);
+/// The most that is held in memory for the sake of a dead letter.
+const MAX_WHOLE_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct FileSource {
     path: PathBuf,
     keeps_brackets: bool,
+    max_whole_bytes: usize,
 }
 
 impl FileSource {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), keeps_brackets: false }
+        Self { path: path.into(), keeps_brackets: false, max_whole_bytes: MAX_WHOLE_BYTES }
     }
 
     /// Gives each element of a split JSON array as an array of one, so that paths into the file

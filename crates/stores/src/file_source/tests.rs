@@ -23,8 +23,9 @@ impl Fixture {
         Self { folder, source, context: SourceContext::new("c"), watch: None, now: Instant::now() }
     }
 
-    fn with_limit(max_message_bytes: usize) -> Self {
+    fn with_limits(max_message_bytes: usize, max_whole_bytes: usize) -> Self {
         let mut fixture = Self::new();
+        fixture.source.max_whole_bytes = max_whole_bytes;
         fixture.context.max_message_bytes = max_message_bytes;
         fixture
     }
@@ -94,9 +95,19 @@ fn store(positions: &mut BTreeMap<String, u64>, incoming: Incoming) -> String {
     }
 }
 
-/// What one file gives, which must be the same with and without crashes.
 fn messages_of(name: &str, content: impl AsRef<[u8]>, max_message_bytes: usize) -> Vec<String> {
-    let [mut calm, mut crashing] = [(); 2].map(|()| Fixture::with_limit(max_message_bytes));
+    messages_within(name, content, max_message_bytes, MAX_WHOLE_BYTES)
+}
+
+/// What one file gives, which must be the same with and without crashes.
+fn messages_within(
+    name: &str,
+    content: impl AsRef<[u8]>,
+    max_message_bytes: usize,
+    max_whole_bytes: usize,
+) -> Vec<String> {
+    let [mut calm, mut crashing] =
+        [(); 2].map(|()| Fixture::with_limits(max_message_bytes, max_whole_bytes));
     calm.write(name, &content);
     crashing.write(name, &content);
     let messages = calm.drain();
@@ -156,8 +167,17 @@ fn a_pretty_printed_document_among_lines_is_one_dead_letter() {
 }
 
 #[test]
-fn a_line_over_the_limit_is_a_dead_letter_and_the_next_one_flows() {
-    let messages = messages_of("a.ndjson", format!("1\n{}\n2\n", "x".repeat(5000)), 1024);
+fn a_line_element_or_file_over_the_limit_is_given_whole() {
+    let long = "9".repeat(70_000);
+    assert_eq!(messages_of("a.jsonl", format!("1\n{long}\n2\n"), 20), ["1", &long, "2"]);
+    assert_eq!(messages_of("a.json", format!("[1,{long},2]"), 20), ["1", &long, "2"]);
+    assert_eq!(messages_within("a.xml", &long, 20, long.len()), [&*long]);
+    assert_eq!(messages_within("a.jsonl", &long, long.len(), 20), [&*long]);
+}
+
+#[test]
+fn a_line_too_large_to_hold_is_a_dead_letter_and_the_next_one_flows() {
+    let messages = messages_within("a.ndjson", format!("1\n{}\n2\n", "x".repeat(5000)), 1024, 4999);
     assert!(messages[1].contains("byte 2 has 5000 bytes, more than the size limit of 1KiB"));
     assert_eq!([&messages[0], &messages[2]], ["1", "2"]);
 }
@@ -312,7 +332,7 @@ fn what_cannot_be_split_is_a_dead_letter_that_says_why() {
         (format!("[1,2,\"{long}"), 2, "ends inside its JSON array, in the element at byte 5"),
         (format!("[1] {long}"), 1, "more after the JSON array, at byte 4"),
     ] {
-        let messages = messages_of("a.json", content, 20);
+        let messages = messages_within("a.json", content, 20, 30);
         assert_eq!(messages.len(), before + 1, "{messages:?}");
         assert!(messages[before].contains(reason), "{messages:?}");
     }

@@ -22,6 +22,7 @@ const OLD: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 pub struct Options {
     pub max_message_bytes: usize,
+    pub max_whole_bytes: usize,
     pub keeps_brackets: bool,
 }
 
@@ -159,6 +160,7 @@ impl Tracked {
             size_bytes: self.stamp.size_bytes,
             is_settled: is_settled && is_unchanged()?,
             max_message_bytes: options.max_message_bytes,
+            max_whole_bytes: options.max_whole_bytes,
             keeps_brackets: options.keeps_brackets,
             read_bytes: READ_BYTES,
         };

@@ -56,7 +56,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(source: &FileSource, context: &SourceContext) -> Result<Self, Fault> {
-        let FileSource { ref path, keeps_brackets } = *source;
+        let FileSource { ref path, keeps_brackets, max_whole_bytes } = *source;
         let fault = |error| unreadable(path, &error);
         let metadata = fs::metadata(path).map_err(fault)?;
         if metadata.is_dir() {
@@ -83,7 +83,11 @@ impl Watch {
         }
         Ok(Self {
             path: path.to_owned(),
-            options: Options { max_message_bytes: context.max_message_bytes, keeps_brackets },
+            options: Options {
+                max_message_bytes: context.max_message_bytes,
+                max_whole_bytes: max_whole_bytes.max(context.max_message_bytes),
+                keeps_brackets,
+            },
             settling_time: SETTLING_TIME,
             files: HashMap::new(),
             stored,

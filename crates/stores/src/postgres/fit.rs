@@ -222,6 +222,22 @@ mod tests {
     }
 
     #[test]
+    fn a_time_may_end_at_its_minutes() {
+        let read = |text, needs_zone| micros_since_2000(Cell::Text(text), needs_zone, 1).ok();
+        let ten = Some(10 * 3_600_000_000);
+        for text in ["2000-01-01 10:00", "2000-01-01T10:00"] {
+            assert_eq!([read(text, false), read(text, true)], [ten, None], "{text}");
+        }
+        for text in ["2000-01-01T10:00Z", "2000-01-01 12:00+02:00"] {
+            assert_eq!(read(text, true), ten, "{text}");
+        }
+        for text in ["2000-01-01T10", "2000-01-01T10:60", "2000-01-01T10:00.5", "2000-01-01T10:0é"]
+        {
+            assert_eq!(read(text, false), None, "{text}");
+        }
+    }
+
+    #[test]
     fn a_number_fits_only_where_it_stays_the_same() {
         let numeric_9_2 = (9 << 16 | 2) + MODIFIER_BASE;
         assert!(fits(&Type::NUMERIC, numeric_9_2, Cell::Double(1.23)));

@@ -1,6 +1,6 @@
 //! Turns the config's addresses into sources and targets. Nothing here reaches a service.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
@@ -183,7 +183,7 @@ pub fn store_folder(config: &Config, address: &str) -> Result<Arc<dyn Folder>, F
 }
 
 fn local_folder(address: &Address) -> Arc<dyn Folder> {
-    Arc::new(LocalFolder::new(address.options.resolve(&address.name)))
+    Arc::new(LocalFolder::new(local_path(address)))
 }
 
 /// How a lane of this consumer in `mode` makes rows.
@@ -242,7 +242,7 @@ fn file_source(
 ) -> Result<Arc<dyn Source>, SettingError> {
     let from = &consumer.from;
     no_options(&from.options)?;
-    let path = from.options.resolve(&from.name);
+    let path = local_path(from);
     if reads(&path, &config.key_file) || reads(&path, config.document.path()) {
         return Err(SettingError::new("this would read Forebay's own key or config as a message")
             .help("name a folder that holds only messages"));
@@ -253,9 +253,45 @@ fn file_source(
 
 /// Whether a `file:` source at `watched` would pick up `file`.
 fn reads(watched: &Path, file: &Path) -> bool {
-    let full = |path: &Path| -> PathBuf { std::path::absolute(path).unwrap_or(path.to_owned()) };
-    let (watched, file) = (full(watched), full(file));
-    file == watched || file.parent() == Some(&watched)
+    let (watched, real) = (real_path(watched), real_path(file));
+    // The file may be a link in the watched folder that leads out of it.
+    let is_listed = file.parent().is_some_and(|folder| real_path(folder) == watched);
+    is_listed || real == watched || real.parent() == Some(&watched)
+}
+
+/// Where a path leads, without `.`, `..` or links. It need not exist yet.
+fn real_path(path: &Path) -> PathBuf {
+    let mut real = std::env::current_dir().unwrap_or_default();
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => _ = real.pop(),
+            _ => real.push(part),
+        }
+        real = real.canonicalize().unwrap_or(real);
+    }
+    real
+}
+
+fn local_path(address: &Address) -> PathBuf {
+    address.options.resolve(&address.name)
+}
+
+/// Refuses a lane that writes to the file or folder of an earlier one.
+fn check_own_path(consumer: &ConsumerConfig, lane: &LaneConfig) -> Result<(), SettingError> {
+    let place = |lane: &LaneConfig| {
+        let is_local = matches!(lane.address.prefix.as_str(), "file" | "changelog");
+        // Two names of one terminal or pipe do no harm.
+        let stores = |path: &PathBuf| path.is_file() || path.is_dir() || !path.exists();
+        is_local.then(|| real_path(&local_path(&lane.address))).filter(stores)
+    };
+    let Some(own) = place(lane) else { return Ok(()) };
+    let mut earlier = consumer.lanes.iter().take_while(|other| other.name != lane.name);
+    let Some(other) = earlier.find(|other| place(other).as_ref() == Some(&own)) else {
+        return Ok(());
+    };
+    let error = SettingError::new(format!("the target `{}` writes to this path too", other.name));
+    Err(lane.address.locate(error.help("remove one of them, or give each a path of its own")))
 }
 
 fn target(
@@ -266,12 +302,13 @@ fn target(
     let (from, to) = (&consumer.from, &lane.address);
     let spec = row_spec(config, consumer, lane.mode)?;
     let is_store = |name| config.connection(name).is_ok_and(|(kind, _)| kind == "store");
-    let is_within =
-        |to: &Address| to.options.resolve(&to.name).starts_with(from.options.resolve(&from.name));
+    check_own_path(consumer, lane)?;
+    let (read, written) = (local_path(from), local_path(to));
     let feeds_itself = match (from.prefix.as_str(), to.prefix.as_str()) {
-        ("file", "file") => reads(&from.options.resolve(&from.name), &to.options.resolve(&to.name)),
-        ("changelog", "changelog") => is_within(to),
-        (from, prefix) if from == prefix && is_store(from) => is_within(to),
+        ("file", "file") => reads(&read, &written),
+        ("file", "changelog") => real_path(&written) == real_path(&read),
+        ("changelog", "changelog") => real_path(&written).starts_with(real_path(&read)),
+        (from, prefix) if from == prefix && is_store(from) => written.starts_with(read),
         _ => from.expose() == to.expose() && to.options.table.is_empty(),
     };
     let target: Result<Arc<dyn Target>, _> = match to.prefix.as_str() {

@@ -86,7 +86,7 @@ fn element(
 ) -> io::Result<Option<Piece>> {
     let position = end + encoding.width as u64;
     let place = || format!("the array's element at byte {start}");
-    if end - start > view.max_message_bytes as u64 {
+    if end - start > view.max_whole_bytes as u64 {
         return view.too_large(&place(), start, end, position).map(Some);
     }
     let bytes = buffered.map_or_else(|| view.read_up_to(start, (end - start) as usize), Ok)?;

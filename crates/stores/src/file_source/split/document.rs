@@ -1,4 +1,4 @@
-//! A file that is one message, unless it is over the size limit.
+//! A file that is one message, unless it is over the size limit and can be split.
 
 use std::io;
 
@@ -39,8 +39,7 @@ impl Document {
         }
         // A file that was begun in pieces goes on in pieces, also under a higher limit.
         let last = if self.position == 0 && view.size_bytes <= view.max_message_bytes as u64 {
-            let body = view.read_up_to(0, view.max_message_bytes)?;
-            Piece { body, position: Self::END, defect: None }
+            Self::whole(view)?
         } else if let Some(first) = opens_array(view)? {
             let (pieces, position) = read_elements(view, self.position.max(first))?;
             self.position = position;
@@ -53,10 +52,17 @@ impl Document {
                 }
                 Err(dead_letter) => dead_letter,
             }
+        } else if view.size_bytes <= view.max_whole_bytes as u64 {
+            Self::whole(view)?
         } else {
             view.too_large("the file", 0, view.size_bytes, Self::END)?
         };
         self.position = Self::END;
         Ok(vec![last])
+    }
+
+    fn whole(view: &View) -> io::Result<Piece> {
+        let body = view.read_up_to(0, view.max_whole_bytes)?;
+        Ok(Piece { body, position: Self::END, defect: None })
     }
 }

@@ -187,7 +187,7 @@ impl<'a> Reader<'a> {
             );
             return view.excerpt(start, line.end, position, &reason).map(Some);
         }
-        if line.end - start > view.max_message_bytes as u64 {
+        if line.end - start > view.max_whole_bytes as u64 {
             return view.too_large(&place(), start, line.end, position).map(Some);
         }
         let Some(body) = self.encoding.to_utf8(self.bytes(start, line.end)?) else {

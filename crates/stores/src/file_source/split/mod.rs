@@ -1,7 +1,7 @@
 //! Cuts a file's bytes into messages.
 //!
 //! Positions rise, and reading from the position of any piece gives exactly the pieces after it.
-//! Memory is bounded by the size limit, whatever the file holds. Nothing here knows of paths or
+//! Memory is bounded by `max_whole_bytes`, whatever the file holds. Nothing here knows of paths or
 //! clocks, so the fuzz targets compile this module as it is.
 
 mod array;
@@ -35,6 +35,9 @@ pub struct View<'a> {
     /// Whether its writer seems to have finished.
     pub is_settled: bool,
     pub max_message_bytes: usize,
+    /// Up to this size, what is over the limit is still given whole. The lane makes a dead letter
+    /// of it, which can be replayed under a higher limit. It is never less than the limit.
+    pub max_whole_bytes: usize,
     /// Whether an array's element is given as an array of one.
     pub keeps_brackets: bool,
     /// How much to read at a time: a multiple of four, so that it is whole code units.

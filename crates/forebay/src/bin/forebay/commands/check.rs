@@ -65,6 +65,9 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let mut wired = wiring::everything(&config, &enabled)?;
     wired.retain(|consumer| consumer.config.enabled);
     config.server()?;
+    for warning in wired.iter().flat_map(|it| it.config.warnings()) {
+        output::note(format_args!("warning: {warning}"));
+    }
     match wired.iter().find(|it| it.trigger.is_some()) {
         Some(trigger) if !has_ids(trigger) => output::note(format_args!(
             "warning: {} gives no message ids, so a redelivered request runs its job again. Name an \

@@ -55,6 +55,9 @@ pub async fn listen(
     let chosen = choose(config, &folder, named)?;
     let wired = wiring::everything(config, &chosen)?;
     let server = config.server()?;
+    for consumer in wired.iter().filter(|it| chosen.contains(&it.config.name)) {
+        consumer.config.warnings().for_each(|warning| tracing::warn!("{warning}"));
+    }
     let _lock = tokio::select! {
         lock = take(&folder) => lock?,
         () = stop.wait() => return Ok((Status::default(), Ok(()))),

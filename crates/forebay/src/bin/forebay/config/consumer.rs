@@ -29,6 +29,7 @@ const OWN_KEYS: &[&str] = &[
     "watchdog",
 ];
 const SOURCE_KEYS: [&str; 2] = ["max_messages", "max_in_flight"];
+const PAYLOAD_KEYS: [&str; 5] = ["rows", "schema", "unknown", "xml", "avro"];
 const SMALLEST_SPOOL: ByteSize = ByteSize(1 << 20);
 
 #[derive(Deserialize)]
@@ -167,6 +168,19 @@ impl ConsumerConfig {
         let mut settings = self.table.clone();
         settings.table.insert("mode".into(), mode.name().into());
         settings
+    }
+
+    /// Names each key that no lane uses. They are not refused, since `preview` may use them.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let has_payload = self.lanes.iter().any(|lane| lane.mode == Mode::Payload);
+        let is_unused = move |key: &&str| !has_payload && self.table.table.contains_key(*key);
+        PAYLOAD_KEYS.into_iter().filter(is_unused).map(|key| {
+            format!(
+                "`{key}` has no effect in the consumer `{}`, whose targets all get whole bodies; \
+                 add mode = \"payload\"",
+                self.name
+            )
+        })
     }
 
     /// Places an error about one of this consumer's keys in the config.
