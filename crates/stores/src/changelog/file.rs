@@ -18,8 +18,8 @@ use crate::folder::Upload;
 /// Compressed, as the row group is held until it is complete.
 const ROW_GROUP_BYTES: usize = 8 << 20;
 const PAGE_BYTES: usize = 256 << 10;
-/// A column with more distinct values than fit here gains nothing from a dictionary.
-const DICTIONARY_BYTES: usize = 512 << 10;
+/// Past this a column is written plain. A larger dictionary misses the CPU's cache at every value.
+const DICTIONARY_BYTES: usize = 64 << 10;
 
 pub(super) struct ParquetFile {
     encoder: ArrowWriter<Vec<u8>>,
