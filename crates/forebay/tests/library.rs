@@ -77,7 +77,7 @@ async fn a_direct_publisher_tells_its_listener_of_failures_alone() {
 fn one_brokers_feature_brings_no_other_client_and_no_arrow() {
     let clients = [
         ("kafka", "rdkafka"),
-        ("pubsub", "google-cloud-pubsub"),
+        ("pubsub", "google-cloud-auth"),
         ("rabbitmq", "lapin"),
         ("sqs", "aws-sdk-sqs"),
     ];
