@@ -1,0 +1,1 @@
+//! The publisher for the Python package.
