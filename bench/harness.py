@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+
+import psutil
 
 from testbed import toml, wait_until
 from testbed.forebay import check_counts
@@ -42,6 +43,8 @@ class Measurement:
     #: None for a contender that runs inside a server.
     cpu_s: float | None = None
     peak_mib: float | None = None
+    #: What else a comparison measures, by the heading of its column.
+    figures: Mapping[str, float] = field(default_factory=dict)
 
     def then(self, later: "Measurement") -> "Measurement":
         return Measurement(
@@ -96,6 +99,19 @@ class Trial:
         started, ended, cpu_s, peak_kib = map(float, cost.read_text().split())
         return Measurement((done_at or ended) - started, cpu_s, peak_kib / 1024)
 
+    def measure_self_timed(self, command: Sequence[str | Path]) -> Measurement:
+        """Measure a program that prints the time and CPU of its work with `peers.stopwatch`."""
+        peak_mib = self.measure(command).peak_mib
+        wall_s, cpu_s = map(float, self.stdout.splitlines()[-1].split())
+        return Measurement(wall_s, cpu_s, peak_mib)
+
+    def process(self) -> psutil.Process:
+        """The command that is being measured."""
+        launchers = (
+            it for it in psutil.Process().children() if str(self.dir / "cost") in it.cmdline()
+        )
+        return next(launchers).children()[0]
+
     def peer(
         self, module: str, *args: object, until: Callable[[], bool] | None = None
     ) -> Measurement:
@@ -130,21 +146,24 @@ Contender = Callable[[Trial], Measurement]
 class Goal:
     """A bound on the median of `subject`, as a multiple of the median of `peer`.
 
-    A rate must be at least `bound`, CPU and memory at most. Without a peer the bound is absolute:
+    A rate must be at least `bound`, and all else at most. Without a peer the bound is absolute:
     items a second, seconds or MiB.
     """
 
-    metric: Literal["rate", "cpu", "memory"]
+    #: "rate", "cpu", "memory", or one of a measurement's `figures`.
+    metric: str
     peer: str | None
     bound: float
     subject: str = FOREBAY
+    #: Whether the bound is on what the subject adds to the peer, instead of on their ratio.
+    adds: bool = False
 
 
 @dataclass(frozen=True)
 class Comparison:
     title: str
-    #: How many messages or rows one trial moves.
-    items: int
+    #: How many messages or rows one trial moves, if that is the same for all contenders.
+    items: int | None
     contenders: Mapping[str, Contender]
     goals: Sequence[Goal]
     #: Whether Forebay writes a spool, so that a slower disk could matter.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import Any
 
 from bench import amqp_wire
 from bench.harness import Bench
@@ -20,6 +21,10 @@ def queue_of(broker: RabbitMq, bodies: Sequence[bytes]) -> Iterator[Queue]:
     amqp_wire.fill(broker.url, queue.name, bodies)
     yield queue
     broker.delete(queue)
+
+
+def state(channel: Any, queue: Queue) -> Any:
+    return channel.queue_declare(queue.name, passive=True).method
 
 
 def mq_bridge_endpoint(broker: RabbitMq, queue: Queue, **options: object) -> dict[str, object]:

@@ -15,7 +15,7 @@ from bench.harness import Contender, Measurement, Trial, check_equal
 OUTPUT = "out"
 
 
-def consumer(source: str, **options: object) -> dict[str, object]:
+def consumer(source: str | dict[str, str], **options: object) -> dict[str, object]:
     """Forebay's `consumers` table: the payloads of `source` as rows, with default settings."""
     return {"orders": {"from": source, "mode": "payload", "to": [f"changelog:{OUTPUT}"], **options}}
 

@@ -1,14 +1,12 @@
 """Idempotent, acknowledged records to one partition."""
 
-from contextlib import closing
-
+from bench import kafka
 from bench.harness import Bench, Comparison
 from bench.publishing import beside_bare_client
-from testbed.brokers.kafka import Kafka
 
 
 def compare(bench: Bench) -> Comparison:
-    broker = bench.services.enter_context(closing(Kafka(bench.services.settings("kafka"))))
+    broker = kafka.connect(bench)
     return beside_bare_client(
         broker,
         "rdkafka",

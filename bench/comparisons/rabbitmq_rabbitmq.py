@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from bench import amqp_wire, orders, rabbitmq
 from bench.harness import (
@@ -25,10 +24,6 @@ from testbed.brokers.rabbitmq import RabbitMq
 
 Finished = Callable[[], bool]
 Mover = Callable[[Trial, RabbitMq, Queue, Queue, Finished], Measurement]
-
-
-def state(channel: Any, queue: Queue) -> Any:
-    return channel.queue_declare(queue.name, passive=True).method
 
 
 def forebay(
@@ -67,7 +62,11 @@ def shovel(
         setting = background.submit(
             broker.ctl, "set_parameter", "shovel", source.name, json.dumps(definition)
         )
-        wait_until(lambda: state(channel, source).consumer_count, "the shovel", interval=POLL_S / 4)
+        wait_until(
+            lambda: rabbitmq.state(channel, source).consumer_count,
+            "the shovel",
+            interval=POLL_S / 4,
+        )
         started = time.monotonic()
         wait_until(finished, "the shovel to finish", TIMEOUT_S, POLL_S)
         wall_s = time.monotonic() - started
@@ -90,7 +89,7 @@ def compare(bench: Bench) -> Comparison:
             ):
 
                 def finished() -> bool:
-                    return bool(state(channel, target).message_count >= count)
+                    return bool(rabbitmq.state(channel, target).message_count >= count)
 
                 measurement = move(trial, broker, source, target, finished)
                 check_equal(broker.count(target), count, f"the messages from {move.__name__}")

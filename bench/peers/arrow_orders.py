@@ -1,9 +1,11 @@
 """The pyarrow half of the Python peers."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 
 _LINE = pa.struct({"sku": pa.string(), "quantity": pa.int64(), "price": pa.float64()})
@@ -22,6 +24,18 @@ SCHEMA = pa.schema(
     }
 )
 ROW_GROUP_ROWS = 50_000
+#: How many messages a peer writes and syncs before it acknowledges them.
+SYNCED_BATCH = 10_000
+
+
+def write_synced(path: str, bodies: list[bytes]) -> None:
+    """Parse JSON orders with Arrow's own reader, and return once they are on disk."""
+    parsing = pyarrow.json.ParseOptions(explicit_schema=SCHEMA)
+    table = pyarrow.json.read_json(pa.BufferReader(b"\n".join(bodies)), parse_options=parsing)
+    with open(path, "wb") as file:
+        pq.write_table(table, file, compression="zstd")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_orders(folder: str, batches: Iterable[list[Any]]) -> None:
