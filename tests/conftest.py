@@ -14,7 +14,9 @@ from testbed.host import CHECKOUT, MissingToolError
 from testbed.services.pool import Pool, private_service, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 
-BROKERS = ["rabbitmq", "pubsub", "kafka", "sqs"]
+#: The fixtures of the brokers that are tested with each other. The rest meet RabbitMQ only.
+PAIRED = ["rabbitmq", "pubsub", "kafka", "sqs"]
+BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace"]
 
 
 def pytest_configure():
@@ -117,21 +119,23 @@ rabbitmq = shared_fixture("testbed.brokers.rabbitmq:RabbitMq")
 pubsub = shared_fixture("testbed.brokers.pubsub:PubSub")
 kafka = shared_fixture("testbed.brokers.kafka:Kafka")
 sqs = shared_fixture("testbed.brokers.sqs:Sqs")
+eventhubs = shared_fixture("testbed.brokers.eventhubs:EventHubs")
+amqp_rabbitmq = shared_fixture("testbed.brokers.amqp:AmqpOnRabbitMq")
+amqp_artemis = shared_fixture("testbed.brokers.amqp:AmqpOnArtemis")
+solace = shared_fixture("testbed.brokers.amqp:SolaceOnArtemis")
 s3 = shared_fixture("testbed.s3:S3")
 postgres = shared_fixture("testbed.postgres:Postgres")
 
 private_rabbitmq = private_fixture("testbed.brokers.rabbitmq:RabbitMq")
 private_kafka = private_fixture("testbed.brokers.kafka:Kafka")
+private_amqp_artemis = private_fixture("testbed.brokers.amqp:AmqpOnArtemis")
+private_amqp_rabbitmq = private_fixture("testbed.brokers.amqp:AmqpOnRabbitMq")
+private_eventhubs = private_fixture("testbed.brokers.eventhubs:EventHubs")
+private_solace = private_fixture("testbed.brokers.amqp:SolaceOnArtemis")
 private_postgres = private_fixture("testbed.postgres:Postgres")
 
 
 @pytest.fixture(params=BROKERS)
 def broker(request):
     """Each broker in turn."""
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(params=BROKERS)
-def other_broker(request):
-    """With `broker`, each pair of brokers in turn."""
     return request.getfixturevalue(request.param)

@@ -95,7 +95,7 @@ def test_cut_connections_lose_nothing_at_either_end(forebay, broker, consume, na
 def test_a_broker_that_restarts_is_resumed_at_both_ends(request, forebay, broker, consume, name):
     if not broker.traits.durable:
         pytest.skip("this test server forgets its messages when it restarts")
-    broker = request.getfixturevalue(f"private_{broker.type}")
+    broker = request.getfixturevalue(f"private_{request.node.callspec.params['broker']}")
     source, target = broker.create(), broker.create()
     consume(source.source, target.target, connection=broker.connection())
     forebay.start()

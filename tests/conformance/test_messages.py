@@ -4,7 +4,9 @@ import base64
 import json
 from itertools import product
 
-from conftest import BROKERS
+import pytest
+
+from conftest import BROKERS, PAIRED
 from testbed import Message, unique
 
 TEXT = '{"city": "Köln 🚂"}\r\n'.encode()
@@ -54,6 +56,8 @@ def test_body_key_and_headers_pass_through_untouched_and_are_acknowledged(
 def test_the_largest_body_is_sent_and_a_larger_one_is_a_dead_letter_that_names_the_limit(
     forebay, broker, consume, name
 ):
+    if not broker.traits.limits_size:
+        pytest.skip("this broker sets no limit to a message's size")
     target, largest = broker.create(), broker.traits.largest_body_bytes
     forebay.write("in/1.txt", b"x" * largest)
     forebay.write("in/2.txt", b"x" * (largest * 11 // 10))
@@ -65,22 +69,33 @@ def test_the_largest_body_is_sent_and_a_larger_one_is_a_dead_letter_that_names_t
     assert "at most" in forebay.cli("dead-letters", "list", name, "--json").stdout
 
 
-def test_every_pair_of_brokers_passes_messages_through(request, forebay):
-    brokers = [request.getfixturevalue(kind) for kind in BROKERS]
+def check_pairs(forebay, pairs):
+    """Each first of a pair has one consumer, with a lane to each of its seconds."""
     consumers, expected = {}, []
-    sources = {broker.type: broker.create() for broker in brokers}
-    targets = {(a.type, b.type): b.create() for a, b in product(brokers, brokers)}
-    for broker in brokers:
-        sent = [Message(TEXT, headers={"n": f"{n:02}", "from": broker.type}) for n in range(12)]
-        broker.publish(sources[broker.type], sent)
-        to = [targets[broker.type, other.type].target for other in brokers]
-        consumers[unique(broker.type)] = {"from": sources[broker.type].source, "to": to}
-        expected += [(other, targets[broker.type, other.type], sent) for other in brokers]
-    forebay.config(connections={b.type: b.connection() for b in brokers}, consumers=consumers)
+    for first in dict.fromkeys(first for first, _ in pairs):
+        source = first.create()
+        sent = [Message(TEXT, headers={"n": f"{n:02}", "from": first.type}) for n in range(12)]
+        first.publish(source, sent)
+        lanes = [(second, second.create(), sent) for each, second in pairs if each is first]
+        to = [target.target for _, target, _ in lanes]
+        consumers[unique(first.type)] = {"from": source.source, "to": to}
+        expected += lanes
+    connections = {broker.type: broker.connection() for pair in pairs for broker in pair}
+    forebay.config(connections=connections, consumers=consumers)
     forebay.start()
-    assert len(expected) == len(BROKERS) ** 2
-    for other, target, sent in expected:
-        assert in_order(other.drain(target, len(sent))) == sent, other.type
+    assert len(expected) == len(pairs)
+    for second, target, sent in expected:
+        assert in_order(second.drain(target, len(sent))) == sent, second.type
+
+
+def test_every_pair_of_the_main_brokers_passes_messages_through(request, forebay):
+    brokers = [request.getfixturevalue(kind) for kind in PAIRED]
+    check_pairs(forebay, list(product(brokers, brokers)))
+
+
+@pytest.mark.parametrize("broker", [kind for kind in BROKERS if kind not in PAIRED], indirect=True)
+def test_each_other_broker_passes_messages_to_and_from_rabbitmq(forebay, broker, rabbitmq):
+    check_pairs(forebay, [(broker, rabbitmq), (rabbitmq, broker)])
 
 
 def awkward_records():

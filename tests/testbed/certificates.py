@@ -19,6 +19,12 @@ class Certificates:
     client_cert: Path
     client_key: Path
 
+    def server_bundle(self) -> Path:
+        """The server's key and certificate in one file, as Java reads them."""
+        bundle = self.ca.with_name("keystore.pem")
+        bundle.write_text(self.server_key.read_text() + self.server_cert.read_text())
+        return bundle
+
     def variables(self) -> dict[str, str]:
         return {
             "CA_FILE": str(self.ca),

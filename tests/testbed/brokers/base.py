@@ -37,6 +37,8 @@ class Traits:
 
     #: The largest body that it takes with default settings, less room for its own framing.
     largest_body_bytes: int
+    #: Whether it has such a limit. If not, `largest_body_bytes` is only a large size to try.
+    limits_size: bool = True
     #: Whether a body must be text, and not empty.
     text_only: bool = False
     #: Whether a plain queue gives back a message's key.
@@ -44,7 +46,7 @@ class Traits:
     #: Whether a redelivery can be recognised with no help from the publisher.
     ids: bool = True
     peek_is_a_delivery: bool = True
-    #: Whether the test server keeps messages over a restart. It needs a `private_<type>` fixture.
+    #: Whether the test server keeps messages over a restart. It needs a `private_` fixture.
     durable: bool = False
     #: Options of `create` for a queue that keeps order; None if messages without a key have none.
     ordered: dict[str, Any] | None = field(default_factory=dict)

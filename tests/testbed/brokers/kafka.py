@@ -24,8 +24,10 @@ LARGEST_BYTES = 64 << 20
 
 
 class Kafka(Broker):
-    type = service_name = "kafka"
+    type = "kafka"
+    service_name = "kafka"
     url_setting = "BROKERS"
+    proxy_setting = "PROXY_PORTS"
     traits = Traits(1_048_000, peek_is_a_delivery=False, durable=True)
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
@@ -39,7 +41,7 @@ class Kafka(Broker):
         """A proxy on a port that the broker advertises; holding the port is the claim to it."""
 
         def claim() -> Proxy | None:
-            for pair in self.settings["PROXY_PORTS"].split(","):
+            for pair in self.settings[self.proxy_setting].split(","):
                 advertised, actual = map(int, pair.split(":"))
                 with suppress(OSError):
                     return Proxy(actual, advertised)

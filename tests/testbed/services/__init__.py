@@ -2,6 +2,7 @@
 
 import os
 
+from testbed.services.artemis import ArtemisService
 from testbed.services.base import Service
 from testbed.services.kafka import KafkaService
 from testbed.services.moto import MotoService
@@ -15,6 +16,7 @@ _KINDS: list[type[Service]] = [
     RabbitMqService,
     PubSubService,
     KafkaService,
+    ArtemisService,
     MotoService,
     PostgresService,
 ]

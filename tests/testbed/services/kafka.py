@@ -1,13 +1,12 @@
 """Apache Kafka from Maven: one KRaft node, with a listener for each kind of security."""
 
 import base64
-import subprocess
 import uuid
 from pathlib import Path
 
 from testbed.certificates import Certificates, make_certificates
-from testbed.host import LOOPBACK, cached, free_port, require
-from testbed.services.base import Service, java
+from testbed.host import LOOPBACK, cached, free_port
+from testbed.services.base import Service, from_maven, java
 
 VERSION = "4.4.0"
 USER, PASSWORD = "forebay", "kafka-test-password"
@@ -15,22 +14,8 @@ SECURED = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"]
 # A client goes where the broker tells it to, so each of these advertises a port that is left
 # for a test's proxy. There are several because tests run side by side.
 PROXIED = [f"PROXIED{number}" for number in range(4)]
+PROXIED_SASL_SSL = [f"PROXIEDSASL{number}" for number in range(3)]
 SCRAM = ["SCRAM-SHA-256", "SCRAM-SHA-512"]
-
-POM = f"""<project>
-  <modelVersion>4.0.0</modelVersion>
-  <groupId>forebay</groupId><artifactId>testbed</artifactId><version>0</version>
-  <dependencies>
-    <dependency>
-      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId>
-      <version>{VERSION}</version>
-    </dependency>
-    <dependency>
-      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
-    </dependency>
-  </dependencies>
-</project>
-"""
 
 ONE_SMALL_NODE = """
 process.roles=broker,controller
@@ -57,11 +42,7 @@ metadata.max.idle.interval.ms=0
 
 
 def install(folder: Path) -> None:
-    maven = require("mvn", "install Maven to get Apache Kafka")
-    folder.mkdir()
-    (folder / "pom.xml").write_text(POM)
-    goal = ["dependency:copy-dependencies", "-DoutputDirectory=libs"]
-    subprocess.run([maven, "-q", "-B", *goal], cwd=folder, check=True)
+    from_maven(folder, f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
 
 
 class KafkaService(Service):
@@ -70,18 +51,20 @@ class KafkaService(Service):
     def prepare(self) -> dict[str, str]:
         home = cached("kafka", f"libs/kafka_2.13-{VERSION}.jar", install)
         self.java = [*java("768m"), "-cp", f"{home}/libs/*"]
-        ports = {name: free_port() for name in ["PLAINTEXT", "CONTROLLER", *SECURED, *PROXIED]}
-        advertised = ports | {name: free_port() for name in PROXIED}
+        proxied = PROXIED + PROXIED_SASL_SSL
+        ports = {name: free_port() for name in ["PLAINTEXT", "CONTROLLER", *SECURED, *proxied]}
+        advertised = ports | {name: free_port() for name in proxied}
+
+        def pairs(names: list[str]) -> str:
+            return ",".join(f"{advertised[name]}:{ports[name]}" for name in names)
+
         certificates = make_certificates(self.folder / "tls")
-        # Event Hubs takes its whole connection string as the password of one fixed user.
-        endpoint = f"Endpoint=sb://{LOOPBACK}:{ports['SASL_SSL']}/"
-        connection_string = f"{endpoint};SharedAccessKeyName={USER};SharedAccessKey={PASSWORD}"
         self.properties = self.folder / "server.properties"
         self.properties.write_text(
             ONE_SMALL_NODE
             + f"log.dirs={self.folder / 'data'}\n"
             + _listeners(ports, advertised)
-            + _security(certificates, connection_string)
+            + _security(certificates, advertised)
         )
         cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         users = [f"--add-scram={kind}=[name={USER},password={PASSWORD}]" for kind in SCRAM]
@@ -92,8 +75,9 @@ class KafkaService(Service):
             **{f"{name}_BROKERS": f"{LOOPBACK}:{ports[name]}" for name in SECURED},
             "USERNAME": USER,
             "PASSWORD": PASSWORD,
-            "CONNECTION_STRING": connection_string,
-            "PROXY_PORTS": ",".join(f"{advertised[name]}:{ports[name]}" for name in PROXIED),
+            "CONNECTION_STRING": _connection_string(ports["SASL_SSL"]),
+            "PROXY_PORTS": pairs(PROXIED),
+            "SASL_SSL_PROXY_PORTS": pairs(PROXIED_SASL_SSL),
             **certificates.variables(),
         }
 
@@ -109,7 +93,8 @@ def _listeners(ports: dict[str, int], advertised: dict[str, int]) -> str:
     def addresses(chosen: dict[str, int]) -> str:
         return ",".join(f"{name}://{LOOPBACK}:{port}" for name, port in chosen.items())
 
-    protocols = ",".join(f"{name}:{name if name in SECURED else 'PLAINTEXT'}" for name in ports)
+    secured = {name: name for name in SECURED} | dict.fromkeys(PROXIED_SASL_SSL, "SASL_SSL")
+    protocols = ",".join(f"{name}:{secured.get(name, 'PLAINTEXT')}" for name in ports)
     return (
         f"listeners={addresses(ports)}\n"
         f"advertised.listeners={addresses(advertised)}\n"
@@ -118,24 +103,28 @@ def _listeners(ports: dict[str, int], advertised: dict[str, int]) -> str:
     )
 
 
-def _security(certificates: Certificates, connection_string: str) -> str:
-    keystore = certificates.ca.with_name("keystore.pem")
-    keystore.write_text(certificates.server_key.read_text() + certificates.server_cert.read_text())
+def _connection_string(port: int) -> str:
+    """Event Hubs takes this, whole, as the password of one fixed user."""
+    return f"Endpoint=sb://{LOOPBACK}:{port}/;SharedAccessKeyName={USER};SharedAccessKey={PASSWORD}"
+
+
+def _security(certificates: Certificates, advertised: dict[str, int]) -> str:
     lines = [
         "ssl.keystore.type=PEM",
-        f"ssl.keystore.location={keystore}",
+        f"ssl.keystore.location={certificates.server_bundle()}",
         "ssl.truststore.type=PEM",
         f"ssl.truststore.location={certificates.ca}",
         "ssl.client.auth=requested",
         f"sasl.enabled.mechanisms=PLAIN,{','.join(SCRAM)}",
     ]
     package = "org.apache.kafka.common.security"
-    users = f'user_{USER}="{PASSWORD}" user_$ConnectionString="{connection_string}"'
-    logins = {
-        "plain": f"{package}.plain.PlainLoginModule required {users};",
-        **{kind.lower(): f"{package}.scram.ScramLoginModule required;" for kind in SCRAM},
-    }
-    for listener in ["sasl_plaintext", "sasl_ssl"]:
+    for listener in ["SASL_PLAINTEXT", "SASL_SSL", *PROXIED_SASL_SSL]:
+        hubs = _connection_string(advertised[listener])
+        users = f'user_{USER}="{PASSWORD}" user_$ConnectionString="{hubs}"'
+        logins = {
+            "plain": f"{package}.plain.PlainLoginModule required {users};",
+            **{kind.lower(): f"{package}.scram.ScramLoginModule required;" for kind in SCRAM},
+        }
         for mechanism, login in logins.items():
-            lines.append(f"listener.name.{listener}.{mechanism}.sasl.jaas.config={login}")
+            lines.append(f"listener.name.{listener.lower()}.{mechanism}.sasl.jaas.config={login}")
     return "\n".join(lines) + "\n"
