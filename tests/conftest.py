@@ -16,7 +16,7 @@ from testbed.slow_disk import SlowDisk
 
 #: The fixtures of the brokers that are tested with each other. The rest meet RabbitMQ only.
 PAIRED = ["rabbitmq", "pubsub", "kafka", "sqs"]
-BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace"]
+BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace", "servicebus"]
 
 
 def pytest_configure():
@@ -133,6 +133,12 @@ private_amqp_rabbitmq = private_fixture("testbed.brokers.amqp:AmqpOnRabbitMq")
 private_eventhubs = private_fixture("testbed.brokers.eventhubs:EventHubs")
 private_solace = private_fixture("testbed.brokers.amqp:SolaceOnArtemis")
 private_postgres = private_fixture("testbed.postgres:Postgres")
+
+
+@pytest.fixture
+def servicebus():
+    with closing(resolve_name("testbed.brokers.servicebus:ServiceBusStandIn")()) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(params=BROKERS)

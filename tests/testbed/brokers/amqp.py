@@ -162,7 +162,7 @@ class Solace(Amqp):
 class SolaceOnArtemis(Solace, AmqpOnArtemis):
     """Artemis as a stand-in: it reads `queue://` and `topic://` as Solace does, and no more."""
 
-    traits = Traits(9_990_000, limits_size=False, ids=False, durable=True)
+    traits = Traits(9_990_000, ids=False, durable=True)
 
     def create_topic(self) -> Queue:
         """A topic as the target, and as the source a queue that subscribes to it."""
