@@ -2,12 +2,11 @@
 
 import os
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 
+from testbed import conda
 from testbed.certificates import make_certificates
-from testbed.host import LOOPBACK, cached, free_port, is_listening, require
+from testbed.host import LOOPBACK, cached, free_port, is_listening
 from testbed.services.base import Service
 
 VERSION = "4.2"
@@ -20,15 +19,7 @@ ERLANG_FLAGS = (
 
 
 def install(folder: Path) -> None:
-    conda = shutil.which("mamba") or shutil.which("conda")
-    installer = shutil.which("micromamba") or conda
-    installer = installer or require("micromamba", "install it, or conda, to get RabbitMQ 4")
-    channel = ["--override-channels", "-c", "conda-forge"]
-    subprocess.run(
-        [installer, "create", "-qy", "-p", str(folder), *channel, f"rabbitmq-server={VERSION}"],
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
+    conda.install(folder, f"rabbitmq-server={VERSION}")
 
 
 class RabbitMqService(Service):

@@ -3,6 +3,7 @@
 mod admin;
 mod changelog;
 mod check;
+mod completions;
 mod dead_letters;
 mod demo;
 mod init;
@@ -63,6 +64,8 @@ pub enum Command {
     Publish(publish::Args),
     /// Show a change log's files or rows
     Changelog(changelog::Args),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -93,6 +96,7 @@ impl Command {
             Self::Schema(args) => schema::run(args, config_path).await,
             Self::Publish(args) => publish::run(args, config_path).await,
             Self::Changelog(args) => changelog::run(args, config_path).await,
+            Self::Completions { shell } => completions::run(shell),
         }
     }
 }
