@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+from testbed import live
 from testbed.forebay import Forebay, find_binary
 from testbed.host import CHECKOUT, MissingToolError
 from testbed.services.pool import Pool, private_service, unwind_on_sigterm
@@ -17,6 +18,8 @@ from testbed.slow_disk import SlowDisk
 #: The fixtures of the brokers that are tested with each other. The rest meet RabbitMQ only.
 PAIRED = ["rabbitmq", "pubsub", "kafka", "sqs"]
 BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace", "servicebus"]
+if live.chosen():
+    BROKERS = ["live_broker"]
 
 
 def pytest_configure():
@@ -139,6 +142,23 @@ private_postgres = private_fixture("testbed.postgres:Postgres")
 def servicebus():
     with closing(resolve_name("testbed.brokers.servicebus:ServiceBusStandIn")()) as endpoint:
         yield endpoint
+
+
+@pytest.fixture
+def live_broker(request):
+    """The user's own service, under `scripts/conformance`."""
+    if live.chosen() in request.fixturenames:
+        pytest.skip("this test needs a broker of another type beside the live one")
+    with closing(live.connect()) as endpoint:
+        yield endpoint
+        # A run that ends cleanly gives back the messages that it holds.
+        for node in request.node.stash.get(NODES, []):
+            node.interrupt()
+
+
+@pytest.fixture
+def private_live_broker():
+    pytest.skip("a live service is never restarted")
 
 
 @pytest.fixture(params=BROKERS)

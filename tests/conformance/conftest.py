@@ -3,12 +3,9 @@
 A test takes `broker` and knows it only through its adapter, so none names a broker's settings.
 """
 
-from urllib.parse import urlsplit
-
 import pytest
 
-from testbed import unique
-from testbed.host import LOOPBACK
+from testbed import live, unique
 
 
 @pytest.fixture
@@ -32,10 +29,9 @@ def consume(forebay, broker, name):
 
 @pytest.fixture
 def proxy_if_local(broker):
-    host = urlsplit(broker.url if "//" in broker.url else f"//{broker.url}").hostname
-    return broker.proxy() if host in (LOOPBACK, "localhost") else None
+    return None if live.chosen() else broker.proxy()
 
 
 @pytest.fixture
 def proxy(proxy_if_local):
-    return proxy_if_local or pytest.skip("only a broker on loopback can be put behind the proxy")
+    return proxy_if_local or pytest.skip("a live service cannot be put behind the proxy")

@@ -56,8 +56,6 @@ def test_body_key_and_headers_pass_through_untouched_and_are_acknowledged(
 def test_the_largest_body_is_sent_and_a_larger_one_is_a_dead_letter_that_names_the_limit(
     forebay, broker, consume, name
 ):
-    if not broker.traits.limits_size:
-        pytest.skip("this broker sets no limit to a message's size")
     target, largest = broker.create(), broker.traits.largest_body_bytes
     forebay.write("in/1.txt", b"x" * largest)
     forebay.write("in/2.txt", b"x" * (largest * 11 // 10))

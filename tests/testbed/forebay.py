@@ -239,6 +239,12 @@ class Forebay:
         parts += [f"$ {each.process.args!r} &\n{each.log[-4000:]}" for each in self._started[-3:]]
         return "\n".join(parts + [account[-4000:] for account in self._transcript[-3:]])
 
+    def interrupt(self) -> None:
+        """Ask all that runs to stop, and wait until it has, however it ends."""
+        for running in self._started:
+            running.process.terminate()
+            running.wait()
+
     def close(self) -> None:
         for running in self._started:
             running.kill()

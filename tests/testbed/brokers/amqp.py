@@ -16,6 +16,8 @@ from testbed.host import unique
 from testbed.proxy import Proxy
 from testbed.waiting import PATIENCE_S
 
+#: Within RabbitMQ's limit, and the one that Forebay assumes where a broker names none.
+LARGEST_BODY_BYTES = (16 << 20) - 1000
 CREDIT = 10_000
 #: How long to wait for a broker that does not answer a request to drain.
 DRAIN_S = 10
@@ -26,7 +28,8 @@ class Amqp(Broker):
 
     type = "amqp"
     url_setting = "URL"
-    traits = Traits(2 << 20, limits_size=False, ids=False)
+    traits = Traits(LARGEST_BODY_BYTES, ids=False)
+    live_settings = {"URL": "amqp[s]://USER:PASSWORD@HOST:PORT"}
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "url": self.url_via(via), **self._tls()}
@@ -93,7 +96,7 @@ class Amqp(Broker):
 
 class AmqpOnRabbitMq(Amqp):
     service_name = "rabbitmq"
-    traits = Traits((16 << 20) - 1000, ids=False, durable=True)
+    traits = Traits(LARGEST_BODY_BYTES, ids=False, durable=True)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -116,7 +119,7 @@ class AmqpOnRabbitMq(Amqp):
 
 class AmqpOnArtemis(Amqp):
     service_name = "artemis"
-    traits = Traits(2 << 20, limits_size=False, ids=False, durable=True)
+    traits = Traits(LARGEST_BODY_BYTES, ids=False, durable=True)
 
     def manage(self, operation: str, *arguments: object) -> None:
         """Call an operation of the broker's `ActiveMQServerControl`."""

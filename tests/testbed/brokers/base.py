@@ -37,8 +37,6 @@ class Traits:
 
     #: The largest body that it takes with default settings, less room for its own framing.
     largest_body_bytes: int
-    #: Whether it has such a limit. If not, `largest_body_bytes` is only a large size to try.
-    limits_size: bool = True
     #: Whether a body must be text, and not empty.
     text_only: bool = False
     #: Whether a plain queue gives back a message's key.
@@ -59,6 +57,8 @@ class Broker(Endpoint):
     #: The connection's `type`, which is also its name in the addresses of a `Queue`.
     type: ClassVar[str]
     traits: ClassVar[Traits]
+    #: The settings that reach a user's own service, each with what it is; see `testbed.live`.
+    live_settings: ClassVar[dict[str, str]] = {}
 
     @abstractmethod
     def create(self, name: str | None = None) -> Queue:
@@ -101,6 +101,10 @@ class Broker(Endpoint):
         except TimeoutError:
             raise TimeoutError(f"{queue.target} gave {len(taken)} of {at_least} messages") from None
         return taken
+
+    def adopt(self, name: str) -> Queue:
+        """A queue that exists already."""
+        return self._queue(name)
 
     def _queue(self, name: str) -> Queue:
         return Queue(name, f"{self.type}:{name}", f"{self.type}:{name}")

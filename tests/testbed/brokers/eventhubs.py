@@ -17,6 +17,7 @@ class EventHubs(Kafka):
     url_setting = "CONNECTION_STRING"
     proxy_setting = "SASL_SSL_PROXY_PORTS"
     traits = Traits(999_800, peek_is_a_delivery=False, durable=True)
+    live_settings = {"CONNECTION_STRING": "the namespace's, with Listen and Send"}
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -33,6 +34,9 @@ class EventHubs(Kafka):
 
     def connection_with_password(self, password: str) -> dict[str, Any]:
         return self.connection() | {"connection_string": with_key(self.connection_string, password)}
+
+    def producer_config(self) -> dict[str, Any]:
+        return {"enable.idempotence": False, "max.in.flight": 1}
 
     def client_config(self) -> dict[str, Any]:
         ca_file = self.settings.get("CA_FILE")

@@ -29,11 +29,14 @@ class Kafka(Broker):
     url_setting = "BROKERS"
     proxy_setting = "PROXY_PORTS"
     traits = Traits(1_048_000, peek_is_a_delivery=False, durable=True)
+    live_settings = {"BROKERS": "HOST:PORT of a listener with no TLS and no login"}
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "brokers": f"{LOOPBACK}:{via.port}" if via else self.url}
 
-    def connection_with_password(self, password: str) -> dict[str, Any]:
+    def connection_with_password(self, password: str) -> dict[str, Any] | None:
+        if "USERNAME" not in self.settings:
+            return None
         sasl = {"mechanism": "PLAIN", "username": self.settings["USERNAME"], "password": password}
         return {"type": self.type, "brokers": self.settings["SASL_PLAINTEXT_BROKERS"], "sasl": sasl}
 
@@ -56,10 +59,14 @@ class Kafka(Broker):
     def admin(self) -> AdminClient:
         return AdminClient(self.client_config())
 
+    def producer_config(self) -> dict[str, Any]:
+        """As the Java client has it."""
+        return {"enable.idempotence": True, "partitioner": "murmur2_random"}
+
     @cached_property
     def _producer(self) -> Producer:
-        java_like = {"enable.idempotence": True, "partitioner": "murmur2_random"}
-        return Producer(self.client_config() | java_like | {"queue.buffering.max.messages": 0})
+        unbounded = {"queue.buffering.max.messages": 0}
+        return Producer(self.client_config() | self.producer_config() | unbounded)
 
     @cached_property
     def _drained(self) -> dict[tuple[str, int], int]:
@@ -76,6 +83,18 @@ class Kafka(Broker):
         if not self._private:
             self.cleanup.callback(self.delete, queue)
         return queue
+
+    def adopt(self, name: str) -> Queue:
+        """A topic cannot be emptied, so its source is a new group that starts at its end."""
+        queue, group = self._queue(name), unique("forebay-conformance-")
+        with closing(Consumer(self.client_config() | {"group.id": group})) as consumer:
+            for number in self._partitions(queue):
+                partition = TopicPartition(name, number)
+                _, end = consumer.get_watermark_offsets(partition, PATIENCE_S)
+                consumer.commit(offsets=[TopicPartition(name, number, end)], asynchronous=False)
+                self._drained[name, number] = end
+        source: Any = {"address": queue.source, "group": group}
+        return Queue(name, source, queue.target)
 
     def delete(self, queue: Queue) -> None:
         try:

@@ -17,6 +17,7 @@ class RabbitMq(Broker):
     type = service_name = "rabbitmq"
     url_setting = "URL"
     traits = Traits(16 << 20, keys=False, ids=False, durable=True)
+    live_settings = {"URL": "amqp[s]://USER:PASSWORD@HOST:PORT/VHOST"}
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "url": self.url_via(via)}

@@ -27,6 +27,7 @@ class ServiceBus(Broker):
     url_setting = "CONNECTION_STRING"
     # The limit is that of the Standard tier. Only a session promises order.
     traits = Traits(261_000, peek_is_a_delivery=False, ordered=None, short_lease_s=60)
+    live_settings = {"CONNECTION_STRING": "as the portal shows it, with Listen and Send"}
     #: How long an entity must give nothing to count as empty.
     quiet_s = 5.0
 

@@ -21,6 +21,12 @@ class Sqs(Broker):
         short_lease={"VisibilityTimeout": 4},
         short_lease_s=4,
     )
+    live_settings = {
+        "ENDPOINT": "https://sqs.REGION.amazonaws.com",
+        "REGION": "the queues' region",
+        "ACCESS_KEY_ID": "of a user who may send, receive, delete and read attributes",
+        "SECRET_ACCESS_KEY": "that user's key",
+    }
 
     def connection(self, via: Proxy | None = None) -> dict[str, Any]:
         return {"type": self.type, "endpoint": self.url_via(via), **aws.credentials(self.settings)}

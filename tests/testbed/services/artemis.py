@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from testbed.certificates import make_certificates
-from testbed.host import LOOPBACK, cached, free_port
-from testbed.services.base import Service, from_maven, java
+from testbed.host import LOOPBACK, free_port
+from testbed.maven import libraries
+from testbed.services.base import Service, java
 
 VERSION = "2.57.0"
+ARTIFACTS = [f"org.apache.artemis:artemis-{part}:{VERSION}" for part in ("server", "amqp-protocol")]
 USER, PASSWORD = "forebay", "artemis-test-password"
 RIGHTS = (
     "createAddress deleteAddress createDurableQueue deleteDurableQueue createNonDurableQueue"
@@ -35,16 +37,11 @@ CONFIG = """<configuration xmlns="urn:activemq"><core xmlns="urn:activemq:core">
 """
 
 
-def install(folder: Path) -> None:
-    parts = [f"org.apache.artemis:artemis-{part}:{VERSION}" for part in ("server", "amqp-protocol")]
-    from_maven(folder, *parts, "org.slf4j:slf4j-simple:2.0.17")
-
-
 class ArtemisService(Service):
     name = "artemis"
 
     def prepare(self) -> dict[str, str]:
-        self.home = cached("artemis", f"libs/artemis-server-{VERSION}.jar", install)
+        self.jars = libraries("artemis", *ARTIFACTS, "org.slf4j:slf4j-simple:2.0.17")
         port, tls_port = free_port(), free_port()
         certificates = make_certificates(self.folder / "tls")
         keystore = f"keyStoreType=PEM;keyStorePath={certificates.server_bundle()}"
@@ -64,7 +61,7 @@ class ArtemisService(Service):
     def launch(self) -> None:
         self.log_start = self.log.stat().st_size if self.log.exists() else 0
         quiet = "-Dorg.slf4j.simpleLogger.log.org.apache.activemq.audit=off"
-        program = ["-cp", f"{self.home}/libs/*", str(Path(__file__).with_name("Artemis.java"))]
+        program = ["-cp", f"{self.jars}/*", str(Path(__file__).with_name("Artemis.java"))]
         config = (self.folder / "broker.xml").as_uri()
         self.spawn([*java("768m"), quiet, *program, config, USER, PASSWORD])
 

@@ -34,20 +34,6 @@ def java(heap: str) -> list[str]:
     ]
 
 
-def from_maven(folder: Path, *artifacts: str) -> None:
-    """Fill `folder/libs` with each `group:artifact:version` and all that it needs."""
-    maven = require("mvn", f"install Maven to get {artifacts[0]}")
-    names = "<groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version>"
-    wanted = (f"<dependency>{names.format(*each.split(':'))}</dependency>" for each in artifacts)
-    folder.mkdir()
-    (folder / "pom.xml").write_text(
-        f"<project><modelVersion>4.0.0</modelVersion>{names.format('forebay', 'testbed', 0)}"
-        f"<dependencies>{''.join(wanted)}</dependencies></project>"
-    )
-    goal = ["dependency:copy-dependencies", "-DoutputDirectory=libs"]
-    subprocess.run([maven, "-q", "-B", *goal], cwd=folder, check=True)
-
-
 def end_group(pid: int, stop_signal: int) -> None:
     """Signal the process group that `pid` leads, and wait until the whole family has gone."""
     try:

@@ -2,11 +2,11 @@
 
 import base64
 import uuid
-from pathlib import Path
 
 from testbed.certificates import Certificates, make_certificates
-from testbed.host import LOOPBACK, cached, free_port
-from testbed.services.base import Service, from_maven, java
+from testbed.host import LOOPBACK, free_port
+from testbed.maven import LOGGER, libraries
+from testbed.services.base import Service, java
 
 VERSION = "4.4.0"
 USER, PASSWORD = "forebay", "kafka-test-password"
@@ -41,16 +41,12 @@ metadata.max.idle.interval.ms=0
 """
 
 
-def install(folder: Path) -> None:
-    from_maven(folder, f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
-
-
 class KafkaService(Service):
     name = "kafka"
 
     def prepare(self) -> dict[str, str]:
-        home = cached("kafka", f"libs/kafka_2.13-{VERSION}.jar", install)
-        self.java = [*java("768m"), "-cp", f"{home}/libs/*"]
+        jars = libraries("kafka", f"org.apache.kafka:kafka_2.13:{VERSION}", LOGGER)
+        self.java = [*java("768m"), "-cp", f"{jars}/*"]
         proxied = PROXIED + PROXIED_SASL_SSL
         ports = {name: free_port() for name in ["PLAINTEXT", "CONTROLLER", *SECURED, *proxied]}
         advertised = ports | {name: free_port() for name in proxied}
