@@ -14,6 +14,7 @@ mod link;
 mod mark;
 mod message;
 pub mod network;
+pub mod process;
 pub mod publisher;
 mod screen;
 pub mod settings;
@@ -37,7 +38,7 @@ pub use source::{
     Ack, Delivery, Durable, Identity, Incoming, Probe, Receiver, Room, Source, SourceContext,
 };
 pub use target::{
-    BatchPolicy, Guarantee, LaneContext, Outcome, Pending, Target, TargetTraits, Writer,
+    BatchPolicy, Guarantee, Holding, LaneContext, Outcome, Pending, Target, TargetTraits, Writer,
 };
 pub use time::{Backoff, Timestamp, blocking};
 pub use value::Value;

@@ -14,7 +14,9 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use forebay_spool::Vault;
 
+use crate::engine::Trouble;
 use crate::{Batch, Fault, LaneId, Mark, Rejection, SpoolId, Timestamp};
 
 /// An address that can be delivered to. Making one does no I/O.
@@ -26,6 +28,22 @@ pub trait Target: Send + Sync {
 
     /// Checks that the address can be written, and delivers nothing.
     async fn test(&self) -> Result<(), Fault>;
+
+    /// For a target that holds what it is given until a reader takes it. It does no I/O.
+    fn holding(&self) -> Option<Holding> {
+        None
+    }
+
+    /// Ends whatever outlives its writers. The lane has stopped, and the folder is still locked.
+    async fn close(&self) {}
+}
+
+/// How far a target's reader has come. Until it has taken a message, status shows that as pending.
+#[derive(Debug, Clone, Default)]
+pub struct Holding {
+    /// How many of the messages that [`Outcome::held`] counts.
+    pub taken: u64,
+    pub trouble: Option<Trouble>,
 }
 
 /// One connection to a target. Any call may be dropped half way, and the writer with it. The
@@ -87,6 +105,19 @@ pub struct LaneContext {
     pub lane: LaneId,
     /// The last batch that the lane knows to be committed.
     pub last_mark: Option<Mark>,
+    /// The consumer's folder, in which [`held_log`](Self::held_log) and
+    /// [`held_document`](Self::held_document) are the target's, and go when the lane goes.
+    pub vault: Option<Vault>,
+}
+
+impl LaneContext {
+    pub fn held_log(&self) -> String {
+        crate::engine::held_log(self.lane)
+    }
+
+    pub fn held_document(&self) -> String {
+        format!("{}.state", self.held_log())
+    }
 }
 
 /// A batch that was prepared, and may or may not have been committed.
@@ -105,6 +136,8 @@ pub struct Outcome {
     pub rows: u64,
     pub rescued: u64,
     pub late_rows: u64,
+    /// How many messages the target has ever held for a reader, this batch included.
+    pub held: u64,
     /// Replaces [`Batch::state`] once the batch is committed; `None` keeps it. Stored encrypted.
     pub state: Option<Vec<u8>>,
     /// What `recover` needs to finish or undo this commit, such as the staged files' names.

@@ -141,6 +141,29 @@ impl Appender {
         Ok(())
     }
 
+    /// Takes back the entries from `end_seq` on, where a frame must start. Nobody may have read
+    /// them. After an error or a crash, some may be left.
+    pub fn truncate(&mut self, end_seq: u64, now_micros: i64) -> Result<(), SpoolError> {
+        if self.log.end_seq() <= end_seq {
+            return Ok(());
+        }
+        self.active = None;
+        let newest = |log: &Log| log.index().segments.back().map(|segment| segment.name);
+        while let Some(name) = newest(&self.log).filter(|name| name.first_seq > end_seq) {
+            self.log.drop_segment(name)?;
+        }
+        let earlier_end_seq = std::mem::replace(&mut self.log.index().end_seq, end_seq);
+        let vault = self.log.vault().clone();
+        match vault.with_reserve(|| self.start_segment(now_micros, false)) {
+            Ok(active) => self.active = Some(active),
+            Err(error) => {
+                self.log.index().end_seq = earlier_end_seq;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
     fn start_segment(&mut self, now_micros: i64, preallocate: bool) -> Result<Active, SpoolError> {
         let (log, env) = (&self.log, self.log.vault().env());
         let first_seq = log.end_seq();
@@ -159,7 +182,7 @@ impl Appender {
         })?;
         log.index().push(name, SEGMENT_HEADER_BYTES);
         if let Some(empty) = previous.filter(|previous| previous.first_seq == first_seq) {
-            log.drop_empty_segment(empty)?;
+            log.drop_segment(empty)?;
         }
         Ok(Active { path, file, segment, offset: SEGMENT_HEADER_BYTES })
     }

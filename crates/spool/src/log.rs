@@ -148,8 +148,8 @@ impl Log {
         self.delete(oldest).map(|()| true)
     }
 
-    /// Deletes a segment with no entries, so that restarts and failures do not pile them up.
-    pub(crate) fn drop_empty_segment(&self, name: SegmentName) -> Result<(), SpoolError> {
+    /// Deletes a segment with no entries that count, so that failures do not pile them up.
+    pub(crate) fn drop_segment(&self, name: SegmentName) -> Result<(), SpoolError> {
         let _releasing = self.0.releasing.lock();
         self.delete(name)
     }

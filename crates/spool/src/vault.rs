@@ -30,6 +30,12 @@ struct Inner {
     holds_reserve: AtomicBool,
 }
 
+impl std::fmt::Debug for Vault {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_tuple("Vault").field(&self.dir()).finish()
+    }
+}
+
 impl Vault {
     /// Makes the folder if need be, in one that exists, and takes the lock that a writer needs.
     pub fn lock(env: &Env, dir: &Path) -> Result<Lock, SpoolError> {

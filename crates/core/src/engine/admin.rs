@@ -73,7 +73,14 @@ impl Store {
         let spool_end_seq = self.messages.log().end_seq();
         self.change(lane, |state| {
             let end_seq = state.end_seq(spool_end_seq);
-            let count = end_seq - state.next_seq + std::mem::take(&mut state.replay).len();
+            let mut count = end_seq - state.next_seq + std::mem::take(&mut state.replay).len();
+            // What a reader may still come for cannot be taken back.
+            if state.removed_at_seq.is_some() || state.held.is_stranded {
+                let untaken = state.untaken();
+                state.held.taken = state.held.given;
+                state.counts.delivered -= untaken;
+                count += untaken;
+            }
             state.abandon_plan();
             state.next_seq = end_seq;
             state.counts.discarded += count;

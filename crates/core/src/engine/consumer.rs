@@ -80,8 +80,23 @@ impl Consumer {
             None if shared.stop_lanes.is_cancelled() => (ConsumerState::Stopped, false),
             None => (ConsumerState::Running, true),
         };
-        let targets: Vec<_> =
+        let mut targets: Vec<_> =
             live.lanes.iter().map(|it| status_of(it, end_seq, is_running)).collect();
+        for ((status, lane), spec) in targets.iter_mut().zip(&live.lanes).zip(&shared.spec.lanes) {
+            if let Some(holding) = spec.target.holding() {
+                let taken = holding.taken.saturating_sub(lane.held.taken).min(status.held);
+                status.delivered += taken;
+                status.pending -= taken;
+                status.held -= taken;
+                status.error = holding.trouble.or(status.error.take());
+            } else if status.held > 0 {
+                let fault = Fault::halt(
+                    "it holds messages that Spark has not read; put its earlier target back, or \
+                     give them up with `forebay lane skip`",
+                );
+                status.error.get_or_insert(Trouble::of(&fault, shared.platform.now()));
+            }
+        }
         let source_phase = match live.source_phase {
             _ if !is_running => SourcePhase::Stopped,
             SourcePhase::Listening if quiet_for >= Some(IDLE_AFTER) => SourcePhase::Idle,

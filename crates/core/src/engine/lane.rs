@@ -85,6 +85,8 @@ impl Lane {
                 stop.run_until_cancelled(tokio::time::sleep(wait)).await;
             }
         }
+        self.spec.target.close().await;
+        self.note_taken();
         if let Err(fault) = self.save_if_changed() {
             let (consumer, lane) = (&self.shared.spec.name, &self.spec.name);
             tracing::warn!(consumer, lane, "the next start has more to recover: {fault}");
@@ -120,6 +122,7 @@ impl Lane {
             spool: self.shared.spool,
             lane: self.state.id,
             last_mark: self.state.last_mark,
+            vault: Some(self.shared.vault.clone()),
         };
         let mut writer = self.spec.target.open(context).await?;
         let pending = self.state.prepared().and_then(|(plan, prepared)| {
@@ -264,7 +267,8 @@ impl Lane {
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));
         let intent = Some(Blob(outcome.intent.into()));
-        Ok(Prepared { counts, dead, target_state, intent, wake_at: outcome.wake_at })
+        let Outcome { held, wake_at, .. } = outcome;
+        Ok(Prepared { counts, dead, target_state, intent, held, wake_at })
     }
 
     fn bury(
@@ -286,7 +290,16 @@ impl Lane {
         Ok(first_id..self.dead_log.log().end_seq())
     }
 
+    fn note_taken(&mut self) {
+        let taken = self.spec.target.holding().map_or(0, |holding| holding.taken);
+        if taken > self.state.held.taken {
+            self.state.held.taken = taken;
+            self.save_due.get_or_insert(self.saved_at + CHECKPOINT_INTERVAL);
+        }
+    }
+
     fn note_committed(&mut self) {
+        self.note_taken();
         let (shared, dead_before) = (&self.shared, self.state.dead.len());
         self.state.commit_plan();
         self.planner.restart_at(self.state.next_seq);
@@ -311,6 +324,7 @@ impl Lane {
         }
         live_lane.status = LaneStatus::of(&self.state, end_seq, LanePhase::Running);
         (live_lane.status_end_seq, live_lane.committed_seq) = (end_seq, self.state.next_seq);
+        live_lane.held = self.state.held;
         drop(live);
         shared.progress.notify();
     }

@@ -41,6 +41,7 @@ pub use repair::{Finding, Report, repair, verify};
 pub use snapshot::Snapshot;
 pub use spec::{AckMode, ConsumerSpec, Dedup, DedupRule, LaneSpec, Platform};
 pub use state::Action;
+pub(crate) use state::held_log;
 pub use status::{
     ConsumerState, ConsumerStatus, LanePhase, LaneStatus, SourcePhase, SourceStatus, SpoolStatus,
     Trouble,

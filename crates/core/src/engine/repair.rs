@@ -110,6 +110,8 @@ impl<'a> Inspection<'a> {
         self.log(IDS_LOG, 0, "remembered ids", "their redeliveries are stored again")?;
         for (entry, lane) in roster.lanes.iter().zip(lanes) {
             self.lane(entry, lane, messages.start_seq())?;
+            let noun = format!("rows that `{}` holds for Spark", entry.name);
+            self.log(&state::held_log(entry.id), 0, &noun, "a query that needs them fails")?;
         }
         if self.mends {
             for finding in &self.report.findings {

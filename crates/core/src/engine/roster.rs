@@ -106,7 +106,7 @@ fn pair_up(targets: &[LaneSpec], left: &mut Vec<OpenLane>, end_seq: u64) -> Vec<
 
 impl LaneState {
     fn has_backlog(&self, spool_end_seq: u64) -> bool {
-        self.next_seq < self.end_seq(spool_end_seq) || !self.replay.is_empty()
+        self.next_seq < self.end_seq(spool_end_seq) || !self.replay.is_empty() || self.untaken() > 0
     }
 
     fn follow(&mut self, target: &LaneSpec, end_seq: u64) {
@@ -121,6 +121,7 @@ impl LaneState {
         {
             prepared.intent = None;
         }
+        self.held.is_stranded = self.untaken() > 0 && target.target.holding().is_none();
         self.removed_at_seq = None;
         self.name.clone_from(&target.name);
         self.address.clone_from(&target.address);

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::state::{Action, LaneState};
+use super::state::{Action, Held, LaneState};
 use super::{ConsumerSpec, LanePhase, LaneStatus, Platform, SourcePhase, Trouble};
 use crate::{Backoff, Fault, FaultKind, SpoolId, Timestamp};
 
@@ -57,6 +57,8 @@ pub(super) struct LiveLane {
     /// The counts as they were when the spool ended at `status_end_seq`.
     pub(super) status: LaneStatus,
     pub(super) status_end_seq: u64,
+    /// What `status` knows of the target's reader.
+    pub(super) held: Held,
     /// Messages below this are at the target.
     pub(super) committed_seq: u64,
     /// The oldest message that its saved state needs.
@@ -69,6 +71,7 @@ impl LiveLane {
         Self {
             status: LaneStatus::of(state, end_seq, LanePhase::Running),
             status_end_seq: end_seq,
+            held: state.held,
             committed_seq: state.next_seq,
             holds_from_seq: state.holds_from_seq(),
             dead_log,

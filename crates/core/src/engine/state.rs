@@ -30,10 +30,15 @@ pub(super) fn dead_log(lane: LaneId) -> String {
     format!("dead-{lane}")
 }
 
-/// The lane whose document or dead-letter log has this name.
+pub(crate) fn held_log(lane: LaneId) -> String {
+    format!("held-{lane}")
+}
+
+/// The lane whose document or log has this name.
 pub(super) fn lane_of(name: &str) -> Option<LaneId> {
     let id = LaneId(u32::from_str_radix(name.split(['-', '.']).nth(1)?, 16).ok()?);
-    (name == lane_document(id) || name == dead_log(id)).then_some(id)
+    let is_held = name.trim_end_matches(".state") == held_log(id);
+    (name == lane_document(id) || name == dead_log(id) || is_held).then_some(id)
 }
 
 pub(super) fn save(vault: &Vault, name: &str, state: &impl Serialize) -> Result<(), SpoolError> {
@@ -112,6 +117,17 @@ pub(super) struct LaneState {
     pub(super) target_state: Blob,
     pub(super) wake_at: Option<Timestamp>,
     pub(super) actions: Vec<Action>,
+    #[serde(default)]
+    pub(super) held: Held,
+}
+
+/// Delivered messages that the target holds for a reader, counted since the lane was made.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Held {
+    pub(super) given: u64,
+    pub(super) taken: u64,
+    /// The lane now has another kind of target, so no reader can come for them.
+    pub(super) is_stranded: bool,
 }
 
 /// A batch whose bounds are fixed: the spool up to `mark.next_seq`, or else `replay`.
@@ -131,6 +147,8 @@ pub(super) struct Prepared {
     pub(super) target_state: Option<Blob>,
     /// `None` once the lane has another address, whose target could not read it.
     pub(super) intent: Option<Blob>,
+    #[serde(default)]
+    pub(super) held: u64,
     pub(super) wake_at: Option<Timestamp>,
 }
 
@@ -172,10 +190,16 @@ impl LaneState {
         self.counts.rows += prepared.counts.rows;
         self.counts.rescued += prepared.counts.rescued;
         self.counts.late_rows += prepared.counts.late_rows;
+        self.held.given = self.held.given.max(prepared.held);
         self.wake_at = prepared.wake_at;
         if let Some(state) = prepared.target_state {
             self.target_state = state;
         }
+    }
+
+    /// How many delivered messages still wait for the target's reader.
+    pub(super) fn untaken(&self) -> u64 {
+        self.held.given.saturating_sub(self.held.taken).min(self.counts.delivered)
     }
 
     /// Gives the plan up. The target may hold its mark, which must not look foreign later.

@@ -79,6 +79,9 @@ pub struct LaneStatus {
     pub discarded: u64,
     pub lost: u64,
     pub pending: u64,
+    /// Those of `pending` that are rows already, and wait for Spark to read them.
+    #[serde(default)]
+    pub held: u64,
     pub rows: u64,
     pub rescued: u64,
     pub late_rows: u64,
@@ -139,11 +142,12 @@ impl LaneStatus {
         Self {
             state: if state.removed_at_seq.is_some() { LanePhase::Removed } else { phase },
             accepted: end_seq - state.first_seq + state.accepted_again,
-            delivered: state.counts.delivered,
+            delivered: state.counts.delivered - state.untaken(),
             dead_letters: state.dead.len(),
             discarded: state.counts.discarded,
             lost: state.counts.lost,
-            pending: end_seq - state.next_seq + state.replay.len(),
+            pending: end_seq - state.next_seq + state.replay.len() + state.untaken(),
+            held: state.untaken(),
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             late_rows: state.counts.late_rows,

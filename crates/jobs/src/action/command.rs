@@ -1,19 +1,16 @@
 //! `command`: a program in a process group that cannot outlive its task, or Forebay.
-//!
-//! The group's leader is a shell that waits on a pipe from Forebay. The pipe closes when the task
-//! is dropped or Forebay dies, even by `kill -9`, and the shell then kills the group.
 
 use std::io;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
+use forebay_core::process::Group;
 use forebay_core::settings::{Secret, SettingError};
 use forebay_core::units::Span;
 use indexmap::IndexMap;
-use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::{self, Child};
 use tokio::time::{sleep, timeout};
@@ -23,8 +20,6 @@ use crate::run::tail;
 use crate::variable::Variables;
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
-const WATCHER: &str =
-    "trap '' HUP INT TERM; read id && { read end; kill -s KILL -- -$id; }; kill -s KILL 0";
 const TERM_GRACE: Duration = Duration::from_secs(5);
 /// A process that left the group may hold the output open for ever.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
@@ -37,52 +32,6 @@ pub(crate) struct Command {
     #[serde(default)]
     env: IndexMap<String, Secret>,
     timeout: Option<Span>,
-}
-
-struct Group {
-    id: Pid,
-    /// While it is not reaped, no other process can take the group's id.
-    watcher: Child,
-    /// The program may lead a group of its own, as `timeout` does.
-    program: Option<Pid>,
-}
-
-impl Group {
-    fn new() -> io::Result<Self> {
-        let mut watcher = process::Command::new("/bin/sh");
-        watcher.args(["-c", WATCHER]).env_clear().process_group(0);
-        let watcher =
-            watcher.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let id = pid_of(&watcher);
-        Ok(Self { id: id.ok_or(io::ErrorKind::NotFound)?, watcher, program: None })
-    }
-
-    fn signal(&self, signal: Signal) {
-        // It fails only if no process is left.
-        for id in self.program.into_iter().chain([self.id]) {
-            let _ = kill_process_group(id, signal);
-        }
-    }
-
-    async fn follow(&mut self, program: &Child) -> io::Result<()> {
-        self.program = pid_of(program);
-        match (self.program, &mut self.watcher.stdin) {
-            (Some(id), Some(pipe)) => {
-                pipe.write_all(format!("{}\n", id.as_raw_pid()).as_bytes()).await
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-fn pid_of(child: &Child) -> Option<Pid> {
-    Pid::from_raw(child.id()?.try_into().ok()?)
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.signal(Signal::KILL);
-    }
 }
 
 impl Command {
@@ -143,7 +92,7 @@ impl Command {
             .envs(inherited)
             .envs(self.env.iter().map(|(name, value)| (name, value.expose())))
             .envs(variables.iter().map(|(name, it)| (format!("FOREBAY_VAR_{name}"), &it.text)))
-            .process_group(group.id.as_raw_pid())
+            .process_group(group.id())
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
             .stderr(writer)
@@ -162,7 +111,7 @@ impl Command {
         tokio::select! {
             status = child.wait() => status.map_err(|error| error.to_string()),
             limit = expired => {
-                group.signal(Signal::TERM);
+                group.terminate();
                 let _ = timeout(TERM_GRACE, child.wait()).await;
                 Err(timed_out(limit))
             }
