@@ -1,0 +1,69 @@
+// The replies of /api/v1, as far as the pages read them. /api/v1/openapi.json has them whole.
+
+/**
+ * @typedef {Record<string, any>} Settings A table of the config file, key for key.
+ * @typedef {{ revision: string, path: string, read_only: boolean, files_root: string, error: string | null }} Config
+ * @typedef {{ revision: string, started: string[], restarted: string[], warnings: string[] }} Change
+ * @typedef {{ message: string, needs_action: boolean, since: string }} Trouble
+ * @typedef {{ subject?: string, ok: boolean, cause: string | null, error: string | null }} TestResult
+ * @typedef {{ name: string, type: string, path?: string, nullable?: boolean, pattern?: string }} Column
+ * @typedef {{ columns: Column[], rows: (string | null)[][] }} Rows
+ * @typedef {{ name: string, kind: string, target?: string, used_by: string[], columns: Column[] }} Schema
+ */
+
+/**
+ * @typedef {{ at: string, what: string }} Action
+ * @typedef {{ name: string, address: string, state: string, error: Trouble | null, accepted: number,
+ *   delivered: number, dead_letters: number, discarded: number, lost: number, pending: number,
+ *   rows: number, rescued: number, late_rows: number, actions: Action[] }} Lane
+ * @typedef {{ state: string, error: Trouble | null, received: number, duplicates: number,
+ *   source: { state: string, error: Trouble | null },
+ *   spool: { size_bytes: number, held_by: string | null, actions: Action[] }, targets: Lane[] }} Status
+ * @typedef {{ message: string, place: string, at: string, is_current: boolean, needs_action: boolean }} LastError
+ * @typedef {{ name: string, is_trigger: boolean, from: string | null, mode: string | null,
+ *   spool_max_bytes: number | null, status: Status, rate: number, backlog: number, dead_letters: number,
+ *   oldest_undelivered_seconds: number | null, last_error: LastError | null,
+ *   history: { rate: number[], backlog: number[] } }} Consumer
+ * @typedef {{ queued: number, running: number, waiting: Record<string, number>, error: Trouble | null }} JobsStatus
+ * @typedef {{ now: string, interval_seconds: number, jobs: JobsStatus | null, consumers: Consumer[] }} Overview
+ * @typedef {{ name: string, address: string, mode: string, guarantee: string, reason: string | null }} Guarantee
+ */
+
+/**
+ * @typedef {{ path: string, kind: string, required: boolean, secret: boolean, editable: boolean,
+ *   description: string | null, choices: string[] | null }} Field
+ * @typedef {{ type: string, title: string, editable?: boolean, source: boolean, target: boolean,
+ *   fields?: Field[], source_options: Field[], target_options: Field[] }} Connector
+ * @typedef {{ name: string, type: string, editable: boolean, settings: Settings, used_by: string[] }} Connection
+ * @typedef {{ config: Config, types: Connector[], builtIn: Connector[], connections: Connection[] }} Catalog
+ */
+
+/**
+ * @typedef {{ text: string | null, base64: string | null, headers: Record<string, string>,
+ *   key: string | null, message_id: string | null }} Message
+ * @typedef {{ name: string, path: string, kind: string, row_path: string | null, count: number,
+ *   value: string | null, children: TreeNode[] }} TreeNode
+ * @typedef {Rows & { origin: string, messages: Message[], row_count: number, rescued: number,
+ *   rejections: { message: number, reason: string }[], tree: TreeNode | null,
+ *   inferred: { columns: Column[] } | null }} Preview
+ * @typedef {{ id: number, lane: string, reason: string, column: string | null, byte_offset: number | null,
+ *   failed_at: string, received_at: string, message_id: string | null, size_bytes: number | null }} DeadLetter
+ * @typedef {{ consumer: string, target: string, address: string, mode: string, is_encrypted: boolean, rows: number }} ChangeLog
+ */
+
+/**
+ * @typedef {{ name: string, type: string, calls: string | null, retries: number, repeats: number | null,
+ *   links: { when: string, to: string }[] }} Component
+ * @typedef {{ name: string, idempotent: boolean, components: Component[] }} Job
+ * @typedef {{ name: string, type: string, defaults: Record<string, string | null> }} Variable
+ * @typedef {{ group: string, name: string, schedules_enabled: boolean, environments: string[],
+ *   variables: Variable[], versions: { name: string, jobs: Job[] }[] }} Project
+ * @typedef {{ type: string, job: string, component: string, state: string, row_count: number,
+ *   started_at: string, ended_at: string, message: string }} Task
+ * @typedef {{ run_id: string, group: string, project: string, version: string, environment: string,
+ *   job: string, variables: Record<string, string>, manual: boolean, request_message_id: string | null,
+ *   state: string, enqueued_at: string, started_at: string | null, ended_at: string | null,
+ *   message: string | null, row_count: number, tasks?: Task[] }} Run
+ */
+
+export {};

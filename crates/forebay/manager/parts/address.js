@@ -1,0 +1,179 @@
+// Picks an address: a connection or a built-in prefix, and the name after the colon.
+
+import { api, path as route } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { plural } from "../lib/format.js";
+import { isTable } from "../lib/json.js";
+import { addConnection } from "../screens/connection-form.js";
+import { describe, group, isHidden, isReference, suggest, text } from "./fields.js";
+import { button } from "./widgets.js";
+
+/** @import { Catalog, Connector } from "../lib/types.js" */
+/** @import { Form } from "./form.js" */
+/** @import { IconName } from "./icons.js" */
+/** @typedef {"source" | "target"} Side */
+
+/** What the name is called, for a source and for a target. @type {Record<string, [string, string?]>} */
+const NOUNS = {
+  pubsub: ["Subscription", "Topic"],
+  kafka: ["Topic"],
+  rabbitmq: ["Queue"],
+  sqs: ["Queue"],
+  msmq: ["Queue"],
+  eventhubs: ["Event hub"],
+  servicebus: ["Queue or subscription", "Queue or topic"],
+  postgres: ["Table"],
+  store: ["Folder"],
+  changelog: ["Folder"],
+  file: ["File or folder", "File"],
+  http: ["URL"],
+  amqp: ["Address"],
+  solace: ["Address"],
+};
+
+/** @type {Record<string, IconName>} */
+const ICONS = {
+  changelog: "layers",
+  file: "file",
+  http: "globe",
+  inbox: "inbox",
+  postgres: "database",
+  spark: "bolt",
+  store: "cloud",
+};
+
+/** @param {string} type of a connection, or a built-in prefix @returns {IconName} */
+export function iconOf(type) {
+  return (Object.hasOwn(ICONS, type) && ICONS[type]) || "queue";
+}
+
+/** @param {unknown} address @returns {[prefix: string, name: string]} */
+export function split(address) {
+  const written = address === undefined ? "" : describe(address);
+  if (/^https?:\/\//.test(written)) return ["http", written];
+  const colon = written.indexOf(":");
+  return colon < 0 ? ["", written] : [written.slice(0, colon), written.slice(colon + 1)];
+}
+
+/** @param {Catalog} catalog @param {string} prefix @returns {Connector | undefined} */
+export function connectorOf({ connections, types, builtIn }, prefix) {
+  const connection = connections.find(({ name }) => name === prefix);
+  return (connection ? types : builtIn).find(({ type }) => type === (connection?.type ?? prefix));
+}
+
+/** An address as a table, so that options can stand beside it. @param {any} end */
+export function expand(end) {
+  return isTable(end) && !isHidden(end) && !isReference(end) ? end : { address: end };
+}
+
+/** The reverse of `expand`. @param {Record<string, any>} end */
+export function collapse(end) {
+  return Object.keys(end).every((key) => key === "address") ? (end.address ?? "") : end;
+}
+
+/** @param {Catalog} catalog @param {Side} side @param {string} chosen */
+function prefixOptions(catalog, side, chosen) {
+  const usable = catalog.connections.filter(({ name }) => connectorOf(catalog, name)?.[side]);
+  /** @param {string} value @param {string} label */
+  const option = (value, label) => h("option", { value, selected: value === chosen }, label);
+  const own = usable.map(({ name }) =>
+    option(name, `${name} (${connectorOf(catalog, name)?.title})`),
+  );
+  const builtIn = catalog.builtIn
+    .filter((each) => each[side])
+    .map(({ type, title }) => option(type, title));
+  return [
+    option("", "Choose…"),
+    chosen && !connectorOf(catalog, chosen)?.[side] && option(chosen, chosen),
+    own.length > 0 && h("optgroup", { label: "Connections" }, own),
+    h("optgroup", { label: "Built in" }, builtIn),
+  ];
+}
+
+/** The names that a broker lists, or none. @param {Catalog} catalog @param {string} prefix @param {Side} side @returns {Promise<string[]>} */
+async function listNames(catalog, prefix, side) {
+  if (!catalog.connections.some(({ name }) => name === prefix)) return [];
+  // Listing is a convenience that often needs a permission of its own; typing works without it.
+  const listing = await api.get(route`connections/${prefix}/addresses`).catch(() => ({}));
+  return listing[`${side}s`] ?? [];
+}
+
+/**
+ * @param {Form} form
+ * @param {string} path of the address itself
+ * @param {string} label
+ * @param {{ catalog: Catalog, side: Side, required?: boolean, unlabelled?: boolean }} options
+ */
+export function address(form, path, label, { catalog, side, required = true, unlabelled = true }) {
+  const value = form.get(path);
+  if (isTable(value)) return text(form, path, label, { required: true, mono: true });
+  const [first, firstName] = split(value);
+  const prefix = h("select", { class: "input", required, "aria-label": `${label} connection` });
+  const name = h("input", { class: "input mono", required, value: firstName, spellcheck: "false" });
+  const [nounLabel, listed] = [h("span"), h("span", "muted")];
+  let names = Promise.resolve(/** @type {string[]} */ ([]));
+  const write = () => {
+    const lead = prefix.value === "http" ? "" : `${prefix.value}:`;
+    form.set(path, prefix.value ? lead + name.value.trim() : undefined);
+  };
+  const follow = async () => {
+    const chosen = prefix.value;
+    const [source = "Name", target = source] =
+      NOUNS[connectorOf(catalog, chosen)?.type ?? ""] ?? [];
+    const noun = side === "source" ? source : target;
+    name.ariaLabel = `${label} ${noun === "URL" ? noun : noun.toLowerCase()}`;
+    name.placeholder = chosen === "http" ? "https://example.com/hook" : "";
+    fill(nounLabel, noun);
+    fill(listed);
+    names = listNames(catalog, chosen, side);
+    const found = (await names).length;
+    if (found && prefix.value === chosen) fill(listed, ` · ${plural(found, "name")} to pick from`);
+  };
+  const offer = (/** @type {string} */ chosen) =>
+    fill(prefix, prefixOptions(catalog, side, chosen));
+  const choose = () => {
+    const isPath = ["file", "changelog"].includes(prefix.value);
+    const root = catalog.config.files_root.replace(/^\.\/?$|\/$/, "");
+    if (isPath && root && !name.value) name.value = `${root}/`;
+    if (!isPath && name.value === `${root}/`) name.value = "";
+    write();
+    follow();
+  };
+  const create = async () => {
+    const made = await addConnection(catalog, side);
+    if (!made) return;
+    offer(made);
+    choose();
+    name.focus();
+  };
+  offer(first);
+  follow();
+  prefix.addEventListener("focus", () => {
+    if (prefix.dataset.known !== String(catalog.connections.length)) offer(prefix.value);
+    prefix.dataset.known = String(catalog.connections.length);
+  });
+  prefix.addEventListener("change", choose);
+  name.addEventListener("input", write);
+  const adder = button("", create, {
+    icon: "plus",
+    name: `New connection for ${label.toLowerCase()}`,
+    kind: "square",
+  });
+  return group(
+    path.replace(/\.address$/, ""),
+    label,
+    { unlabelled },
+    h(
+      "div",
+      "fields",
+      h("div", "field", h("span", "caption", "Connection"), h("div", "row", prefix, adder)),
+      h(
+        "div",
+        "field",
+        h("span", "caption", nounLabel, listed),
+        name,
+        suggest(name, () => names),
+      ),
+    ),
+  );
+}

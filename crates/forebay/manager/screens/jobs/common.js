@@ -1,0 +1,100 @@
+// What the screens of jobs share.
+
+import { api, path } from "../../lib/api.js";
+import { h, patch } from "../../lib/dom.js";
+import { capital, count, dateTime, duration } from "../../lib/format.js";
+import { Pager, table } from "../../parts/tables.js";
+import { badge, empty, page } from "../../parts/widgets.js";
+
+/** @import { Child } from "../../lib/dom.js" */
+/** @import { Project, Run } from "../../lib/types.js" */
+/** @import { Tone } from "../../parts/widgets.js" */
+/** @typedef {{ group: string, project: string, version: string, job: string }} JobName */
+
+const RUNS_A_PAGE = 25;
+const TABS = { Projects: "#/jobs", History: "#/jobs/history", Trigger: "#/jobs/trigger" };
+/** @type {Record<string, Tone>} */
+const TONES = { QUEUED: "plain", RUNNING: "info", SUCCESS: "good", FAILED: "bad" };
+
+/** @param {keyof typeof TABS} current @param {...Child} content */
+export function jobsPage(current, ...content) {
+  const links = Object.entries(TABS).map(([title, href]) =>
+    h("a", { href, "aria-current": title === current ? "page" : null }, title),
+  );
+  return page(
+    { title: "Jobs", about: "Work that a message starts, or that you run by hand." },
+    h("nav", { class: "tabs", "aria-label": "Jobs" }, links),
+    content,
+  );
+}
+
+/** @param {JobName} name */
+export function jobLink({ group, project, version, job }) {
+  return path`#/jobs/${group}/${project}/${version}/${job}`;
+}
+
+/** @param {JobName} name */
+export async function findJob(name) {
+  /** @type {{ projects: Project[] }} */
+  const { projects } = await api.get("jobs");
+  const project = projects.find((each) => each.group === name.group && each.name === name.project);
+  const job = project?.versions
+    .find((each) => each.name === name.version)
+    ?.jobs.find((each) => each.name === name.job);
+  return project && job && { project, job };
+}
+
+/** @param {string} state of a run or a task */
+export function stateBadge(state) {
+  return badge(TONES[state] ?? "plain", capital(state.toLowerCase()), true);
+}
+
+/** @param {{ started_at: string | null, ended_at: string | null }} work */
+export function took({ started_at: start, ended_at: end }) {
+  return start && end ? duration(Date.parse(end) - Date.parse(start)) : "";
+}
+
+/** A page of runs that keeps itself up to date through `load`. @param {() => Record<string, string>} filter */
+export function runList(filter) {
+  const list = h("div");
+  /** @param {Run} run */
+  const title = ({ run_id: id, job, group, project }) => [
+    h("a", { class: "name", href: path`#/jobs/history/${id}` }, job || "Unreadable request"),
+    h("p", "hint", [group, project].filter(Boolean).join(" / ")),
+  ];
+  const load = async () => {
+    /** @type {{ runs: Run[], next: string | null }} */
+    const { runs, next } = await api.get("runs", {
+      ...filter(),
+      before: pager.start,
+      limit: RUNS_A_PAGE,
+    });
+    const rows = table(
+      "Runs",
+      runs,
+      [
+        ["Run", title, "wrap"],
+        ["State", ({ state }) => stateBadge(state)],
+        ["Environment", ({ environment }) => environment],
+        ["Started by", ({ manual }) => (manual ? "Hand" : "Message")],
+        ["Requested", ({ enqueued_at: at }) => dateTime(at), "fit muted"],
+        ["Took", took, "number"],
+        ["Rows", ({ row_count: total }) => count(total), "number"],
+      ],
+      ({ run_id: id }) => id,
+    );
+    patch(
+      list,
+      runs.length
+        ? rows
+        : empty(
+            "clock",
+            "No runs",
+            "Each run appears here with its tasks, whether a message or a person started it.",
+          ),
+    );
+    pager.loaded(next);
+  };
+  const pager = new Pager("runs", load);
+  return { load, pager, content: [list, pager.element] };
+}
