@@ -30,6 +30,7 @@ mod testing;
 #[cfg(test)]
 mod tests;
 pub mod types;
+pub mod window;
 mod xml;
 
 pub use decoder::{Decoder, Rows, Step};

@@ -15,6 +15,7 @@ use crate::format::{Format, WholeBody};
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
+use crate::window::{WatermarkSettings, WindowSettings, Windowing};
 use crate::{Decoder, JsonRows, StoredSchema};
 
 /// What a target is given.
@@ -111,11 +112,13 @@ pub struct RowSettings {
     tombstones: Option<Tombstones>,
     /// A wrapper to take off each body before it is read.
     unwrap: Option<Wrapper>,
+    watermark: Option<WatermarkSettings>,
+    window: Option<WindowSettings>,
 }
 
 /// How one lane's messages become rows. Clones share everything.
 #[derive(Clone)]
-pub struct RowSpec(pub(crate) Arc<Spec>);
+pub struct RowSpec(pub(crate) Arc<Spec>, Option<Arc<Windowing>>);
 
 pub(crate) struct Spec {
     pub(crate) mode: Mode,
@@ -156,6 +159,8 @@ impl RowSpec {
         "avro",
         "tombstones",
         "unwrap",
+        "watermark",
+        "window",
     ];
 
     /// Reads a consumer's table, and ignores the keys that are not [`KEYS`](Self::KEYS).
@@ -164,7 +169,51 @@ impl RowSpec {
         let keys: RowSettings = table.parse()?;
         // Checked in every mode, since another target of the consumer may come to use them.
         let payload = PayloadSpec::new(&keys, table, schemas)?;
-        Ok(Self::new(&keys, (keys.mode == Mode::Payload).then_some(payload), source))
+        let mut spec = Self::new(&keys, (keys.mode == Mode::Payload).then_some(payload), source);
+        let windowing = Windowing::new(keys.watermark.as_ref(), keys.window.as_ref())?;
+        if let Some(windowing) = windowing.filter(|_| keys.mode != Mode::Passthrough) {
+            spec.check_windowing(&windowing, keys.format)?;
+            spec.1 = Some(Arc::new(windowing));
+        }
+        Ok(spec)
+    }
+
+    /// Inferred columns are checked when the first rows come.
+    fn check_windowing(
+        &self,
+        windowing: &Windowing,
+        format: FormatName,
+    ) -> Result<(), SettingError> {
+        let mut fields = self.0.part_fields();
+        if self.0.payload.is_none() || self.0.declared().is_some() {
+            fields.splice(..0, self.0.declared().iter().flat_map(|it| it.fields.clone()));
+            return windowing.check(&fields);
+        }
+        match &windowing.watermark.column {
+            Some(name) if name.starts_with('_') => {
+                windowing.watermark.check(&fields).map_err(|it| {
+                    it.help("add \"published_at\" or \"received_at\" to the consumer's `metadata`")
+                })
+            }
+            Some(name) if format != FormatName::Avro => {
+                Err(SettingError::new(format!("the column `{name}` would not be a timestamp"))
+                    .help("times are not inferred from text; declare it in a `schema`")
+                    .at("column")
+                    .at("watermark"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The watermark and window that this lane's rows go through.
+    pub fn windowing(&self) -> Option<&Windowing> {
+        self.1.as_deref()
+    }
+
+    /// The same rows as they are before any watermark or window.
+    #[must_use]
+    pub fn without_windowing(&self) -> Self {
+        Self(self.0.clone(), None)
     }
 
     pub fn passthrough() -> Self {
@@ -178,7 +227,7 @@ impl RowSpec {
             Mode::Message => Part::message(keys.format == FormatName::Bytes, &keys.metadata),
             Mode::Payload => Part::beside_payload(&keys.metadata, !no_headers),
         };
-        Self(Arc::new(Spec {
+        let spec = Spec {
             mode: keys.mode,
             parts,
             source: source.to_owned(),
@@ -186,7 +235,8 @@ impl RowSpec {
             payload: payload.map(Arc::new),
             has_row_path: keys.rows.is_some(),
             advice: Advice::new(source),
-        }))
+        };
+        Self(Arc::new(spec), None)
     }
 
     pub fn mode(&self) -> Mode {

@@ -30,6 +30,7 @@ const OWN_KEYS: &[&str] = &[
 ];
 const SOURCE_KEYS: [&str; 2] = ["max_messages", "max_in_flight"];
 const PAYLOAD_KEYS: [&str; 5] = ["rows", "schema", "unknown", "xml", "avro"];
+const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
 const SMALLEST_SPOOL: ByteSize = ByteSize(1 << 20);
 
 #[derive(Deserialize)]
@@ -134,7 +135,7 @@ impl ConsumerConfig {
         let mut dedup = keys.dedup.clone();
         dedup.header = dedup.header.map(|it| if ignore_case { it.to_lowercase() } else { it });
         let headers = keys.headers.as_deref().map(|globs| header_filter(globs, ignore_case));
-        Ok(Self {
+        let consumer = Self {
             name: name.to_owned(),
             enabled: keys.enabled.unwrap_or(true),
             max_messages: from.take(SOURCE_KEYS[0])?,
@@ -151,7 +152,9 @@ impl ConsumerConfig {
                 .map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0 as usize),
             gunzip: keys.decompress.is_some(),
             headers: headers.transpose().map_err(|error| here(error.at("headers")))?,
-        })
+        };
+        consumer.check_window_keys().map_err(here)?;
+        Ok(consumer)
     }
 
     /// What a lane in this mode does to each message first.
@@ -167,7 +170,31 @@ impl ConsumerConfig {
     pub fn row_settings(&self, mode: Mode) -> Settings {
         let mut settings = self.table.clone();
         settings.table.insert("mode".into(), mode.name().into());
+        if mode != self.windowed_mode() {
+            settings.table.retain(|key, _| !WINDOW_KEYS.contains(&key.as_str()));
+        }
         settings
+    }
+
+    /// The mode of the lanes that `watermark` and `window` apply to.
+    fn windowed_mode(&self) -> Mode {
+        let has = |mode| self.lanes.iter().any(|lane| lane.mode == mode);
+        if has(Mode::Message) && !has(Mode::Payload) { Mode::Message } else { Mode::Payload }
+    }
+
+    fn check_window_keys(&self) -> Result<(), SettingError> {
+        let has = |key: &&str| self.table.table.contains_key(*key);
+        let Some(key) = WINDOW_KEYS.into_iter().find(has) else { return Ok(()) };
+        if self.lanes.iter().all(|lane| lane.mode == Mode::Passthrough) {
+            let error = SettingError::new(format!("`{key}` has no output: no target takes rows"));
+            return Err(error.help("add mode = \"payload\"").at(key));
+        }
+        if self.ack == AckWhen::Delivered && has(&"window") {
+            return Err(SettingError::new("open windows live on this disk, so it has to last")
+                .help("remove `ack`, or `window`")
+                .at("ack"));
+        }
+        Ok(())
     }
 
     /// Names each key that no lane uses. They are not refused, since `preview` may use them.
