@@ -7,7 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::{Fault, Mark, Message, Rejection, Screen, Timestamp, blocking};
+use crate::{
+    Fault, LateRow, LateRowKeeper, Mark, Message, Rejection, Screen, Timestamp, WindowState,
+    blocking,
+};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -33,6 +36,8 @@ pub struct Batch {
     pub(crate) mark: Mark,
     pub(crate) planned_at: Timestamp,
     pub(crate) state: Bytes,
+    pub(crate) windows: WindowState,
+    pub(crate) late_row_keeper: LateRowKeeper,
     pub(crate) feed: Feed,
     pub(crate) screen: Screen,
     pub(crate) screened: Arc<Mutex<Screened>>,
@@ -61,6 +66,8 @@ impl Batch {
             mark,
             planned_at: Timestamp::now(),
             state: Bytes::new(),
+            windows: WindowState::default(),
+            late_row_keeper: Arc::new(|_, _| Ok(())),
             feed: Arc::new(move || Box::new(std::iter::once(Ok(records.clone())))),
             screen: Screen::default(),
             screened: Arc::default(),
@@ -79,6 +86,12 @@ impl Batch {
         self
     }
 
+    /// Stands in for a lane's part in windows.
+    #[must_use]
+    pub fn with_windows(self, at: Timestamp, windows: WindowState, keeper: LateRowKeeper) -> Self {
+        Self { planned_at: at, windows, late_row_keeper: keeper, ..self }
+    }
+
     pub fn mark(&self) -> Mark {
         self.mark
     }
@@ -91,6 +104,16 @@ impl Batch {
     /// The last committed [`Outcome::state`](crate::Outcome::state); empty at first.
     pub fn state(&self) -> &Bytes {
         &self.state
+    }
+
+    pub fn windows(&self) -> &WindowState {
+        &self.windows
+    }
+
+    /// Stores late rows, which count once the batch is committed. `before` is how many this
+    /// reading of the batch has given already, so that another reading stores none twice.
+    pub fn keep_late(&self, before: u64, rows: Vec<LateRow>) -> Result<(), Fault> {
+        (self.late_row_keeper)(before, rows)
     }
 
     /// Reads the batch from its start. Messages that fail the [`Screen`] are left out, and the

@@ -24,6 +24,7 @@ mod time;
 pub mod tls;
 pub mod units;
 mod value;
+mod windows;
 
 pub use batch::{Batch, Chunks, Record};
 pub use connection::Connection;
@@ -42,3 +43,6 @@ pub use target::{
 };
 pub use time::{Backoff, Timestamp, blocking};
 pub use value::Value;
+pub use windows::{
+    FIRST_WINDOW_SEQ, LateRow, LateRowKeeper, WindowFacts, WindowOutcome, WindowState,
+};

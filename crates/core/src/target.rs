@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use forebay_spool::Vault;
 
 use crate::engine::Trouble;
-use crate::{Batch, Fault, LaneId, Mark, Rejection, SpoolId, Timestamp};
+use crate::{Batch, Fault, LaneId, Mark, Rejection, SpoolId, Timestamp, WindowOutcome};
 
 /// An address that can be delivered to. Making one does no I/O.
 #[async_trait]
@@ -135,9 +135,10 @@ pub struct Outcome {
     pub rejections: Vec<(u64, Rejection)>,
     pub rows: u64,
     pub rescued: u64,
-    pub late_rows: u64,
     /// How many messages the target has ever held for a reader, this batch included.
     pub held: u64,
+    /// Replaces [`Batch::windows`] once the batch is committed; `None` keeps them.
+    pub windows: Option<WindowOutcome>,
     /// Replaces [`Batch::state`] once the batch is committed; `None` keeps it. Stored encrypted.
     pub state: Option<Vec<u8>>,
     /// What `recover` needs to finish or undo this commit, such as the staged files' names.

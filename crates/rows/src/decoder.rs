@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{Schema, SchemaRef};
-use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
+use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, SpoolId, blocking};
 
 use crate::envelope::{ORIGIN_NAMES, Part};
 use crate::format::body_text;
@@ -21,6 +21,7 @@ use crate::schema::StoredSchema;
 use crate::spec::{RowSpec, Spec};
 use crate::table::Column;
 use crate::types::{Field, Type};
+use crate::window::{Sink, Stage};
 
 /// A chunk of rows ends with the message that takes it past this size.
 const CHUNK_BYTES: usize = 8 << 20;
@@ -40,7 +41,7 @@ pub struct Rows {
     pub seqs: Vec<u64>,
     /// For each row, its place among its message's rows.
     pub places: Vec<u32>,
-    /// The messages that were read for these rows, with any that gave none.
+    /// The messages that were read for these rows, with any that gave none. Windows have none.
     pub(crate) records: Vec<Record>,
 }
 
@@ -56,6 +57,8 @@ pub struct Decoder {
     columns: Option<Columns>,
     left_out: BTreeMap<u64, Rejection>,
     pass: Pass,
+    /// Made at the first step, if the rows go through a watermark.
+    stage: Option<Box<Stage>>,
 }
 
 struct Columns {
@@ -114,6 +117,7 @@ impl Decoder {
             settles_first: false,
             is_table: true,
             columns: None,
+            stage: None,
             left_out: BTreeMap::new(),
         }
     }
@@ -146,11 +150,45 @@ impl Decoder {
     /// Goes back to the batch's first message. A [`Step::Start`] precedes any more rows.
     pub fn start_over(&mut self) {
         self.pass = Pass::new(&self.batch);
+        self.stage.iter_mut().for_each(|stage| stage.start_over());
     }
 
     /// The next step. A batch with no rows gives only [`Step::Done`].
     #[allow(clippy::should_implement_trait)]
     pub async fn next(&mut self) -> Result<Step, Fault> {
+        let Some(mut stage) = self.stage.take().or_else(|| self.new_stage()) else {
+            return self.next_decoded().await;
+        };
+        let step = stage.next(self).await;
+        self.stage = Some(stage);
+        step
+    }
+
+    /// A lane whose `watermark` was removed needs one too, to see to what it left behind.
+    fn new_stage(&mut self) -> Option<Box<Stage>> {
+        let facts = self.batch.windows().facts;
+        if self.spec.windowing().is_none() && facts.watermark.is_none() && facts.open == 0 {
+            return None;
+        }
+        let sink = Sink { with_origin: self.with_origin, is_table: self.is_table };
+        let stage = Stage::new(self.spec.1.clone(), &self.batch, sink);
+        if stage.replaces_rows() {
+            (self.with_origin, self.is_table, self.settles_first) = (false, false, false);
+        }
+        Some(Box::new(stage))
+    }
+
+    pub(crate) fn spec(&self) -> &RowSpec {
+        &self.spec
+    }
+
+    /// The columns of the last [`Step::Start`] that came from the messages.
+    pub(crate) fn fields(&self) -> Vec<Field> {
+        self.columns.as_ref().map(|columns| self.fields_of(columns)).unwrap_or_default()
+    }
+
+    /// The next step of the rows as they are before any watermark.
+    pub(crate) async fn next_decoded(&mut self) -> Result<Step, Fault> {
         if let Some(rows) = self.pass.ready.take() {
             return Ok(Step::Rows(rows));
         }
@@ -279,12 +317,7 @@ impl Decoder {
         let schema = self.pass.schema.clone().unwrap_or_else(|| self.schema(columns));
         let mut arrays = columns.finish(seqs.len(), &schema);
         if self.with_origin {
-            let spool = self.batch.mark().spool.to_string();
-            arrays.extend::<[ArrayRef; 3]>([
-                Arc::new(StringArray::new_repeated(spool, seqs.len())),
-                Arc::new(Int64Array::from_iter_values(seqs.iter().map(|seq| *seq as i64))),
-                Arc::new(Int32Array::from_iter_values(places.iter().map(|place| *place as i32))),
-            ]);
+            arrays.extend(origin_arrays(self.batch.mark().spool, &seqs, &places));
         }
         let batch =
             RecordBatch::try_new(schema.clone(), arrays).expect("columns match their schema");
@@ -297,16 +330,21 @@ impl Decoder {
     }
 
     fn schema(&self, columns: &Columns) -> SchemaRef {
+        Arc::new(Schema::new(
+            self.fields_of(columns).iter().map(Field::to_arrow).collect::<Vec<_>>(),
+        ))
+    }
+
+    fn fields_of(&self, columns: &Columns) -> Vec<Field> {
         let (mut fields, parents) =
             columns.payload.as_ref().map(Payload::fields).unwrap_or_default();
         fields.extend(parents);
         fields.extend(self.spec.0.part_fields());
         fields.extend(columns.payload.as_ref().and_then(Payload::rescued_field));
         if self.with_origin {
-            let origin = ORIGIN_NAMES.into_iter().zip([Type::String, Type::BigInt, Type::Int]);
-            fields.extend(origin.map(|(name, kind)| Field::new(name, kind).required()));
+            fields.extend(origin_fields());
         }
-        Arc::new(Schema::new(fields.iter().map(Field::to_arrow).collect::<Vec<_>>()))
+        fields
     }
 
     fn outcome(&self, columns: &Columns) -> Outcome {
@@ -364,6 +402,19 @@ impl Columns {
         arrays.extend(rescued);
         arrays
     }
+}
+
+pub(crate) fn origin_fields() -> impl Iterator<Item = Field> {
+    let origin = ORIGIN_NAMES.into_iter().zip([Type::String, Type::BigInt, Type::Int]);
+    origin.map(|(name, kind)| Field::new(name, kind).required())
+}
+
+pub(crate) fn origin_arrays(spool: SpoolId, seqs: &[u64], places: &[u32]) -> [ArrayRef; 3] {
+    [
+        Arc::new(StringArray::new_repeated(spool.to_string(), seqs.len())),
+        Arc::new(Int64Array::from_iter_values(seqs.iter().map(|seq| *seq as i64))),
+        Arc::new(Int32Array::from_iter_values(places.iter().map(|place| *place as i32))),
+    ]
 }
 
 fn body<'a>(spec: &Spec, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Rejection> {

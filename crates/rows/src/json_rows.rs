@@ -70,10 +70,11 @@ impl MessageStream for RowMessages {
 fn messages(rows: &Rows, first: usize, spool: SpoolId) -> Result<Vec<Outgoing>, Fault> {
     let writer = JsonWriter::new(&rows.batch)?;
     let (mut text, mut outgoing, mut size_bytes) = (Vec::new(), Vec::new(), 0);
+    let of_window = Message::default();
     let mut records = rows.records.iter().peekable();
     for (row, &seq) in rows.seqs.iter().enumerate().skip(first) {
         while records.next_if(|record| record.seq != seq).is_some() {}
-        let source = &records.peek().expect("every row comes from a record").message;
+        let source = records.peek().map_or(&of_window, |record| &record.message);
         text.clear();
         writer.write_row(row, &mut text);
         let mut message = row_message(&text);

@@ -15,7 +15,7 @@ use crate::format::{Format, WholeBody};
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
-use crate::window::{WatermarkSettings, WindowSettings, Windowing};
+use crate::window::{LaneWindows, WatermarkSettings, WindowSettings, Windowing};
 use crate::{Decoder, JsonRows, StoredSchema};
 
 /// What a target is given.
@@ -118,7 +118,7 @@ pub struct RowSettings {
 
 /// How one lane's messages become rows. Clones share everything.
 #[derive(Clone)]
-pub struct RowSpec(pub(crate) Arc<Spec>, Option<Arc<Windowing>>);
+pub struct RowSpec(pub(crate) Arc<Spec>, pub(crate) Arc<LaneWindows>);
 
 pub(crate) struct Spec {
     pub(crate) mode: Mode,
@@ -173,7 +173,7 @@ impl RowSpec {
         let windowing = Windowing::new(keys.watermark.as_ref(), keys.window.as_ref())?;
         if let Some(windowing) = windowing.filter(|_| keys.mode != Mode::Passthrough) {
             spec.check_windowing(&windowing, keys.format)?;
-            spec.1 = Some(Arc::new(windowing));
+            spec.1 = Arc::new(LaneWindows::new(Some(windowing)));
         }
         Ok(spec)
     }
@@ -184,11 +184,10 @@ impl RowSpec {
         windowing: &Windowing,
         format: FormatName,
     ) -> Result<(), SettingError> {
-        let mut fields = self.0.part_fields();
-        if self.0.payload.is_none() || self.0.declared().is_some() {
-            fields.splice(..0, self.0.declared().iter().flat_map(|it| it.fields.clone()));
+        if let Some(fields) = self.known_fields() {
             return windowing.check(&fields);
         }
+        let fields = self.0.part_fields();
         match &windowing.watermark.column {
             Some(name) if name.starts_with('_') => {
                 windowing.watermark.check(&fields).map_err(|it| {
@@ -205,15 +204,22 @@ impl RowSpec {
         }
     }
 
+    /// The columns of the rows before any window, unless some are inferred.
+    pub(crate) fn known_fields(&self) -> Option<Vec<Field>> {
+        let declared = self.0.payload.as_ref().map(|payload| payload.declared.as_ref().ok_or(()));
+        let own = declared.transpose().ok()?.map(|declared| declared.fields.clone());
+        Some([own.unwrap_or_default(), self.0.part_fields()].concat())
+    }
+
     /// The watermark and window that this lane's rows go through.
     pub fn windowing(&self) -> Option<&Windowing> {
-        self.1.as_deref()
+        self.1.windowing.as_ref()
     }
 
     /// The same rows as they are before any watermark or window.
     #[must_use]
     pub fn without_windowing(&self) -> Self {
-        Self(self.0.clone(), None)
+        Self(self.0.clone(), Arc::new(LaneWindows::new(None)))
     }
 
     pub fn passthrough() -> Self {
@@ -236,7 +242,7 @@ impl RowSpec {
             has_row_path: keys.rows.is_some(),
             advice: Advice::new(source),
         };
-        Self(Arc::new(spec), None)
+        Self(Arc::new(spec), Arc::new(LaneWindows::new(None)))
     }
 
     pub fn mode(&self) -> Mode {
@@ -268,6 +274,10 @@ impl RowSpec {
 
     /// Says why the change log or table of a lane with this state cannot take these rows.
     pub fn check_against(&self, stored: &StoredSchema) -> Result<(), String> {
+        if self.windowing().is_some_and(|windowing| windowing.window.is_some()) {
+            // The table gets the window's columns, which are checked as windows close.
+            return Ok(());
+        }
         stored.check(self.0.declared().map_or(&[], |declared| &declared.fields))?;
         stored.check(&self.0.part_fields())
     }

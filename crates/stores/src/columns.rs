@@ -5,6 +5,11 @@ use forebay_rows::RowSpec;
 
 /// `name` may also lead into a struct, or be one of Forebay's own, which start with `_`.
 pub(crate) fn check_column(spec: &RowSpec, name: &str) -> Result<(), SettingError> {
+    if let Some(window) = spec.windowing().and_then(|windowing| windowing.window.as_ref()) {
+        let known: Vec<&str> = window.column_names().collect();
+        let is_known = known.contains(&name) || ["_spool", "_seq", "_row"].contains(&name);
+        return if is_known { Ok(()) } else { Err(SettingError::unknown("column", name, &known)) };
+    }
     let Some(schema) = spec.declared_schema() else { return Ok(()) };
     let known: Vec<&str> = schema.columns.iter().map(|column| column.name.as_str()).collect();
     let root = name.split('.').next().unwrap_or(name);

@@ -70,7 +70,7 @@ impl Store {
 
     /// Discards everything that is pending in a lane, and returns how many messages that was.
     pub fn skip_backlog(&mut self, lane: &str) -> Result<u64, AdminError> {
-        let spool_end_seq = self.messages.log().end_seq();
+        let (spool_end_seq, now) = (self.messages.log().end_seq(), self.platform.now());
         self.change(lane, |state| {
             let end_seq = state.end_seq(spool_end_seq);
             let mut count = end_seq - state.next_seq + std::mem::take(&mut state.replay).len();
@@ -84,6 +84,12 @@ impl Store {
             state.abandon_plan();
             state.next_seq = end_seq;
             state.counts.discarded += count;
+            let open = state.windows.facts.open;
+            if state.removed_at_seq.is_some() && open > 0 {
+                // No target is left to close them.
+                state.windows.forget_open();
+                state::record(&mut state.actions, now, format!("gave up open windows: {open}"));
+            }
             Ok((count, "skipped pending messages"))
         })
     }
@@ -98,6 +104,12 @@ impl Store {
             }
             if state.prepared().is_some() {
                 return refuse(format!("`{lane}` is in the middle of a commit; let it run first"));
+            }
+            if state.windows.facts.open > 0 && !state.windows.facts.must_set_aside {
+                return refuse(format!(
+                    "`{lane}` has open windows, which would count those rows twice; run `forebay \
+                     windows set-aside` first"
+                ));
             }
             if seq < start_seq {
                 return refuse(format!(
@@ -144,7 +156,7 @@ impl Store {
     }
 
     /// `change` returns how many messages it touched, and what it did to them.
-    fn change(
+    pub(super) fn change(
         &mut self,
         name: &str,
         change: impl FnOnce(&mut LaneState) -> Result<(u64, &'static str), AdminError>,
@@ -156,6 +168,8 @@ impl Store {
         let (count, what) = change(&mut changed)?;
         if count > 0 {
             state::record(&mut changed.actions, now, format!("{what}: {count}"));
+        }
+        if count > 0 || changed.windows != lane.state.windows {
             changed.save(&self.vault)?;
             lane.state = changed;
             dead::release(&mut lane.dead_log, &lane.state.needed_letters(), now)?;

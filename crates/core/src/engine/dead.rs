@@ -3,7 +3,7 @@
 //! A letter's id is its place in that log. It is synced before the lane's state names it, and it
 //! counts only while the state does, so a batch that is prepared twice leaves no letter twice.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::BufMut;
@@ -25,17 +25,15 @@ pub struct DeadLetter {
     pub record: Record,
 }
 
-/// Appends a letter for each record that has a rejection, as one frame, and returns their ids.
-pub(super) fn bury(
+/// Appends letters as one frame, and returns their ids.
+pub(super) fn bury<'a>(
     vault: &Vault,
     log: &mut Appender,
-    records: &[Record],
-    rejections: &BTreeMap<u64, Rejection>,
+    letters: impl Iterator<Item = (&'a Record, &'a Rejection)>,
     now: Timestamp,
 ) -> Result<Range<u64>, SpoolError> {
     let (mut payload, mut count) = (vec![PAYLOAD_VERSION], 0);
-    for record in records {
-        let Some(rejection) = rejections.get(&record.seq) else { continue };
+    for (record, rejection) in letters {
         codec::put_entry(&mut payload, |out| {
             codec::put_number(out, record.seq);
             out.put_i64_le(record.received_at.as_micros());
@@ -75,6 +73,13 @@ pub(super) struct Letters {
 impl Letters {
     pub(super) fn new(log: &Log, ids: &RangeSet) -> Self {
         Self { reader: log.reader(0), wanted: ids.runs().collect() }
+    }
+
+    pub(super) fn one_by_one(self) -> impl Iterator<Item = Result<DeadLetter, SpoolError>> {
+        self.flat_map(|frame| match frame {
+            Ok(letters) => letters.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        })
     }
 
     fn read_frame(&mut self) -> Result<Option<Vec<DeadLetter>>, SpoolError> {

@@ -208,7 +208,9 @@ impl Intake {
                 Fault::retry(format!("{full}; intake waits for the target `{lane}`"))
             }
             _ if shared.dead_letter_bytes() < max_bytes / 2 => Fault::retry(full),
-            _ => Fault::halt(format!("{full}, mostly of dead letters; replay or drop them")),
+            _ => Fault::halt(format!(
+                "{full}, mostly of dead letters or late rows; replay or drop them"
+            )),
         }
     }
 

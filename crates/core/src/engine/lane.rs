@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_spool::{Appender, SpoolError};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::dead::{self, Letters};
@@ -19,11 +20,13 @@ use super::planner::Planner;
 use super::ranges::RangeSet;
 use super::shared::{STOP_GRACE, Shared, note_trouble, sleep_until, wait_after, within_grace};
 use super::state::{Blob, Counts, LaneState, Plan, Prepared};
+use super::windows::{LetterLog, StoredWindows};
 use super::{LanePhase, LaneSpec, LaneStatus};
 use crate::batch::{Feed, Frames};
 use crate::{
-    Backoff, Batch, BatchPolicy, Fault, Guarantee, LaneContext, Mark, Outcome, Pending, Record,
-    Rejection, Writer, blocking,
+    Backoff, Batch, BatchPolicy, FIRST_WINDOW_SEQ, Fault, Guarantee, LaneContext, LateRow,
+    LateRowKeeper, Mark, Outcome, Pending, Record, Rejection, WindowOutcome, WindowState, Writer,
+    blocking,
 };
 
 /// How often a busy lane saves. An at-least-once target may get this much again after a crash.
@@ -42,7 +45,11 @@ pub(super) struct Lane {
     save_due: Option<Instant>,
     saved_at: Instant,
     planner: Planner,
-    dead_log: Appender,
+    dead_log: Arc<Mutex<LetterLog>>,
+    /// Whether a base of windows may be on disk that the state no longer names.
+    has_stale_base: bool,
+    /// Open windows get a batch at the start, since their config may have changed.
+    must_look_at_windows: bool,
     /// The rejections behind the prepared plan's letters, so that retries do not write them again.
     buried: BTreeMap<u64, Rejection>,
     backoff: Backoff,
@@ -67,12 +74,17 @@ impl Lane {
             save_due: None,
             saved_at: Instant::now(),
             buried: BTreeMap::new(),
+            dead_log: Arc::new(Mutex::new(LetterLog {
+                appender: dead_log,
+                late: RangeSet::default(),
+            })),
+            has_stale_base: true,
+            must_look_at_windows: state.windows.facts.open > 0,
             shared,
             index,
             spec,
             policy,
             state,
-            dead_log,
         }
     }
 
@@ -166,7 +178,8 @@ impl Lane {
             let wake = self.state.wake_at.map(|at| now + at.since(shared.platform.now()));
             let is_urgent = self.planner.is_full() || shared.should_flush();
             let due = self.planner.due().map(|due| if is_urgent { now } else { due });
-            let due = due.into_iter().chain(wake).min();
+            let look = (self.must_look_at_windows && due.is_none()).then_some(now);
+            let due = due.into_iter().chain(wake).chain(look).min();
             if due.is_some_and(|due| due <= now) {
                 return Ok(self.new_plan(self.planner.end_seq(), RangeSet::default()));
             }
@@ -197,13 +210,19 @@ impl Lane {
     }
 
     async fn carry_out(&mut self, plan: Plan, writer: &mut dyn Writer) -> Result<(), Fault> {
-        if self.guarantee == Guarantee::RepeatsWholeBatches {
+        // Windows depend on the batch's bounds, and one that is sent again must be the same.
+        let may_have_windows = !self.state.windows.is_unused() || self.state.last_mark.is_none();
+        if self.guarantee == Guarantee::RepeatsWholeBatches
+            || (self.guarantee == Guarantee::AtLeastOnce && may_have_windows)
+        {
             self.save()?;
         }
         let batch = Batch {
             mark: plan.mark,
             planned_at: plan.planned_at,
             state: self.state.target_state.0.clone(),
+            windows: self.window_state(),
+            late_row_keeper: self.late_row_keeper(),
             feed: self.feed(&plan),
             screen: self.spec.screen.clone(),
             screened: Arc::default(),
@@ -232,12 +251,53 @@ impl Lane {
             let records = self.planner.records(plan.mark.next_seq);
             return Arc::new(move || -> Frames { Box::new(records.clone().map(faulty.clone())) });
         }
-        let letters = Letters::new(self.dead_log.log(), &plan.replay);
+        let letters = Letters::new(self.dead_log.lock().appender.log(), &plan.replay);
         Arc::new(move || {
             let unwrap =
                 |letters: Vec<dead::DeadLetter>| letters.into_iter().map(|it| it.record).collect();
             Box::new(letters.clone().map(move |read| read.map(unwrap)).map(faulty.clone()))
         })
+    }
+
+    fn window_state(&self) -> WindowState {
+        let (shared, lane, stored) =
+            (self.shared.clone(), self.state.id, self.state.windows.clone());
+        let (facts, changes) = (stored.facts, stored.changes.0.clone());
+        let read = move || {
+            blocking(|| stored.read_base(&shared.vault, lane)).map_err(|it| shared.fault_of(it))
+        };
+        WindowState { facts, changes, base: Arc::new(read) }
+    }
+
+    fn late_row_keeper(&self) -> LateRowKeeper {
+        let (shared, log) = (self.shared.clone(), self.dead_log.clone());
+        Arc::new(move |before, rows| {
+            let kept = log.lock().keep_late(&shared.vault, before, rows, shared.platform.now());
+            kept.map_err(|error| shared.fault_of(error))
+        })
+    }
+
+    /// Stores the windows' new base. A window that the target refused has no message to make a
+    /// dead letter of, so its row joins `late`.
+    fn settle_windows(
+        &mut self,
+        outcome: &WindowOutcome,
+        refused: BTreeMap<u64, Rejection>,
+        late: &mut RangeSet,
+    ) -> Result<StoredWindows, Fault> {
+        let (shared, now) = (&self.shared, self.shared.platform.now());
+        let rows = refused.into_iter().map(|(seq, rejection)| {
+            let reason = format!("the target refused this window: {rejection}");
+            Ok(LateRow { seq, received_at: now, reason, json: (outcome.row_json)(seq)? })
+        });
+        let rows = rows.collect::<Result<Vec<_>, Fault>>()?;
+        self.has_stale_base |= outcome.base.is_some();
+        let mut store = || {
+            let rows = rows.iter().cloned();
+            late.insert(self.dead_log.lock().append_late(&shared.vault, rows, now)?);
+            self.state.windows.after(outcome, &shared.vault, self.state.id)
+        };
+        blocking(&mut store).map_err(|error| shared.fault_of(error))
     }
 
     /// Stores the batch's dead letters, and works out what committing it will mean.
@@ -250,6 +310,11 @@ impl Lane {
         for (seq, rejection) in outcome.rejections {
             rejections.entry(seq).or_insert(rejection);
         }
+        let refused = rejections.split_off(&FIRST_WINDOW_SEQ);
+        let mut late = self.dead_log.lock().late.clone();
+        let windows =
+            outcome.windows.as_ref().map(|it| self.settle_windows(it, refused, &mut late));
+        let windows = windows.transpose()?;
         let dead = match &plan.prepared {
             _ if rejections.is_empty() => 0..0,
             Some(earlier) if rejections == self.buried => earlier.dead.clone(),
@@ -263,12 +328,12 @@ impl Lane {
             lost: planned - stored,
             rows: outcome.rows,
             rescued: outcome.rescued,
-            late_rows: outcome.late_rows,
+            late_rows: late.len(),
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));
         let intent = Some(Blob(outcome.intent.into()));
         let Outcome { held, wake_at, .. } = outcome;
-        Ok(Prepared { counts, dead, target_state, intent, held, wake_at })
+        Ok(Prepared { counts, dead, late, windows, target_state, intent, held, wake_at })
     }
 
     fn bury(
@@ -276,18 +341,15 @@ impl Lane {
         batch: &Batch,
         rejections: &BTreeMap<u64, Rejection>,
     ) -> Result<Range<u64>, Fault> {
-        let (shared, first_id) = (&self.shared, self.dead_log.log().end_seq());
+        let (shared, log) = (&self.shared, &mut self.dead_log.lock().appender);
+        let first_id = log.log().end_seq();
         for records in (batch.feed)() {
-            dead::bury(
-                &shared.vault,
-                &mut self.dead_log,
-                &records?,
-                rejections,
-                shared.platform.now(),
-            )
-            .map_err(|error| shared.fault_of(error))?;
+            let records = records?;
+            let letters = records.iter().filter_map(|it| Some((it, rejections.get(&it.seq)?)));
+            dead::bury(&shared.vault, log, letters, shared.platform.now())
+                .map_err(|error| shared.fault_of(error))?;
         }
-        Ok(first_id..self.dead_log.log().end_seq())
+        Ok(first_id..log.log().end_seq())
     }
 
     fn note_taken(&mut self) {
@@ -301,7 +363,11 @@ impl Lane {
     fn note_committed(&mut self) {
         self.note_taken();
         let (shared, dead_before) = (&self.shared, self.state.dead.len());
+        let (late_before, base_before) = (self.state.late.len(), self.state.windows.base);
         self.state.commit_plan();
+        self.dead_log.lock().late = RangeSet::default();
+        self.has_stale_base |= self.state.windows.base != base_before;
+        self.must_look_at_windows = false;
         self.planner.restart_at(self.state.next_seq);
         self.save_due.get_or_insert(self.saved_at + CHECKPOINT_INTERVAL);
         self.buried.clear();
@@ -314,6 +380,15 @@ impl Lane {
                 consumer,
                 lane,
                 "dead letters: {total}; see `forebay dead-letters list {consumer}`"
+            );
+        }
+        if late_before.checked_ilog2() != self.state.late.len().checked_ilog2() {
+            let (consumer, lane, total) =
+                (&shared.spec.name, &self.spec.name, self.state.late.len());
+            tracing::warn!(
+                consumer,
+                lane,
+                "late rows: {total}; see `forebay late-rows list {consumer}`"
             );
         }
         let end_seq = shared.messages.end_seq();
@@ -338,7 +413,13 @@ impl Lane {
         blocking(|| {
             self.state.save(&shared.vault)?;
             shared.live.lock().lanes[self.index].holds_from_seq = self.state.holds_from_seq();
-            dead::release(&mut self.dead_log, &self.state.needed_letters(), shared.platform.now())
+            if self.has_stale_base && !self.state.windows.is_unused() {
+                self.state.release_bases(&shared.vault)?;
+                self.has_stale_base = false;
+            }
+            let (mut log, mut needed) = (self.dead_log.lock(), self.state.needed_letters());
+            needed.extend(&log.late);
+            dead::release(&mut log.appender, &needed, shared.platform.now())
         })
         .map_err(|error| shared.fault_of(error))?;
         (self.save_due, self.saved_at) = (None, Instant::now());

@@ -32,6 +32,7 @@ mod spooler;
 mod state;
 mod status;
 mod store;
+mod windows;
 
 pub use admin::{AdminError, Rewind};
 pub use consumer::Consumer;

@@ -14,6 +14,7 @@ use super::Platform;
 use super::state::{
     self, IDS_LOG, INTAKE, IntakeState, LaneEntry, LaneState, MESSAGES_LOG, ROSTER, Roster,
 };
+use super::windows::base_document;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -187,10 +188,30 @@ impl<'a> Inspection<'a> {
             );
             lane.abandon_plan();
             let gone = 0..letters.start_seq();
+            lane.late.remove(gone.clone());
             lane.counts.lost +=
                 lane.dead.remove(gone.clone()).len() + lane.replay.remove(gone).len();
         }
+        self.windows(&mut lane)?;
         if found.as_ref() == Some(&lane) { Ok(()) } else { self.save(&document, &lane) }
+    }
+
+    fn windows(&mut self, lane: &mut LaneState) -> Result<(), SpoolError> {
+        let (id, name) = (lane.id, lane.name.clone());
+        for windows in lane.all_windows() {
+            let Some(base) = windows.base else { continue };
+            match windows.read_base(self.vault, id) {
+                Err(SpoolError::Damaged { .. }) => {
+                    let open = windows.facts.open;
+                    let what =
+                        format!("{open} open windows of `{name}` cannot be read; they are lost");
+                    self.find(&base_document(id, base), &what);
+                    windows.forget_open();
+                }
+                read => drop(read?),
+            }
+        }
+        Ok(())
     }
 
     fn log(

@@ -2,7 +2,7 @@
 //!
 //! A target takes the lane of its name, or else of its address. If then exactly one target and one
 //! lane with a backlog are left, that is an edit of both, and they belong together. A lane that is
-//! left over is kept for as long as it has a backlog or dead letters.
+//! left over is kept for as long as it has a backlog, dead letters, open windows or late rows.
 
 use forebay_spool::{Appender, Log, SpoolError};
 
@@ -26,6 +26,7 @@ impl Store {
             };
             self.lanes.push(lane);
         }
+        let remove = |state: &mut LaneState| state.removed_at_seq = Some(state.end_seq(end_seq));
         for lane in left {
             if lane.state.has_backlog(end_seq) || !lane.state.dead.is_empty() {
                 tracing::warn!(
@@ -34,9 +35,15 @@ impl Store {
                      dead-letters drop`",
                     lane.state.name
                 );
-                let lane = self
-                    .updated(lane, |state| state.removed_at_seq = Some(state.end_seq(end_seq)))?;
-                self.lanes.push(lane);
+                self.lanes.push(self.updated(lane, remove)?);
+            } else if lane.state.windows.facts.open > 0 || !lane.state.late.is_empty() {
+                tracing::warn!(
+                    "no target is named `{}` any more, but its lane has open windows or late rows. \
+                     Put the target back, or give them up with `forebay lane skip` and `forebay \
+                     late-rows drop`",
+                    lane.state.name
+                );
+                self.lanes.push(self.updated(lane, remove)?);
             }
         }
         self.save_roster()
@@ -92,7 +99,9 @@ fn pair_up(targets: &[LaneSpec], left: &mut Vec<OpenLane>, end_seq: u64) -> Vec<
         }
     }
     let mut unpaired: Vec<_> = paired.iter_mut().filter(|slot| slot.is_none()).collect();
-    let is_stranded = |lane: &LaneState| lane.removed_at_seq.is_none() && lane.has_backlog(end_seq);
+    let is_stranded = |lane: &LaneState| {
+        lane.removed_at_seq.is_none() && (lane.has_backlog(end_seq) || lane.windows.facts.open > 0)
+    };
     let stranded: Vec<usize> = (0..left.len()).filter(|at| is_stranded(&left[*at].state)).collect();
     if let ([slot], [at]) = (&mut unpaired[..], &stranded[..]) {
         tracing::info!(

@@ -104,11 +104,17 @@ impl Snapshot {
         ids: Range<u64>,
     ) -> Result<impl Iterator<Item = Result<DeadLetter, SpoolError>> + use<>, AdminError> {
         let lane = self.lane(lane)?;
-        let frames = Letters::new(&lane.dead_log, &lane.state.dead.clone().remove(ids));
-        Ok(frames.flat_map(|frame| match frame {
-            Ok(letters) => letters.into_iter().map(Ok).collect(),
-            Err(error) => vec![Err(error)],
-        }))
+        Ok(Letters::new(&lane.dead_log, &lane.state.dead.clone().remove(ids)).one_by_one())
+    }
+
+    /// Its late rows likewise. The body of each is the row as JSON.
+    pub fn late_rows(
+        &self,
+        lane: &str,
+        ids: Range<u64>,
+    ) -> Result<impl Iterator<Item = Result<DeadLetter, SpoolError>> + use<>, AdminError> {
+        let lane = self.lane(lane)?;
+        Ok(Letters::new(&lane.dead_log, &lane.state.late.clone().remove(ids)).one_by_one())
     }
 
     /// What the lane's target keeps between batches, such as an inferred schema.

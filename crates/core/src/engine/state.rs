@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::ranges::RangeSet;
+use super::windows::{StoredWindows, is_base_of};
 use crate::{LaneId, Mark, SpoolId, Timestamp};
 
 const VERSION: u16 = 1;
@@ -38,7 +39,8 @@ pub(crate) fn held_log(lane: LaneId) -> String {
 pub(super) fn lane_of(name: &str) -> Option<LaneId> {
     let id = LaneId(u32::from_str_radix(name.split(['-', '.']).nth(1)?, 16).ok()?);
     let is_held = name.trim_end_matches(".state") == held_log(id);
-    (name == lane_document(id) || name == dead_log(id) || is_held).then_some(id)
+    (name == lane_document(id) || name == dead_log(id) || is_held || is_base_of(name, id))
+        .then_some(id)
 }
 
 pub(super) fn save(vault: &Vault, name: &str, state: &impl Serialize) -> Result<(), SpoolError> {
@@ -111,9 +113,13 @@ pub(super) struct LaneState {
     pub(super) last_mark: Option<Mark>,
     pub(super) plan: Option<Plan>,
     pub(super) counts: Counts,
-    /// Entries of the dead-letter log. One that is in neither set does not count.
+    /// Entries of the dead-letter log. One that is in none of these sets does not count.
     pub(super) dead: RangeSet,
     pub(super) replay: RangeSet,
+    #[serde(default, skip_serializing_if = "RangeSet::is_empty")]
+    pub(super) late: RangeSet,
+    #[serde(default, skip_serializing_if = "StoredWindows::is_unused")]
+    pub(super) windows: StoredWindows,
     pub(super) target_state: Blob,
     pub(super) wake_at: Option<Timestamp>,
     pub(super) actions: Vec<Action>,
@@ -144,6 +150,10 @@ pub(super) struct Plan {
 pub(super) struct Prepared {
     pub(super) counts: Counts,
     pub(super) dead: Range<u64>,
+    #[serde(default, skip_serializing_if = "RangeSet::is_empty")]
+    pub(super) late: RangeSet,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) windows: Option<StoredWindows>,
     pub(super) target_state: Option<Blob>,
     /// `None` once the lane has another address, whose target could not read it.
     pub(super) intent: Option<Blob>,
@@ -185,6 +195,10 @@ impl LaneState {
         self.last_mark = Some(mark);
         replay.runs().for_each(|run| drop(self.replay.remove(run)));
         self.dead.insert(prepared.dead);
+        self.late.extend(&prepared.late);
+        if let Some(windows) = prepared.windows {
+            self.windows = windows;
+        }
         self.counts.delivered += prepared.counts.delivered;
         self.counts.lost += prepared.counts.lost;
         self.counts.rows += prepared.counts.rows;
@@ -235,7 +249,11 @@ impl LaneState {
     pub(super) fn needed_letters(&self) -> RangeSet {
         let mut needed = self.dead.clone();
         needed.extend(&self.replay);
-        needed.insert(self.prepared().map_or(0..0, |(_, prepared)| prepared.dead.clone()));
+        needed.extend(&self.late);
+        if let Some((_, prepared)) = self.prepared() {
+            needed.insert(prepared.dead.clone());
+            needed.extend(&prepared.late);
+        }
         needed
     }
 

@@ -84,7 +84,20 @@ pub struct LaneStatus {
     pub held: u64,
     pub rows: u64,
     pub rescued: u64,
+    /// Rows that no delivered window holds, since the lane was made.
     pub late_rows: u64,
+    /// Those of them that were not dropped.
+    #[serde(default)]
+    pub late_rows_kept: u64,
+    #[serde(default, with = "rfc3339::optional")]
+    pub watermark: Option<Timestamp>,
+    /// One for each window and key.
+    #[serde(default)]
+    pub open_windows: u64,
+    #[serde(default, with = "rfc3339::optional")]
+    pub next_window_end: Option<Timestamp>,
+    #[serde(default)]
+    pub window_state_bytes: u64,
     #[serde(with = "rfc3339::optional")]
     pub oldest_pending_at: Option<Timestamp>,
     pub actions: Vec<Action>,
@@ -151,6 +164,11 @@ impl LaneStatus {
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             late_rows: state.counts.late_rows,
+            late_rows_kept: state.late.len(),
+            watermark: state.windows.facts.watermark,
+            open_windows: state.windows.facts.open,
+            next_window_end: state.windows.facts.next_end,
+            window_state_bytes: state.windows.facts.size_bytes,
             actions: state.actions.clone(),
             ..Self::unstarted(&state.name, &state.address)
         }

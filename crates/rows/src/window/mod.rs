@@ -1,12 +1,36 @@
 //! Watermarks and windows, by Spark's rules.
+//!
+//! - The watermark moves only between batches, so a batch's rows never make each other late.
+//! - A window leaves with the batch that moves the watermark to its end, and with that batch's mark.
+//! - A row ends in a window or among the late rows. So does a window that cannot be delivered.
+//! - The same state, messages and planning time give the same rows in the same order.
 
+mod codec;
+mod fixed;
+mod keys;
+mod late;
+mod layout;
+mod open;
+mod output;
+mod run;
+mod scalar;
+mod sessions;
 mod settings;
+mod stage;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod totals;
+mod triage;
 mod typing;
 
+use forebay_core::Timestamp;
 use forebay_core::settings::SettingError;
 
 pub use settings::{Aggregate, BOUND_NAMES, Function, Shape, Watermark, Window};
 pub(crate) use settings::{WatermarkSettings, WindowSettings};
+
+pub(crate) use stage::{Sink, Stage};
 
 use crate::types::Field;
 
@@ -18,6 +42,23 @@ pub struct Windowing {
     pub window: Option<Window>,
 }
 
+/// One lane's windowing, and what it remembers from batch to batch.
+pub(crate) struct LaneWindows {
+    pub(crate) windowing: Option<Windowing>,
+    memory: stored::Memory,
+    started_at: Timestamp,
+}
+
+impl LaneWindows {
+    pub(crate) fn new(windowing: Option<Windowing>) -> Self {
+        Self { windowing, memory: stored::Memory::default(), started_at: Timestamp::now() }
+    }
+
+    fn window(&self) -> Option<(&Watermark, &Window)> {
+        self.windowing.as_ref().and_then(|it| Some((&it.watermark, it.window.as_ref()?)))
+    }
+}
+
 impl Windowing {
     pub(crate) fn new(
         watermark: Option<&WatermarkSettings>,
@@ -27,6 +68,13 @@ impl Windowing {
         match watermark {
             Some(watermark) => {
                 let watermark = watermark.check().map_err(|error| error.at("watermark"))?;
+                if watermark.idle.is_some() && window.is_none() {
+                    let error = SettingError::new("`idle` closes windows, and there are none");
+                    return Err(error
+                        .help("add a `window`, or remove it")
+                        .at("idle")
+                        .at("watermark"));
+                }
                 Ok(Some(Self { watermark, window }))
             }
             None if window.is_none() => Ok(None),

@@ -97,7 +97,7 @@ pub enum Shape {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Aggregate {
     pub name: String,
     pub function: Function,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use clap::Subcommand;
-use forebay_core::engine::{DeadLetter, Snapshot};
+use forebay_core::engine::{DeadLetter, LaneStatus, Snapshot};
 use forebay_core::{Header, Value};
 use serde_json::json;
 
@@ -67,10 +67,10 @@ pub enum DeadLetters {
 
 #[derive(clap::Args)]
 pub struct Scope {
-    consumer: String,
-    /// Only this target's; needed beside an ID when several targets have dead letters
+    pub(super) consumer: String,
+    /// Only this target's; needed beside an ID when several targets have some
     #[arg(long)]
-    lane: Option<String>,
+    pub(super) lane: Option<String>,
 }
 
 impl DeadLetters {
@@ -100,21 +100,22 @@ impl DeadLetters {
 }
 
 impl Scope {
-    /// The stored letters, and how many each lane in scope has.
-    async fn read(
+    /// What is stored, and how many of what `count` counts each lane in scope has.
+    pub(super) async fn read(
         &self,
         config: &Config,
+        count: fn(&LaneStatus) -> u64,
     ) -> Result<Option<(Snapshot, Vec<(String, u64)>)>, Failure> {
         let (folder, began) = (DataFolder::of(config), Instant::now());
         let Some(reported) = node::status(config).await?.consumers.shift_remove(&self.consumer)
         else {
             return config.require_consumer(&self.consumer).map(|()| None);
         };
-        let reported: u64 = reported.targets.iter().map(|lane| lane.dead_letters).sum();
+        let reported: u64 = reported.targets.iter().map(count).sum();
         loop {
             let Some(snapshot) = folder.snapshot(&self.consumer)? else { return Ok(None) };
             let lanes = snapshot.status()?.targets.into_iter();
-            let mut counts: Vec<_> = lanes.map(|lane| (lane.name, lane.dead_letters)).collect();
+            let mut counts: Vec<_> = lanes.map(|lane| (lane.name.clone(), count(&lane))).collect();
             let stored: u64 = counts.iter().map(|(_, count)| count).sum();
             if stored >= reported || began.elapsed() > LONGEST_LAG {
                 if let Some(lane) = &self.lane {
@@ -130,7 +131,8 @@ impl Scope {
     /// The one lane that an id can belong to.
     async fn only_lane(&self, config: &Config) -> Result<(Snapshot, String), Failure> {
         let none = || Failure::usage(format!("`{}` has no such dead letter", self.consumer));
-        let (snapshot, counts) = self.read(config).await?.ok_or_else(none)?;
+        let (snapshot, counts) =
+            self.read(config, |lane| lane.dead_letters).await?.ok_or_else(none)?;
         let lanes = counts.into_iter().filter(|(_, count)| *count > 0);
         let mut lanes: Vec<String> = lanes.map(|(lane, _)| lane).collect();
         if lanes.len() > 1 {
@@ -158,7 +160,7 @@ async fn list(
 ) -> Result<(), Failure> {
     let limit = limit.unwrap_or(if json { usize::MAX } else { TABLE_ROWS });
     let (mut lanes, mut total) = (Vec::new(), 0);
-    if let Some((snapshot, counts)) = scope.read(config).await? {
+    if let Some((snapshot, counts)) = scope.read(config, |lane| lane.dead_letters).await? {
         for (lane, count) in counts {
             lanes
                 .push(snapshot.dead_letters(&lane, 0..u64::MAX)?.map(move |it| (lane.clone(), it)));

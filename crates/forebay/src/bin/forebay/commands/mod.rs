@@ -8,6 +8,7 @@ mod dead_letters;
 mod demo;
 mod init;
 mod job;
+mod late_rows;
 mod preview;
 mod progress;
 mod publish;
@@ -16,6 +17,7 @@ mod sample;
 mod schema;
 mod signals;
 mod status;
+mod windows;
 
 use std::path::Path;
 
@@ -44,6 +46,12 @@ pub enum Command {
     /// List, show, replay or drop the messages that could not be delivered
     #[command(subcommand)]
     DeadLetters(dead_letters::DeadLetters),
+    /// List, export or drop the rows that are in no delivered window
+    #[command(subcommand)]
+    LateRows(late_rows::LateRows),
+    /// Reset a watermark, or set open windows aside
+    #[command(subcommand)]
+    Windows(windows::Windows),
     /// Skip or rewind one target's messages
     #[command(subcommand)]
     Lane(admin::Lane),
@@ -88,6 +96,8 @@ impl Command {
             Self::Start { consumer } => admin::ask(Request::Start(consumer), config_path).await,
             Self::Stop { consumer } => admin::ask(Request::Stop(consumer), config_path).await,
             Self::DeadLetters(command) => command.run(config_path).await,
+            Self::LateRows(command) => command.run(config_path).await,
+            Self::Windows(command) => command.run(config_path).await,
             Self::Lane(command) => command.run(config_path).await,
             Self::Spool(command) => command.run(config_path).await,
             Self::Key(admin::Key::Rotate) => admin::ask(Request::RotateKey, config_path).await,

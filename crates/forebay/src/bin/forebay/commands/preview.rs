@@ -56,6 +56,10 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
         count => format!(", with {} in `_rescued`", counted(count, "value")),
     };
     output::note(format_args!("{} from {messages}{rescued}.", counted(outcome.rows, "row")));
+    if let Some(window) = spec.windowing().and_then(|windowing| windowing.window.as_ref()) {
+        let columns = window.column_names().collect::<Vec<_>>().join(", ");
+        output::note(format_args!("They go into windows, whose rows have the columns {columns}."));
+    }
     if outcome.rows == 0 && outcome.rejections.is_empty() {
         output::note(
             "A message that gives no row counts as delivered. Check `rows` if it should give some.",

@@ -121,13 +121,13 @@ pub fn batch_of(records: Vec<Record>) -> Batch {
     Batch::of_records(Mark::default(), records)
 }
 
-/// Decodes a batch as a lane would. The outcome has all that would be dead letters.
+/// Decodes a batch as a lane would, up to any window. The outcome has all that would be dead letters.
 pub async fn decode(
     spec: &RowSpec,
     batch: &Batch,
     mut on_rows: impl FnMut(Rows) -> Result<(), Failure>,
 ) -> Result<Outcome, Failure> {
-    let mut decoder = spec.decoder(batch).settled();
+    let mut decoder = spec.without_windowing().decoder(batch).settled();
     loop {
         match decoder.next().await? {
             Step::Start(_) => {}

@@ -90,6 +90,14 @@ fn job_remarks(jobs: &JobsStatus) -> Vec<String> {
     remarks.iter().map(|remark| output::escape(remark).into_owned()).collect()
 }
 
+fn window_remark(lane: &LaneStatus) -> Option<String> {
+    let watermark = lane.watermark.map(|time| format!("watermark {time}"));
+    let open = lane.next_window_end.map(|end| {
+        format!("{}, the first ending {end}", counted(lane.open_windows, "open window"))
+    });
+    watermark.into_iter().chain(open).reduce(|watermark, open| format!("{watermark}; {open}"))
+}
+
 /// What the table has no room for: faults, and messages that went neither way.
 fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
     let mut remarks =
@@ -102,10 +110,12 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
         remarks.extend(
             lane.error.iter().map(|it| format!("{place}, for {}: {}", age(it.since), it.message)),
         );
+        remarks.extend(window_remark(lane).map(|remark| format!("{place}: {remark}")));
         for (count, noun, fate) in [
             (lane.lost, "message", "lost to damage"),
             (lane.discarded, "message", "dropped or skipped"),
             (lane.rescued, "value", "kept in `_rescued`"),
+            (lane.late_rows_kept, "late row", "kept; see `forebay late-rows list`"),
         ] {
             remarks
                 .extend((count > 0).then(|| format!("{place}: {} {fate}", counted(count, noun))));

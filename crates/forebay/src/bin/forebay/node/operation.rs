@@ -18,6 +18,9 @@ pub enum Operation {
     Drop(Letters),
     Skip { lane: String },
     Rewind { lane: String, to: Place },
+    DropLateRows { lane: Option<String>, last_id: u64 },
+    ResetWatermark { lane: Option<String>, to: Timestamp },
+    SetWindowsAside { lane: Option<String> },
 }
 
 /// Which dead letters. Ids belong to one lane.
@@ -80,8 +83,31 @@ impl Operation {
                 let count = store.rewind(lane, (*to).into())?;
                 format!("Queued {} for `{lane}`.", counted(count, "message"))
             }
+            Self::DropLateRows { lane, last_id } => {
+                let count = in_lanes(store()?, lane, |it, lane| it.drop_late_rows(lane, *last_id))?;
+                format!("Dropped {} of `{consumer}`.", counted(count, "late row"))
+            }
+            Self::ResetWatermark { lane, to } => {
+                let count = in_lanes(store()?, lane, |it, lane| it.reset_watermark(lane, *to))?;
+                format!("Moved {} of `{consumer}` back to {to}.", counted(count, "watermark"))
+            }
+            Self::SetWindowsAside { lane } => {
+                let count = in_lanes(store()?, lane, Store::set_windows_aside)?;
+                let windows = counted(count, "open window");
+                format!("`{consumer}` keeps {windows} as late rows as soon as it runs.")
+            }
         }))
     }
+}
+
+/// Changes the lane that is named, or else every one, and adds up the counts.
+fn in_lanes(
+    mut store: Store,
+    lane: &Option<String>,
+    change: impl Fn(&mut Store, &str) -> Result<u64, engine::AdminError>,
+) -> Result<u64, engine::AdminError> {
+    let lanes = lane.clone().map_or_else(|| store.lane_names(), |lane| vec![lane]);
+    lanes.iter().map(|lane| change(&mut store, lane)).sum()
 }
 
 impl Letters {

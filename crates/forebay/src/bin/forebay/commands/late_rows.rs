@@ -1,0 +1,170 @@
+//! `forebay late-rows`. Listing and exporting only read, so they leave a live consumer running.
+
+use std::path::Path;
+
+use clap::Subcommand;
+use forebay_core::engine::{DeadLetter, Snapshot};
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::admin;
+use super::dead_letters::Scope;
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::node::{Operation, Request};
+use crate::output::{self, Table, counted, grouped, shorten};
+
+const TABLE_ROWS: usize = 50;
+const OUTPUT_BYTES: usize = 64 << 10;
+
+#[derive(Subcommand)]
+pub enum LateRows {
+    /// List them with their reasons, oldest first
+    List {
+        #[command(flatten)]
+        scope: Scope,
+        /// The most to list [default: 50, or all with --json]
+        #[arg(long)]
+        limit: Option<usize>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print one target's, a row of JSON a line
+    Export {
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Discard them for good
+    Drop {
+        #[command(flatten)]
+        scope: Scope,
+        /// Only those up to this id, which `export` names, so that newer ones stay
+        #[arg(long, value_name = "ID", required_unless_present = "all")]
+        through: Option<u64>,
+        /// Drop every one
+        #[arg(long, conflicts_with = "through")]
+        all: bool,
+    },
+}
+
+impl LateRows {
+    pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
+        let config = Config::load(config_path)?;
+        match self {
+            Self::List { scope, limit, json } => list(&config, &scope, limit, json).await,
+            Self::Export { scope } => export(&config, &scope).await,
+            Self::Drop { scope, through, .. } => {
+                let lane = match through {
+                    Some(_) => only_lane(&config, &scope).await?.map(|(_, lane)| lane),
+                    None => None,
+                };
+                let last_id = through.unwrap_or(u64::MAX);
+                let operation = Operation::DropLateRows { lane: lane.or(scope.lane), last_id };
+                admin::ask(Request::Operate(scope.consumer, operation), config_path).await
+            }
+        }
+    }
+}
+
+/// The one lane in scope that has late rows, if any has.
+async fn only_lane(config: &Config, scope: &Scope) -> Result<Option<(Snapshot, String)>, Failure> {
+    let Some((snapshot, counts)) = scope.read(config, |lane| lane.late_rows_kept).await? else {
+        return Ok(None);
+    };
+    let lanes = counts.into_iter().filter(|(_, count)| *count > 0);
+    let mut lanes: Vec<String> = lanes.map(|(lane, _)| lane).collect();
+    if lanes.len() > 1 {
+        return Err(Failure::usage(format!(
+            "each lane has its own late rows; add --lane with one of `{}`",
+            lanes.join("`, `")
+        )));
+    }
+    Ok(lanes.pop().map(|lane| (snapshot, lane)))
+}
+
+fn json_of(row: &DeadLetter) -> &[u8] {
+    row.record.message.body.as_deref().unwrap_or_default()
+}
+
+async fn export(config: &Config, scope: &Scope) -> Result<(), Failure> {
+    let Some((snapshot, lane)) = only_lane(config, scope).await? else {
+        output::note(format_args!("`{}` has no late rows.", scope.consumer));
+        return Ok(());
+    };
+    let (mut lines, mut count, mut last_id) = (Vec::new(), 0, 0);
+    for row in snapshot.late_rows(&lane, 0..u64::MAX)? {
+        let row = row?;
+        (count, last_id) = (count + 1, row.id);
+        lines.extend_from_slice(json_of(&row));
+        lines.push(b'\n');
+        if lines.len() >= OUTPUT_BYTES {
+            output::bytes(&std::mem::take(&mut lines))?;
+        }
+    }
+    output::bytes(&lines)?;
+    let rows = counted(count, "late row");
+    output::note(format_args!(
+        "Exported {rows}; `drop` with --through {last_id} discards just these."
+    ));
+    Ok(())
+}
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    id: u64,
+    lane: &'a str,
+    reason: &'a str,
+    received_at: String,
+    row: &'a RawValue,
+}
+
+fn listed(lane: &str, row: &DeadLetter) -> serde_json::Result<String> {
+    let (reason, received_at) = (&row.rejection.reason, row.record.received_at.to_string());
+    let json = serde_json::from_slice(json_of(row))?;
+    serde_json::to_string(&Listed { id: row.id, lane, reason, received_at, row: json })
+}
+
+async fn list(
+    config: &Config,
+    scope: &Scope,
+    limit: Option<usize>,
+    json: bool,
+) -> Result<(), Failure> {
+    let limit = limit.unwrap_or(if json { usize::MAX } else { TABLE_ROWS });
+    let (mut lanes, mut total) = (Vec::new(), 0);
+    if let Some((snapshot, counts)) = scope.read(config, |lane| lane.late_rows_kept).await? {
+        for (lane, count) in counts {
+            lanes.push(snapshot.late_rows(&lane, 0..u64::MAX)?.map(move |it| (lane.clone(), it)));
+            total += count;
+        }
+    }
+    let rows = lanes.into_iter().flatten().take(limit);
+    if json {
+        output::bytes(format!("{{\"total\":{total},\"late_rows\":[").as_bytes())?;
+        for (index, (lane, row)) in rows.enumerate() {
+            let row = listed(&lane, &row?).map_err(Failure::runtime)?;
+            output::line(format_args!("{}{row}", if index == 0 { "" } else { "," }))?;
+        }
+        return output::line("]}");
+    }
+    let mut table = Table::new(["ID", "LANE", "REASON", "ROW"]);
+    for (lane, row) in rows {
+        let row = row?;
+        let (reason, json) = (&row.rejection.reason, String::from_utf8_lossy(json_of(&row)));
+        table.row([
+            row.id.to_string(),
+            lane,
+            shorten(reason, 100).into(),
+            shorten(&json, 80).into(),
+        ]);
+    }
+    output::line(table)?;
+    if total > limit as u64 {
+        output::note(format_args!(
+            "These are the first of {}; --limit shows more.",
+            grouped(total)
+        ));
+    }
+    Ok(())
+}

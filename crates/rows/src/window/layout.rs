@@ -1,0 +1,96 @@
+//! A window's definition together with the types of its columns. It is stored with the open
+//! windows, which can thus be read whatever has become of the config.
+
+use forebay_core::settings::SettingError;
+use serde::{Deserialize, Serialize};
+
+use super::{BOUND_NAMES, Function, Shape, Watermark, Window};
+use crate::types::{Field, Type};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Layout {
+    /// The event time's column.
+    pub(super) time: Option<String>,
+    pub(super) spans: Spans,
+    pub(super) by: Vec<Field>,
+    pub(super) measures: Vec<Measure>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Spans {
+    Fixed { size_us: i64, slide_us: i64 },
+    Session { gap_us: i64 },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Measure {
+    pub(super) function: Function,
+    pub(super) column: Option<Field>,
+    pub(super) result: Field,
+}
+
+/// No span of the config is too long for this.
+pub(super) fn micros(span: std::time::Duration) -> i64 {
+    span.as_micros() as i64
+}
+
+impl Layout {
+    pub(super) fn new(
+        watermark: &Watermark,
+        window: &Window,
+        input: &[Field],
+    ) -> Result<Self, SettingError> {
+        let mut by = window.output(input)?.split_off(BOUND_NAMES.len());
+        let results = by.split_off(window.by.len());
+        let column = |name: &String| {
+            input.iter().find(|it| it.name == *name).map(|it| Field::new(name, it.kind.clone()))
+        };
+        let measures = window.aggregates.iter().zip(results).map(|(aggregate, result)| Measure {
+            function: aggregate.function,
+            column: aggregate.column.as_ref().and_then(column),
+            result: Field::new(result.name, result.kind),
+        });
+        let spans = match window.shape {
+            Shape::Fixed { size, slide } => {
+                Spans::Fixed { size_us: micros(size), slide_us: micros(slide) }
+            }
+            Shape::Session { gap } => Spans::Session { gap_us: micros(gap) },
+        };
+        Ok(Self { time: watermark.column.clone(), spans, by, measures: measures.collect() })
+    }
+
+    /// The columns that keys and aggregates are made of.
+    pub(super) fn input(&self) -> impl Iterator<Item = &Field> {
+        self.by.iter().chain(self.measures.iter().filter_map(|it| it.column.as_ref()))
+    }
+
+    pub(super) fn output(&self) -> Vec<Field> {
+        let bounds = BOUND_NAMES.map(|name| Field::new(name, Type::Timestamp).required());
+        let results = self.measures.iter().map(|measure| Field {
+            nullable: measure.function != Function::Count,
+            ..measure.result.clone()
+        });
+        bounds.into_iter().chain(self.by.iter().cloned()).chain(results).collect()
+    }
+
+    /// What keeps windows that were opened under this layout from going on under `new`.
+    pub(super) fn obstacle(&self, new: &Self) -> Option<&'static str> {
+        // A struct that is only counted may gain fields.
+        let same = |old: &Measure, new: &Measure| {
+            let name = |measure: &Measure| measure.column.as_ref().map(|it| it.name.clone());
+            (old.function, name(old)) == (new.function, name(new))
+                && (old.function == Function::Count || old.column == new.column)
+        };
+        let same_measures = self.measures.len() == new.measures.len()
+            && self.measures.iter().zip(&new.measures).all(|(old, new)| same(old, new));
+        [
+            (self.time == new.time, "the watermark's time"),
+            (self.spans == new.spans, "the window's `size`, `slide` or `gap`"),
+            (self.by == new.by, "`by` or the type of one of its columns"),
+            (same_measures, "`aggregate` or the type of one of its columns"),
+        ]
+        .into_iter()
+        .find_map(|(is_same, what)| (!is_same).then_some(what))
+    }
+}

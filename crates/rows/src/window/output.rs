@@ -1,0 +1,82 @@
+//! Closed windows as rows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
+use bytes::Bytes;
+use forebay_core::Fault;
+
+use super::codec::Input;
+use super::late::row_json;
+use super::layout::Layout;
+use super::open::{Closed, OpenWindows};
+use super::scalar::{key_column, ordinal_column};
+use super::stored::damaged;
+use super::totals::results;
+use crate::JsonWriter;
+use crate::types::Field;
+
+const ROWS_A_CHUNK: usize = 8192;
+
+pub(super) struct WindowRows {
+    pub(super) rows: RecordBatch,
+    pub(super) first_seq: u64,
+    /// The rows with a result that its column cannot hold, and what it is.
+    pub(super) overflows: BTreeMap<usize, String>,
+}
+
+/// Takes out the windows that end at or before the watermark, numbered from `first_seq`.
+pub(super) fn close(
+    (layout, windows): &mut (Layout, Box<dyn OpenWindows>),
+    watermark: i64,
+    first_seq: u64,
+) -> Result<Vec<WindowRows>, Fault> {
+    let (fields, mut made) = (layout.output(), None);
+    let schema = Arc::new(Schema::new(fields.iter().map(Field::to_arrow).collect::<Vec<_>>()));
+    windows.close(watermark, &mut |closed| {
+        let chunks = closed.chunks(ROWS_A_CHUNK).zip((first_seq..).step_by(ROWS_A_CHUNK));
+        made = chunks.map(|(closed, seq)| rows_of(layout, &fields, &schema, closed, seq)).collect();
+    });
+    made.ok_or_else(damaged)
+}
+
+fn rows_of(
+    layout: &Layout,
+    fields: &[Field],
+    schema: &SchemaRef,
+    closed: &[Closed<'_>],
+    first_seq: u64,
+) -> Option<WindowRows> {
+    let mut columns = vec![
+        ordinal_column(&fields[0], closed.iter().map(|it| Some(it.start.into()))),
+        ordinal_column(&fields[1], closed.iter().map(|it| Some(it.end.into()))),
+    ];
+    let mut keys: Vec<_> = closed.iter().map(|it| Input(it.key)).collect();
+    for field in &layout.by {
+        columns.push(key_column(field, &mut keys)?);
+    }
+    let mut overflows = BTreeMap::<usize, String>::new();
+    for (index, measure) in layout.measures.iter().enumerate() {
+        let Field { name, kind, .. } = &measure.result;
+        let too_large = |row, value| {
+            let reason = overflows.entry(row).and_modify(|it| it.push_str("; ")).or_default();
+            reason.push_str(&format!("`{name}` is {value}, which overflows {kind}"));
+        };
+        let slots = closed.iter().map(|it| (it.totals, it.slot));
+        columns.push(results(index, measure, slots, too_large)?);
+    }
+    let rows = RecordBatch::try_new(schema.clone(), columns).ok()?;
+    Some(WindowRows { rows, first_seq, overflows })
+}
+
+pub(super) fn json_of(chunks: &[WindowRows], seq: u64) -> Result<Bytes, Fault> {
+    let found = chunks.iter().find_map(|chunk| {
+        let row = seq.checked_sub(chunk.first_seq)? as usize;
+        (row < chunk.rows.num_rows()).then_some((&chunk.rows, row))
+    });
+    let (rows, row) = found
+        .ok_or_else(|| Fault::halt("the target refused a window it never got; this is a bug"))?;
+    Ok(row_json(&JsonWriter::new(rows)?, row))
+}

@@ -1,0 +1,253 @@
+//! One reading of a batch: its rows go into the lane's windows, and then the watermark moves.
+
+use std::sync::Arc;
+
+use forebay_core::{
+    Batch, FIRST_WINDOW_SEQ, Fault, Outcome, Timestamp, WindowFacts, WindowOutcome,
+};
+
+use super::keys::RowKeys;
+use super::late::{self, LateRows};
+use super::layout::{Layout, micros};
+use super::open::{Census, Chunk, Full, none_yet};
+use super::output::{self, WindowRows};
+use super::scalar::Source;
+use super::stored::Held;
+use super::triage::{Rules, Triage, column};
+use super::{LaneWindows, Watermark, Window};
+use crate::types::Field;
+use crate::{Rows, StoredSchema};
+
+pub(super) struct Run {
+    lane: Arc<LaneWindows>,
+    batch: Batch,
+    held: Held,
+    /// As the batch found it.
+    watermark: i64,
+    newest: Option<i64>,
+    next_seq: u64,
+    late: LateRows,
+    inferred: Vec<Field>,
+    pub(super) has_rows: bool,
+}
+
+impl Run {
+    /// `declared` are the rows' columns, unless they are inferred.
+    pub(super) fn begin(
+        lane: &Arc<LaneWindows>,
+        batch: &Batch,
+        declared: Option<Vec<Field>>,
+    ) -> Result<Self, Fault> {
+        let facts = batch.windows().facts;
+        let watermark = facts.watermark.map_or(0, Timestamp::as_micros);
+        let mut run = Self {
+            held: lane.memory.take(batch.windows(), watermark)?,
+            lane: lane.clone(),
+            batch: batch.clone(),
+            watermark,
+            newest: None,
+            next_seq: FIRST_WINDOW_SEQ + facts.closed,
+            late: LateRows::new(batch),
+            inferred: Vec::new(),
+            has_rows: false,
+        };
+        if facts.must_set_aside {
+            run.set_windows_aside()?;
+        }
+        if let Some((old, _)) = &run.held.open {
+            let input = declared.unwrap_or_else(|| old.input().cloned().collect());
+            match lane.window().map(|(time, window)| Layout::new(time, window, &input)) {
+                Some(Ok(new)) => run.adopt(new)?,
+                Some(Err(_)) => return Err(run.edited("`by` or `aggregate` has changed")),
+                None => return Err(run.edited("it has no `window` any more")),
+            }
+        }
+        Ok(run)
+    }
+
+    fn edited(&self, how: &str) -> Fault {
+        Fault::halt(format!(
+            "this lane has {} open windows, and {how} in the config. Put it back as it was, or \
+             run `forebay windows set-aside`, which keeps them as late rows and begins anew",
+            self.batch.windows().facts.open
+        ))
+    }
+
+    fn adopt(&mut self, new: Layout) -> Result<(), Fault> {
+        let (old, _) = self.held.open.get_or_insert_with(|| (new.clone(), none_yet(&new)));
+        match old.obstacle(&new) {
+            Some(what) => Err(self.edited(&format!("{what} has changed"))),
+            None => {
+                *old = new;
+                Ok(())
+            }
+        }
+    }
+
+    /// Makes ready for rows with these columns, or says why it cannot take them.
+    pub(super) fn expect(&mut self, fields: &[Field], is_inferred: bool) -> Result<(), Fault> {
+        let lane = self.lane.clone();
+        let unusable = |error| {
+            Fault::halt(format!(
+                "{error}. These columns are inferred from the messages so far; a `schema` can \
+                 declare them"
+            ))
+        };
+        lane.windowing.iter().try_for_each(|it| it.watermark.check(fields)).map_err(unusable)?;
+        let Some((time, window)) = lane.window() else { return Ok(()) };
+        let layout = Layout::new(time, window, fields).map_err(unusable)?;
+        let is_used =
+            |field: &&Field| is_inferred && layout.input().any(|it| it.name == field.name);
+        self.inferred = fields.iter().filter(is_used).cloned().collect();
+        self.adopt(layout)
+    }
+
+    /// Returns the rows that were taken, if some were not.
+    pub(super) fn add(&mut self, rows: &Rows) -> Result<Option<Vec<u32>>, Fault> {
+        self.has_rows = true;
+        let Some(windowing) = &self.lane.windowing else { return Ok(None) };
+        let rules = Rules {
+            config: &windowing.watermark,
+            spans: self.held.open.as_ref().map(|(layout, _)| layout.spans),
+            watermark: self.watermark,
+            // A clock that is set back makes no row late.
+            processing_time: self.batch.planned_at().as_micros().max(self.watermark),
+            inferred: &self.inferred,
+        };
+        let triage = Triage::new(rows, &rules);
+        self.newest = self.newest.max(triage.newest);
+        if let (Some((layout, windows)), Some(window)) = (&mut self.held.open, &windowing.window) {
+            let source = |field: &Field| Source::new(column(rows, &field.name));
+            let by: Vec<_> = layout.by.iter().map(source).collect();
+            let chunk = Chunk {
+                rows: &triage.taken,
+                times: &triage.times,
+                keys: RowKeys::new(&by, rows.batch.num_rows()),
+                sources: layout.measures.iter().map(|it| it.column.as_ref().map(source)).collect(),
+            };
+            let added = windows.add(&chunk, self.watermark, window.max_state.0 as usize);
+            added.map_err(|Full| full(window))?;
+        }
+        if triage.set_aside.is_empty() {
+            return Ok(None);
+        }
+        self.late.add(&rows.batch, triage.set_aside.iter().copied(), |row| triage.origin(row))?;
+        Ok(Some(triage.taken))
+    }
+
+    fn close(&mut self, watermark: i64) -> Result<Vec<WindowRows>, Fault> {
+        let Some(open) = &mut self.held.open else { return Ok(Vec::new()) };
+        let closed = output::close(open, watermark, self.next_seq)?;
+        self.next_seq += closed.iter().map(|chunk| chunk.rows.num_rows() as u64).sum::<u64>();
+        Ok(closed)
+    }
+
+    fn keep(
+        &mut self,
+        chunk: &WindowRows,
+        reasons: impl IntoIterator<Item = (usize, String)>,
+    ) -> Result<(), Fault> {
+        let origin = |row| (chunk.first_seq + row as u64, self.batch.planned_at());
+        self.late.add(&chunk.rows, reasons, origin)
+    }
+
+    fn set_windows_aside(&mut self) -> Result<(), Fault> {
+        for chunk in self.close(i64::MAX)? {
+            let reason = |row| match chunk.overflows.get(&row) {
+                Some(overflow) => (row, format!("{}; {overflow}", late::UNFINISHED)),
+                None => (row, late::UNFINISHED.to_owned()),
+            };
+            self.keep(&chunk, (0..chunk.rows.num_rows()).map(reason))?;
+        }
+        (self.held.open, self.held.is_base_wrong) = (None, true);
+        Ok(())
+    }
+
+    fn census(&self) -> Census {
+        self.held.open.as_ref().map(|(_, windows)| windows.census()).unwrap_or_default()
+    }
+
+    fn next_watermark(&mut self, config: &Watermark) -> i64 {
+        let (now, delay) = (self.batch.planned_at().as_micros(), micros(config.delay));
+        let has_messages = self.has_rows
+            || !self.batch.screened_out().is_empty()
+            || self.batch.read().next().is_some();
+        let (quiet_since, started) = (&mut self.held.header.quiet_since_us, self.lane.started_at);
+        if has_messages {
+            *quiet_since = now;
+        } else if started.as_micros() <= now {
+            // While Forebay was down, the source may not have been quiet at all.
+            *quiet_since = started.as_micros().max(*quiet_since);
+        }
+        let is_idle = config.idle.is_some_and(|idle| now >= *quiet_since + micros(idle));
+        let proposed = match config.column {
+            None => Some(now - delay),
+            Some(_) if is_idle => self.census().ends.map(|(_, last)| last.min(now - delay)),
+            // Spark keeps it in milliseconds.
+            Some(_) => self.newest.map(|time| time.max(0) / 1000 * 1000 - delay),
+        };
+        proposed.unwrap_or(0).max(self.watermark)
+    }
+
+    /// When the clock alone could close a window.
+    fn wake_at(&self, config: &Watermark, census: &Census) -> Option<Timestamp> {
+        let passed = census.ends?.0 + micros(config.delay);
+        let at = match config.column {
+            None => passed,
+            Some(_) => passed.max(self.held.header.quiet_since_us + micros(config.idle?)),
+        };
+        Some(Timestamp::from_micros(at))
+    }
+
+    /// A table's columns cannot change their types, whether or not a window made them.
+    fn check_table(&mut self) -> Result<(), Fault> {
+        let Some((layout, _)) = &self.held.open else { return Ok(()) };
+        let (fields, written) = (layout.output(), &mut self.held.header.written);
+        StoredSchema::read(self.batch.state())?.check(&fields).map_err(Fault::halt)?;
+        written.check(&fields).map_err(Fault::halt)?;
+        *written = written.after(true, fields, Vec::new(), &[]);
+        Ok(())
+    }
+
+    /// Moves the watermark, completes the outcome, and returns the windows that have closed.
+    pub(super) fn finish(
+        mut self,
+        outcome: &mut Outcome,
+        is_table: bool,
+    ) -> Result<Arc<[WindowRows]>, Fault> {
+        let lane = self.lane.clone();
+        let config = lane.windowing.as_ref().map(|windowing| &windowing.watermark);
+        let watermark = config.map_or(0, |config| self.next_watermark(config));
+        let closed: Arc<[WindowRows]> = self.close(watermark)?.into();
+        if is_table && !closed.is_empty() {
+            self.check_table()?;
+        }
+        for chunk in closed.iter().filter(|chunk| !chunk.overflows.is_empty()) {
+            self.keep(chunk, chunk.overflows.clone())?;
+        }
+        self.late.store()?;
+        let census = self.census();
+        outcome.wake_at = config.and_then(|config| self.wake_at(config, &census));
+        let facts = WindowFacts {
+            watermark: (watermark > 0).then_some(Timestamp::from_micros(watermark)),
+            open: census.open as u64,
+            next_end: census.ends.map(|(first, _)| Timestamp::from_micros(first)),
+            size_bytes: census.size_bytes as u64,
+            closed: self.next_seq - FIRST_WINDOW_SEQ,
+            must_set_aside: false,
+        };
+        let (changes, base) = lane.memory.put(self.held, &census, (self.batch.mark(), watermark));
+        let rows = closed.clone();
+        let row_json = Arc::new(move |seq| output::json_of(&rows, seq));
+        outcome.windows = Some(WindowOutcome { facts, changes, base, row_json });
+        Ok(closed)
+    }
+}
+
+fn full(window: &Window) -> Fault {
+    Fault::halt(format!(
+        "the open windows would pass their limit of {}. Nothing is lost. Raise `max_state` in \
+         `window`; fewer keys in `by`, a shorter `delay` or smaller batches need less",
+        window.max_state
+    ))
+}

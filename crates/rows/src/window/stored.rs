@@ -1,0 +1,140 @@
+//! A lane's windows between batches. Their bytes are a stored format.
+//!
+//! Each checkpoint carries the windows that differ from the base. The base is written again once
+//! carrying them has cost about as much as that would.
+
+use bytes::Bytes;
+use forebay_core::{Fault, Mark, WindowState};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::codec::{Input, put_bytes};
+use super::layout::Layout;
+use super::open::{Census, OpenWindows, none_yet};
+use crate::StoredSchema;
+
+const VERSION: u8 = 1;
+/// Windows of this size, or changes of it, are carried without a thought.
+const SMALL_BYTES: usize = 128 << 10;
+/// A batch writes its changes up to three times: as planned, as committed, and with the next plan.
+const WRITES_A_CHANGE: usize = 3;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Header {
+    /// The batch that wrote this, which makes its bytes unlike any other's.
+    mark: String,
+    /// Windows that end at or before it are closed, whatever the base says.
+    watermark_us: i64,
+    /// When the last batch with a message was planned.
+    pub(super) quiet_since_us: i64,
+    has_base: bool,
+    /// The size of all changes since the base was written.
+    carried_bytes: usize,
+    /// There is one while a window is open.
+    layout: Option<Layout>,
+    /// The columns that the lane's table has been given.
+    pub(super) written: StoredSchema,
+}
+
+#[derive(Default)]
+pub(super) struct Held {
+    pub(super) header: Header,
+    pub(super) open: Option<(Layout, Box<dyn OpenWindows>)>,
+    /// The base holds windows that the watermark does not show to be gone.
+    pub(super) is_base_wrong: bool,
+}
+
+/// The windows as the last prepared batch left them, which nearly always is the last committed.
+#[derive(Default)]
+pub(super) struct Memory(Mutex<Option<(Bytes, Held)>>);
+
+pub(super) fn damaged() -> Fault {
+    Fault::halt("the lane's stored windows cannot be read; please report it")
+}
+
+fn content(bytes: &[u8]) -> Result<Input<'_>, Fault> {
+    match bytes.split_first() {
+        Some((&VERSION, content)) => Ok(Input(content)),
+        Some((newer, _)) if *newer > VERSION => Err(Fault::halt(format!(
+            "the lane's stored windows have version {newer}, and this Forebay reads up to \
+             {VERSION}; upgrade Forebay"
+        ))),
+        _ => Err(damaged()),
+    }
+}
+
+impl Memory {
+    /// Whoever fails with the windows in hand drops them, and the next attempt reads them anew.
+    pub(super) fn take(&self, state: &WindowState, watermark_us: i64) -> Result<Held, Fault> {
+        let mut held = match self.0.lock().take() {
+            Some((changes, held)) if changes == state.changes => held,
+            _ => Held::read(state)?,
+        };
+        held.is_base_wrong = watermark_us < held.header.watermark_us;
+        Ok(held)
+    }
+
+    /// Returns the changes to store, and the base if it is to be replaced.
+    pub(super) fn put(
+        &self,
+        mut held: Held,
+        census: &Census,
+        (mark, watermark_us): (Mark, i64),
+    ) -> (Bytes, Option<Bytes>) {
+        held.open.take_if(|_| census.open == 0);
+        let base = held.new_base(census);
+        let header = &mut held.header;
+        (header.mark, header.watermark_us) = (mark.to_string(), watermark_us);
+        header.layout = held.open.as_ref().map(|(layout, _)| layout.clone());
+        let mut changes = vec![VERSION];
+        put_bytes(&mut changes, &serde_json::to_vec(header).expect("a header is plain data"));
+        held.open.iter().for_each(|(_, windows)| windows.write_changed(&mut changes));
+        let changes = Bytes::from(changes);
+        *self.0.lock() = (!census.is_wasteful).then(|| (changes.clone(), held));
+        (changes, base)
+    }
+}
+
+impl Held {
+    fn read(state: &WindowState) -> Result<Self, Fault> {
+        if state.changes.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut changes = content(&state.changes)?;
+        let header = changes.bytes().and_then(|json| serde_json::from_slice(json).ok());
+        let header: Header = header.ok_or_else(damaged)?;
+        let Some(layout) = header.layout.clone() else {
+            return Ok(Self { header, ..Self::default() });
+        };
+        let mut windows = none_yet(&layout);
+        if header.has_base {
+            let base = (state.base)()?;
+            windows.read(content(&base)?, header.watermark_us, false).ok_or_else(damaged)?;
+        }
+        windows.read(changes, header.watermark_us, true).ok_or_else(damaged)?;
+        Ok(Self { header, open: Some((layout, windows)), is_base_wrong: false })
+    }
+
+    fn new_base(&mut self, census: &Census) -> Option<Bytes> {
+        let header = &mut self.header;
+        let large = self.open.as_mut().filter(|_| census.size_bytes > SMALL_BYTES);
+        let Some((_, windows)) = large else {
+            self.open.iter_mut().for_each(|(_, windows)| windows.mark_all(true));
+            header.carried_bytes = 0;
+            return std::mem::take(&mut header.has_base).then(Bytes::new);
+        };
+        let changed_bytes = census.size_bytes / census.open * census.changed;
+        header.carried_bytes += changed_bytes;
+        let is_due = changed_bytes > SMALL_BYTES
+            && header.carried_bytes * WRITES_A_CHANGE >= census.size_bytes;
+        if !is_due && !self.is_base_wrong {
+            return None;
+        }
+        let mut base = vec![VERSION];
+        windows.mark_all(true);
+        windows.write_changed(&mut base);
+        windows.mark_all(false);
+        (header.has_base, header.carried_bytes) = (true, 0);
+        Some(base.into())
+    }
+}

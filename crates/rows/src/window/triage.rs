@@ -1,0 +1,124 @@
+//! Gives each row of a chunk its time, and finds those that cannot go into a window.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::TimestampMicrosecondType;
+use arrow_array::{Array, ArrayRef, StringArray};
+use forebay_core::Timestamp;
+use serde::de::IgnoredAny;
+
+use super::layout::{Spans, micros};
+use super::{Watermark, late};
+use crate::Rows;
+use crate::envelope::RESCUED;
+use crate::schema::push_key;
+use crate::table::VALUE;
+use crate::types::Field;
+
+/// Later times could overflow once a window's length is added. It is 146,000 years away.
+const LAST_TIME_US: i64 = i64::MAX / 2;
+
+pub(super) struct Triage<'a> {
+    rows: &'a Rows,
+    received: OnceCell<Vec<Timestamp>>,
+    pub(super) times: Cow<'a, [i64]>,
+    pub(super) taken: Vec<u32>,
+    pub(super) set_aside: Vec<(usize, &'static str)>,
+    /// The latest time of the rows that were taken.
+    pub(super) newest: Option<i64>,
+}
+
+/// What a batch's rows are judged by.
+pub(super) struct Rules<'a> {
+    pub(super) config: &'a Watermark,
+    /// `None` where rows pass unchanged, and so cannot be late.
+    pub(super) spans: Option<Spans>,
+    pub(super) watermark: i64,
+    pub(super) processing_time: i64,
+    /// The inferred columns that the window reads.
+    pub(super) inferred: &'a [Field],
+}
+
+/// The column was there when the rows' schema was checked.
+pub(super) fn column<'a>(rows: &'a Rows, name: &str) -> &'a ArrayRef {
+    rows.batch.column_by_name(name).expect("the rows have the columns of their schema")
+}
+
+impl<'a> Triage<'a> {
+    pub(super) fn new(rows: &'a Rows, rules: &Rules<'_>) -> Self {
+        let (count, config) = (rows.batch.num_rows(), rules.config);
+        let event = config.column.as_ref().map(|name| column(rows, name));
+        let event = event.map(|it| it.as_primitive::<TimestampMicrosecondType>());
+        let times = match event {
+            Some(event) => Cow::Borrowed(&event.values()[..]),
+            None => Cow::Owned(vec![rules.processing_time; count]),
+        };
+        let (received, set_aside, taken) = (OnceCell::new(), Vec::new(), Vec::with_capacity(count));
+        let mut triage = Self { rows, received, times, taken, set_aside, newest: None };
+        let rescued = rows.batch.column_by_name(RESCUED).map(|it| it.as_string::<i32>());
+        let rescued = rescued.filter(|it| it.null_count() < count && !rules.inferred.is_empty());
+        let max_future = config.max_future.map(micros);
+        for row in 0..count {
+            let time = event.is_none_or(|it| it.is_valid(row)).then(|| triage.times[row]);
+            let limit = max_future.map_or(LAST_TIME_US, |it| triage.origin(row).1.as_micros() + it);
+            let reason = match (time, rules.spans) {
+                _ if rescued.is_some_and(|it| lacks_value(rows, it, row, rules.inferred)) => {
+                    late::RESCUED
+                }
+                (None, Some(_)) => late::NO_TIME,
+                (Some(time), spans)
+                    if time > limit && (spans.is_some() || max_future.is_some()) =>
+                {
+                    late::FUTURE
+                }
+                // The first test spares most rows a division.
+                (Some(time), Some(spans))
+                    if time < rules.watermark && spans.last_end(time) <= rules.watermark =>
+                {
+                    late::LATE
+                }
+                _ => {
+                    triage.newest = triage.newest.max(time);
+                    triage.taken.push(row as u32);
+                    continue;
+                }
+            };
+            triage.set_aside.push((row, reason));
+        }
+        triage
+    }
+
+    /// The sequence number of a row's message, and when it was received.
+    pub(super) fn origin(&self, row: usize) -> (u64, Timestamp) {
+        let received = self.received.get_or_init(|| {
+            let mut records = self.rows.records.iter().peekable();
+            let time_of = |seq: &u64| {
+                while records.next_if(|record| record.seq != *seq).is_some() {}
+                records.peek().expect("every row comes from a record").received_at
+            };
+            self.rows.seqs.iter().map(time_of).collect()
+        });
+        (self.rows.seqs[row], received[row])
+    }
+}
+
+/// Whether one of these columns is null only because its value was rescued. A total that took it
+/// for null would be wrong without a word.
+fn lacks_value(rows: &Rows, rescued: &StringArray, row: usize, fields: &[Field]) -> bool {
+    let mut nulls = fields.iter().filter(|it| column(rows, &it.name).is_null(row)).peekable();
+    if rescued.is_null(row) || nulls.peek().is_none() {
+        return false;
+    }
+    let Ok(paths) = serde_json::from_str::<HashMap<String, IgnoredAny>>(rescued.value(row)) else {
+        return true;
+    };
+    nulls.any(|field| {
+        let mut own = "$".to_owned();
+        push_key(&mut own, field.key());
+        let is_parent = field.key().starts_with("$root") && paths.contains_key(field.key());
+        is_parent || paths.contains_key(&own) || (field.name == VALUE && paths.contains_key("$"))
+    })
+}
