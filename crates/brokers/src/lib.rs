@@ -2,8 +2,14 @@
 //!
 //! Each protocol is a module and a feature, and each feature compiles alone.
 
+#[cfg(feature = "amqp")]
+mod amqp;
+#[cfg(any(feature = "amqp", feature = "kafka"))]
+mod connection_string;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(any(feature = "amqp", feature = "rabbitmq"))]
+mod pace;
 #[cfg(feature = "pubsub")]
 mod pubsub;
 #[cfg(feature = "rabbitmq")]
@@ -26,6 +32,12 @@ struct Connector {
 }
 
 const CONNECTORS: &[Connector] = &[
+    #[cfg(feature = "amqp")]
+    Connector {
+        kind: "amqp",
+        connection: amqp::connection,
+        schema: <amqp::AmqpSettings as schemars::JsonSchema>::json_schema,
+    },
     #[cfg(feature = "kafka")]
     Connector {
         kind: "eventhubs",
@@ -49,6 +61,18 @@ const CONNECTORS: &[Connector] = &[
         kind: "rabbitmq",
         connection: rabbitmq::connection,
         schema: <rabbitmq::RabbitMqSettings as schemars::JsonSchema>::json_schema,
+    },
+    #[cfg(feature = "amqp")]
+    Connector {
+        kind: "servicebus",
+        connection: amqp::servicebus_connection,
+        schema: <amqp::ServiceBusSettings as schemars::JsonSchema>::json_schema,
+    },
+    #[cfg(feature = "amqp")]
+    Connector {
+        kind: "solace",
+        connection: amqp::solace_connection,
+        schema: <amqp::AmqpSettings as schemars::JsonSchema>::json_schema,
     },
     #[cfg(feature = "sqs")]
     Connector {

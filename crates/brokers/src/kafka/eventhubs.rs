@@ -7,10 +7,10 @@ use forebay_core::Connection;
 use forebay_core::settings::{Secret, SettingError, Settings};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use url::Url;
 
 use super::cluster::Cluster;
 use super::{KafkaConnection, KafkaSettings, Mechanism, Sasl};
+use crate::connection_string::ConnectionString;
 use crate::tls::TlsSettings;
 
 const KAFKA_PORT: u16 = 9093;
@@ -53,47 +53,19 @@ pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, Set
     Ok(Arc::new(KafkaConnection { cluster, transactions: false }))
 }
 
-/// The Kafka endpoint's `host:port`. No error quotes the string, which holds the key.
+/// The Kafka endpoint's `host:port`.
 fn broker(connection_string: &str) -> Result<String, SettingError> {
-    const REMEDY: &str = "copy it from Shared access policies in the Azure portal; it reads \
-        Endpoint=sb://NAMESPACE.servicebus.windows.net/;SharedAccessKeyName=…;SharedAccessKey=…";
-    let part = |wanted: &str| {
-        let mut parts = connection_string.split(';').filter_map(|part| part.split_once('='));
-        let found = parts.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted));
-        let value = found.map(|(_, value)| value.trim()).filter(|value| !value.is_empty());
-        value.ok_or_else(|| SettingError::new(format!("`{wanted}` is missing")).help(REMEDY))
-    };
-    let endpoint = Url::parse(part("Endpoint")?).ok().filter(|url| url.scheme() == "sb");
-    if part("SharedAccessSignature").is_err() {
-        part("SharedAccessKeyName")?;
-        part("SharedAccessKey")?;
-    }
-    endpoint
-        .and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(KAFKA_PORT))))
-        .ok_or_else(|| SettingError::new("`Endpoint` is not an sb:// address").help(REMEDY))
+    let ConnectionString { host, port, .. } = ConnectionString::parse(connection_string)?;
+    Ok(format!("{host}:{}", port.unwrap_or(KAFKA_PORT)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const PARTS: [&str; 3] =
-        ["Endpoint=sb://acme.example/", "SharedAccessKeyName=root", "SharedAccessKey=hunter2="];
-
     #[test]
     fn the_kafka_endpoint_is_the_namespace_on_its_own_port() {
-        assert_eq!(broker(&PARTS.join(";")).unwrap(), "acme.example:9093");
-        assert!(broker(&format!("{};EntityPath=orders;", PARTS.join(";"))).is_ok());
-    }
-
-    #[test]
-    fn a_missing_part_is_named_and_the_key_is_not_shown() {
-        for missing in PARTS {
-            let rest: Vec<&str> = PARTS.into_iter().filter(|part| *part != missing).collect();
-            let error = broker(&rest.join(";")).unwrap_err().to_string();
-            let name = missing.split('=').next().unwrap();
-            assert!(error.starts_with(&format!("`{name}` is missing")), "{error}");
-            assert!(!error.contains("hunter2"));
-        }
+        let text = "Endpoint=sb://acme.example/;SharedAccessKeyName=root;SharedAccessKey=hunter2=";
+        assert_eq!(broker(text).unwrap(), "acme.example:9093");
     }
 }

@@ -7,7 +7,6 @@
 mod arrival;
 mod destination;
 mod message;
-mod pace;
 mod session;
 mod settings;
 mod source;

@@ -19,10 +19,10 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::arrival::Arrival;
-use super::pace::Pace;
 use super::session::{PRECONDITION_FAILED, Session, fault, refusal};
 use super::settings::{Broker, queue_name};
 use super::wire::Tap;
+use crate::pace::Pace;
 
 const CONSUMER_TAG: &str = "forebay";
 /// How long a peek waits for a message that the queue says it has.

@@ -13,7 +13,7 @@ const BUSY_MESSAGES_A_WINDOW: usize = 32;
 /// With less, the broker would run out of credit within a window.
 const LEAST_PREFETCH: usize = 2000;
 
-pub(super) struct Pace {
+pub(crate) struct Pace {
     enabled: bool,
     window_end: Instant,
     messages_in_window: usize,

@@ -1,0 +1,118 @@
+//! What a broker's error conditions mean.
+
+use std::time::Duration;
+
+use fe2o3_amqp_types::definitions::{Error, ErrorCondition};
+use fe2o3_amqp_types::primitives::Symbol;
+use forebay_core::{Cause, Fault};
+
+/// What Microsoft asks of a client that is told "busy" and given no figure.
+const BUSY_WAIT: Duration = Duration::from_secs(10);
+
+/// Names the broker and the address in errors.
+#[derive(Debug, Clone)]
+pub(super) struct Place {
+    pub label: String,
+    /// Empty for the connection itself.
+    pub address: String,
+}
+
+/// An error as the broker gave it.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Refusal {
+    pub condition: String,
+    pub text: String,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let condition: Symbol = match &error.condition {
+            ErrorCondition::AmqpError(known) => known.into(),
+            ErrorCondition::ConnectionError(known) => known.into(),
+            ErrorCondition::SessionError(known) => known.into(),
+            ErrorCondition::LinkError(known) => known.into(),
+            ErrorCondition::Custom(name) => name.clone(),
+        };
+        Self { condition: condition.0, text: error.description.unwrap_or_default() }
+    }
+}
+
+impl Refusal {
+    /// Whether sending the same message again can never succeed.
+    pub fn is_about_the_message(&self) -> bool {
+        match self.condition.as_str() {
+            "amqp:decode-error"
+            | "amqp:invalid-field"
+            | "amqp:link:message-size-exceeded"
+            | "com.microsoft:argument-error"
+            | "com.microsoft:argument-out-of-range" => true,
+            // Service Bus, of a message without a session or with two different keys.
+            "amqp:not-allowed" => self.text.contains("SessionId"),
+            _ => false,
+        }
+    }
+
+    /// The figure in "Please wait 2 seconds and try again".
+    fn wait(&self) -> Option<Duration> {
+        let (seconds, _) = self.text.split_once("wait ")?.1.split_once(" second")?;
+        Some(Duration::from_secs(seconds.parse::<u8>().ok()?.into()))
+    }
+}
+
+impl Place {
+    /// `{label} {did}`, and for which address.
+    pub fn says(&self, did: &str) -> String {
+        match self.address.as_str() {
+            "" => format!("{} {did}", self.label),
+            address => format!("`{address}`: {} {did}", self.label),
+        }
+    }
+
+    pub fn silent(&self, limit: Duration) -> Fault {
+        Fault::retry(self.says(&format!("did not answer within {limit:?}"))).because(Cause::Network)
+    }
+
+    pub fn fault(&self, refusal: &Refusal) -> Fault {
+        let Refusal { condition, text } = refusal;
+        if condition.is_empty() && text.is_empty() {
+            return Fault::retry(self.says("closed the link and gave no reason"));
+        }
+        let said = self.says(&format!("says: {} ({condition})", text.trim_end_matches('.')));
+        let halt = |remedy: &str| Fault::halt(format!("{said}; {remedy}"));
+        match condition.as_str() {
+            "amqp:not-found" | "amqp:resource-deleted" => {
+                halt("create it, or correct the address").because(Cause::Name)
+            }
+            "amqp:invalid-field" => halt("check the form of the address").because(Cause::Name),
+            "amqp:unauthorized-access" | "com.microsoft:auth-failed" => {
+                halt("check the permissions of this user or key").because(Cause::Permissions)
+            }
+            "com.microsoft:entity-disabled" => halt("enable it").because(Cause::Permissions),
+            "com.microsoft:server-busy" => {
+                Fault::retry(said).after(refusal.wait().unwrap_or(BUSY_WAIT))
+            }
+            "amqp:not-allowed" if text.to_lowercase().contains("session") => {
+                halt("set `sessions = true` on a source that has sessions, and on no other")
+            }
+            "amqp:not-allowed" | "amqp:not-implemented" | "amqp:precondition-failed" => {
+                halt("check the address and the broker's settings for it")
+            }
+            _ => Fault::retry(said),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_broker_is_left_alone_for_as_long_as_it_asks() {
+        let place = Place { label: "Service Bus".into(), address: "q".into() };
+        for (text, seconds) in [("Please wait 2 seconds and try again.", 2), ("Throttled.", 10)] {
+            let busy = Refusal { condition: "com.microsoft:server-busy".into(), text: text.into() };
+            assert_eq!(place.fault(&busy).retry_after, Some(Duration::from_secs(seconds)));
+            assert!(!busy.is_about_the_message());
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Azure Service Bus: tokens through CBS, peek-lock with renewal, sessions and true peek.
+
+mod locks;
+mod requests;
+mod sessions;
+mod source;
+mod tokens;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::{Cause, Connection, Destination, Fault, FaultKind, Source};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub(super) use tokens::Tokens;
+
+use super::destination::AmqpDestination;
+use super::session::Session;
+use super::settings::{Broker, Flavour, Node, PORT, TLS_PORT, span};
+use crate::connection_string::ConnectionString;
+use crate::tls::TlsSettings;
+use source::ServiceBusSource;
+
+const OPTIONS: &[&str] = &["connection_timeout", "container_id", "token_lifetime"];
+
+/// A Service Bus namespace.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ServiceBusSettings {
+    /// As the Azure portal shows it, for the namespace or for one queue or topic.
+    connection_string: Secret,
+    /// A private authority, where a proxy inspects TLS.
+    tls: Option<TlsSettings>,
+    /// `connection_timeout`, `container_id` and `token_lifetime`.
+    #[serde(default)]
+    options: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SourceOptions {
+    #[serde(default)]
+    sessions: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoOptions {}
+
+pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
+    let table: ServiceBusSettings = settings.parse()?;
+    let ConnectionString { host, port, credential, entity_path, is_emulator } =
+        ConnectionString::parse(table.connection_string.expose())
+            .map_err(|error| error.at("connection_string"))?;
+    let default_port = if is_emulator { PORT } else { TLS_PORT };
+    let mut broker = Broker::new(Flavour::ServiceBus, &host, port.unwrap_or(default_port));
+    if !is_emulator {
+        broker.peer.tls = Some(table.tls.unwrap_or_default().checked(settings)?);
+    } else if table.tls.is_some() {
+        let error = SettingError::new("`tls` is set, but `UseDevelopmentEmulator` turns TLS off");
+        return Err(error.help("remove one of them").at("tls"));
+    }
+    let authority = port.map_or_else(|| host.clone(), |port| format!("{host}:{port}"));
+    let mut tokens = Tokens::new(&authority, credential);
+    for (name, value) in &table.options {
+        let set = match name.as_str() {
+            "token_lifetime" => span(value).map(|lifetime| tokens.lifetime = lifetime),
+            name if OPTIONS.contains(&name) => broker.set_option(name, value),
+            _ => Err(SettingError::unknown("option", name, OPTIONS)),
+        };
+        set.map_err(|error| error.at(name).at("options"))?;
+    }
+    broker.tokens = Some(tokens);
+    Ok(Arc::new(ServiceBus { broker: Arc::new(broker), entity_path }))
+}
+
+struct ServiceBus {
+    broker: Arc<Broker>,
+    entity_path: Option<String>,
+}
+
+impl ServiceBus {
+    fn node(&self, name: &str) -> Result<Node, SettingError> {
+        // Service Bus ignores case in names.
+        let path = format!("{name}/").to_lowercase();
+        if let Some(entity) = &self.entity_path
+            && !path.starts_with(&format!("{entity}/").to_lowercase())
+        {
+            let error =
+                SettingError::new("the connection string's `EntityPath` names another entity");
+            return Err(error.help("correct the address, or use the namespace's connection string"));
+        }
+        Node::new(&self.broker, name, &Settings::default())
+    }
+}
+
+#[async_trait]
+impl Connection for ServiceBus {
+    fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
+        let SourceOptions { sessions } = options.parse()?;
+        Ok(Arc::new(ServiceBusSource::new(self.node(name)?, sessions)))
+    }
+
+    fn destination(
+        &self,
+        name: &str,
+        options: &Settings,
+    ) -> Result<Arc<dyn Destination>, SettingError> {
+        let NoOptions {} = options.parse()?;
+        if name.to_lowercase().contains("/subscriptions/") {
+            let error = SettingError::new("a subscription cannot be sent to");
+            return Err(error.help("name its topic"));
+        }
+        Ok(Arc::new(AmqpDestination(self.node(name)?)))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        match Session::open(&self.broker, self.entity_path.as_deref().unwrap_or("")).await {
+            Ok(session) => session.close().await,
+            // The namespace answered that its root is no entity.
+            Err(Fault { cause: Some(Cause::Name), kind: FaultKind::Halt, .. })
+                if self.entity_path.is_none() => {}
+            Err(fault) => return Err(fault),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,292 @@
+//! One connection with one session: the task that moves its frames, and waiting on its [`State`].
+
+use std::io;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use fe2o3_amqp_types::definitions::{ReceiverSettleMode, Role, SenderSettleMode};
+use fe2o3_amqp_types::messaging::{Source, Target};
+use fe2o3_amqp_types::performatives::Attach;
+use forebay_core::Fault;
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::faults::Place;
+use super::frames::{self, HEARTBEAT};
+use super::login::Login;
+use super::settings::Broker;
+use super::state::{LinkId, Phase, Purpose, State};
+use crate::network;
+
+/// Service Bus gives itself as long for an operation.
+pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+const READ_BYTES: usize = 256 << 10;
+/// Bodies share the buffer, so it is filled nearly to its end before another is made.
+const LEAST_READ_BYTES: usize = 32 << 10;
+/// How long packets may pile up in the kernel while the queue is busy.
+const NAP: Duration = Duration::from_millis(2);
+
+/// Dropping it cuts the socket, and the broker takes back all that is not settled.
+pub(super) struct Session {
+    pub wire: Arc<Wire>,
+    tasks: JoinSet<()>,
+}
+
+/// What a session shares with its tasks, acknowledgements and confirmations.
+pub(super) struct Wire {
+    pub place: Place,
+    state: Mutex<State>,
+    changed: Notify,
+    has_output: Notify,
+    has_room: Notify,
+}
+
+impl Deref for Session {
+    type Target = Wire;
+
+    fn deref(&self) -> &Wire {
+        &self.wire
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.disconnect(Fault::retry(self.place.says("is no longer connected")));
+    }
+}
+
+impl Session {
+    /// Connects and, on Service Bus, is authorised for `address`.
+    pub async fn open(broker: &Arc<Broker>, address: &str) -> Result<Self, Fault> {
+        let mut session = Self::log_in(broker, address).await?;
+        if let Some(tokens) = &broker.tokens {
+            let renewing = tokens.authorise(&session.wire).await?;
+            session.keep(renewing);
+        }
+        Ok(session)
+    }
+
+    async fn log_in(broker: &Broker, address: &str) -> Result<Self, Fault> {
+        let place = Place { label: broker.peer.label.clone(), address: address.to_owned() };
+        let mut login =
+            Login { broker, socket: broker.peer.connect().await?, input: BytesMut::new() };
+        let limit = broker.peer.timeout;
+        let (open, begin) =
+            timeout(limit, login.run()).await.map_err(|_| place.silent(limit))??;
+        let wire = Arc::new(Wire {
+            state: Mutex::new(State::new(place.clone(), &open, &begin)),
+            place,
+            changed: Notify::new(),
+            has_output: Notify::new(),
+            has_room: Notify::new(),
+        });
+        let their_idle_ms = open.idle_time_out.filter(|ms| *ms > 0).unwrap_or(u32::MAX);
+        let heartbeat = Duration::from_millis((their_idle_ms / 2).clamp(50, 60_000).into());
+        let (patience, input) = (broker.heartbeat * 2, login.input);
+        let (reader, writer) = tokio::io::split(login.socket);
+        let mut session = Self { wire: wire.clone(), tasks: JoinSet::new() };
+        session.tasks.spawn(async move {
+            let error = tokio::select! {
+                Err(error) = wire.read(reader, input, patience) => error,
+                Err(error) = wire.write(writer, heartbeat) => error,
+                else => return,
+            };
+            wire.disconnect(network::fault(&wire.place.label, &error));
+        });
+        Ok(session)
+    }
+
+    /// Runs a chore for as long as the session lasts. Its fault is the session's.
+    pub fn keep(&mut self, chore: impl Future<Output = Result<(), Fault>> + Send + 'static) {
+        let wire = self.wire.clone();
+        self.tasks.spawn(async move {
+            if let Err(fault) = chore.await {
+                wire.with(|state| state.fail(fault));
+                wire.changed.notify_waiters();
+            }
+        });
+    }
+
+    /// Gives back what is held, and waits until the broker has dealt with all that was sent.
+    pub async fn close(self) {
+        let goodbye = async {
+            self.with(State::release_all);
+            let _ = self.until(|state| state.inbox.is_answered().then_some(())).await;
+            self.with(State::end);
+            self.wait(|state| (state.phase == Phase::Gone).then_some(())).await;
+        };
+        // The socket is cut either way.
+        let _ = timeout(CLOSE_TIMEOUT, goodbye).await;
+    }
+}
+
+impl Wire {
+    /// Looks at the state or changes it, and sees that what it queued is written.
+    pub fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let (was_empty, was_full) = (state.out.is_empty(), state.inbox.is_full());
+        let result = act(&mut state);
+        if was_empty && !state.out.is_empty() {
+            self.has_output.notify_one();
+        }
+        if was_full && !state.inbox.is_full() {
+            self.has_room.notify_one();
+        }
+        result
+    }
+
+    /// Tries again after each read and write.
+    async fn wait<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(result) = self.with(&mut attempt) {
+                return result;
+            }
+            changed.await;
+        }
+    }
+
+    /// Waits for `attempt` to succeed or the session to fail. It is cancel-safe.
+    pub async fn until<T>(
+        &self,
+        mut attempt: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<T, Fault> {
+        self.wait(|state| attempt(state).map(Ok).or_else(|| state.failure.clone().map(Err))).await
+    }
+
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        attempt: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<T, Fault> {
+        timeout(limit, self.until(attempt)).await.unwrap_or_else(|_| Err(self.place.silent(limit)))
+    }
+
+    /// Gives the link and the broker's `attach`.
+    pub async fn attach(
+        &self,
+        purpose: Purpose,
+        attach: Attach,
+    ) -> Result<(LinkId, Attach), Fault> {
+        let id = self.with(|state| state.attach(purpose, attach));
+        let attached =
+            |state: &mut State| state.link(id).filter(|it| it.is_attached())?.remote.clone();
+        Ok((id, self.within(ATTACH_TIMEOUT, attached).await?))
+    }
+
+    /// Attaches and detaches, since some brokers refuse a link only after seeming to take it.
+    pub async fn try_link(&self, purpose: Purpose, attach: Attach) -> Result<(), Fault> {
+        let (id, _) = self.attach(purpose, attach).await?;
+        self.with(|state| state.detach(id));
+        let is_clean =
+            |state: &mut State| state.link(id)?.ended.as_ref()?.condition.is_empty().then_some(());
+        self.within(ATTACH_TIMEOUT, is_clean).await
+    }
+
+    fn disconnect(&self, fault: Fault) {
+        self.with(|state| {
+            state.fail(fault);
+            state.phase = Phase::Gone;
+        });
+        self.changed.notify_waiters();
+    }
+
+    async fn read(
+        &self,
+        mut socket: impl AsyncRead + Unpin,
+        mut input: BytesMut,
+        patience: Duration,
+    ) -> io::Result<()> {
+        let mut arrived = Vec::new();
+        loop {
+            while let Some(frame) = frames::take(&mut input)? {
+                arrived.push(frame);
+            }
+            let is_busy = self.with(|state| {
+                arrived.drain(..).for_each(|(frame, payload)| state.on_frame(frame, payload));
+                state.inbox.is_busy
+            });
+            self.changed.notify_waiters();
+            while self.with(|state| state.inbox.is_full()) {
+                self.has_room.notified().await;
+            }
+            if input.capacity() - input.len() < LEAST_READ_BYTES {
+                input.reserve(READ_BYTES);
+            }
+            let read = match socket.read_buf(&mut input).now_or_never() {
+                Some(read) => read,
+                None => {
+                    if is_busy {
+                        sleep(NAP).await;
+                    }
+                    let silent = |_| io::Error::other("it has missed two heartbeats");
+                    timeout(patience, socket.read_buf(&mut input)).await.map_err(silent)?
+                }
+            };
+            if read? == 0 {
+                return Err(io::Error::other("it hung up"));
+            }
+        }
+    }
+
+    async fn write(
+        &self,
+        mut socket: impl AsyncWrite + Unpin,
+        heartbeat: Duration,
+    ) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        loop {
+            let is_due = timeout(heartbeat, self.has_output.notified()).await.is_err();
+            self.with(|state| {
+                std::mem::swap(&mut state.out, &mut bytes);
+                state.is_writing = true;
+                if is_due && state.phase < Phase::Closing {
+                    bytes.extend_from_slice(&HEARTBEAT);
+                }
+            });
+            socket.write_all(&bytes).await?;
+            socket.flush().await?;
+            bytes.clear();
+            bytes.shrink_to(8 * READ_BYTES);
+            self.with(|state| state.is_writing = false);
+            self.changed.notify_waiters();
+        }
+    }
+}
+
+fn link(role: Role, source: Source, target: Target) -> Attach {
+    Attach {
+        name: String::new(),
+        handle: 0.into(),
+        initial_delivery_count: (role == Role::Sender).then_some(0),
+        role,
+        snd_settle_mode: SenderSettleMode::Unsettled,
+        rcv_settle_mode: ReceiverSettleMode::First,
+        source: Some(Box::new(source)),
+        target: Some(Box::new(target.into())),
+        unsettled: None,
+        incomplete_unsettled: false,
+        max_message_size: None,
+        offered_capabilities: None,
+        desired_capabilities: None,
+        properties: None,
+    }
+}
+
+pub(super) fn receiver(source: Source, target: Target) -> Attach {
+    link(Role::Receiver, source, target)
+}
+
+pub(super) fn sender(target: Target, settled: bool) -> Attach {
+    let snd_settle_mode =
+        if settled { SenderSettleMode::Settled } else { SenderSettleMode::Unsettled };
+    Attach { snd_settle_mode, ..link(Role::Sender, Source::from("forebay"), target) }
+}

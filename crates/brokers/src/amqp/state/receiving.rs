@@ -1,0 +1,232 @@
+//! Receiving: credit, the messages that are held, and their settlement in ranges.
+
+use std::collections::{HashMap, VecDeque};
+
+use bytes::Bytes;
+use fe2o3_amqp_types::definitions::Role;
+use fe2o3_amqp_types::messaging::{Accepted, DeliveryState, Released};
+use fe2o3_amqp_types::performatives::{Disposition, Transfer};
+use forebay_core::Room;
+
+use super::{Link, LinkId, Purpose, State, covered, is_final};
+use crate::amqp::message;
+
+/// Credit that a link for replies always has.
+const REPLY_CREDIT: u32 = 1000;
+
+/// A message that the broker has given us and that we have not settled.
+pub(in crate::amqp) struct Held {
+    pub link: LinkId,
+    id: u32,
+    pub tag: Vec<u8>,
+    /// Whether the broker settled it as it sent it.
+    is_settled: bool,
+    pub payload: Bytes,
+}
+
+/// The messages of all consuming links, in the order in which they came.
+#[derive(Default)]
+pub(in crate::amqp) struct Inbox {
+    pub held: VecDeque<Held>,
+    /// How many at the front the receiver has taken.
+    taken: usize,
+    untaken_bytes: usize,
+    /// The socket is not read while more than this is untaken; `None` where nothing is consumed.
+    pub max_untaken_bytes: Option<usize>,
+    /// Whether packets are left to gather in the kernel.
+    pub is_busy: bool,
+    is_discarding: bool,
+    /// Whether the broker has the last word on an acknowledgement.
+    pub settles_second: bool,
+    /// Acknowledgements that it has not answered.
+    unanswered: HashMap<u32, LinkId>,
+    /// Acknowledgements that it refused, or whose link had gone.
+    pub lost: u64,
+}
+
+impl Inbox {
+    pub fn is_full(&self) -> bool {
+        self.max_untaken_bytes.is_some_and(|limit| self.untaken_bytes > limit)
+    }
+
+    pub fn has_untaken(&self) -> bool {
+        self.taken < self.held.len()
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    pub fn is_answered_on(&self, link: LinkId) -> bool {
+        !self.unanswered.values().any(|it| *it == link)
+    }
+
+    /// No answer comes on a link that has ended.
+    pub(super) fn on_detached(&mut self, link: LinkId) {
+        self.lost += self.unanswered.extract_if(|_, it| *it == link).count() as u64;
+    }
+
+    /// `None` if there is nothing to take.
+    pub fn take(&mut self, room: Room) -> Option<Vec<Bytes>> {
+        let (mut payloads, mut size_bytes) = (Vec::new(), 0);
+        for held in self.held.range(self.taken..).take(room.messages) {
+            payloads.push(held.payload.clone());
+            size_bytes += held.payload.len();
+            if size_bytes >= room.bytes {
+                break;
+            }
+        }
+        self.taken += payloads.len();
+        self.untaken_bytes -= size_bytes;
+        (!payloads.is_empty()).then_some(payloads)
+    }
+
+    pub(super) fn on_settled(&mut self, disposition: &Disposition) {
+        if !is_final(disposition) {
+            return;
+        }
+        let is_refused = matches!(disposition.state, Some(DeliveryState::Rejected(_)));
+        for id in covered(disposition, self.unanswered.keys().copied()) {
+            self.lost += u64::from(self.unanswered.remove(&id).is_some() && is_refused);
+        }
+    }
+}
+
+impl Link {
+    fn consumes(&self) -> bool {
+        matches!(self.purpose, Purpose::Consume | Purpose::ConsumeGroup) && self.is_attached()
+    }
+
+    /// Gives the delivery once this frame completes it.
+    fn assemble(&mut self, transfer: Transfer, payload: Bytes) -> Option<Held> {
+        let (mut held, mut pieces) = self.partial.take().unwrap_or_else(|| {
+            self.credit = self.credit.saturating_sub(1);
+            self.delivery_count = self.delivery_count.wrapping_add(1);
+            let tag = transfer.delivery_tag.map(|tag| tag.into_vec()).unwrap_or_default();
+            let id = transfer.delivery_id.unwrap_or_default();
+            (Held { link: self.id, id, tag, is_settled: false, payload: Bytes::new() }, Vec::new())
+        });
+        held.is_settled |= transfer.settled == Some(true);
+        if transfer.aborted {
+            return None;
+        }
+        if !transfer.more && pieces.is_empty() {
+            return Some(Held { payload, ..held });
+        }
+        pieces.extend_from_slice(&payload);
+        if transfer.more {
+            self.partial = Some((held, pieces));
+            return None;
+        }
+        Some(Held { payload: pieces.into(), ..held })
+    }
+}
+
+impl State {
+    pub(super) fn on_transfer(&mut self, transfer: Transfer, payload: Bytes) {
+        self.next_incoming_id = self.next_incoming_id.wrapping_add(1);
+        let Some(at) = self.position(transfer.handle.0) else { return };
+        let link = &mut self.links[at];
+        let Some(held) = link.assemble(transfer, payload) else { return };
+        if link.purpose == Purpose::Reply {
+            self.on_reply(held);
+        } else if link.consumes() && self.inbox.is_discarding {
+            self.settle([held], Released {}.into(), true);
+        } else if link.consumes() {
+            link.held += 1;
+            link.received += 1;
+            self.inbox.untaken_bytes += held.payload.len();
+            self.inbox.held.push_back(held);
+        }
+    }
+
+    fn on_reply(&mut self, held: Held) {
+        if let Some(reply) = message::decode(&held.payload)
+            && let Some(id) = reply.property("correlation_id").map(|id| id.to_text().into_owned())
+        {
+            self.replies.insert(id, reply);
+        }
+        let link = held.link;
+        self.settle([held], Accepted {}.into(), true);
+        self.invite_replies(link);
+    }
+
+    pub fn invite_replies(&mut self, id: LinkId) {
+        let is_low =
+            |link: &Link| link.id == id && link.is_attached() && link.credit < REPLY_CREDIT / 2;
+        if let Some(at) = self.links.iter().position(is_low) {
+            self.links[at].credit = REPLY_CREDIT;
+            self.send_flow(Some(at));
+        }
+    }
+
+    /// Gives each consuming link the credit to hold `window` messages. None is taken away.
+    pub fn grant(&mut self, window: usize) {
+        for at in 0..self.links.len() {
+            let link = &mut self.links[at];
+            let wanted = window.saturating_sub(link.held).min(super::WINDOW as usize) as u32;
+            if link.consumes() && !link.is_stopped && wanted > link.credit {
+                link.credit = wanted;
+                self.send_flow(Some(at));
+            }
+        }
+    }
+
+    /// Takes back the credit of this consuming link, or of all.
+    pub fn revoke(&mut self, only: Option<LinkId>) {
+        for at in 0..self.links.len() {
+            let link = &mut self.links[at];
+            if link.consumes() && link.credit > 0 && only.is_none_or(|id| id == link.id) {
+                link.credit = 0;
+                self.send_flow(Some(at));
+            }
+        }
+    }
+
+    /// Accepts the oldest `count` messages, which have been taken.
+    pub fn accept(&mut self, count: usize) {
+        let count = count.min(self.inbox.taken);
+        self.inbox.taken -= count;
+        let mut accepted: Vec<Held> = self.inbox.held.drain(..count).collect();
+        accepted.retain(|held| {
+            let Some(link) = self.link(held.link) else { return false };
+            link.held -= 1;
+            link.is_attached()
+        });
+        self.inbox.lost += (count - accepted.len()) as u64;
+        if self.inbox.settles_second {
+            self.inbox
+                .unanswered
+                .extend(accepted.iter().filter(|it| !it.is_settled).map(|it| (it.id, it.link)));
+        }
+        self.settle(accepted, Accepted {}.into(), !self.inbox.settles_second);
+    }
+
+    /// Gives back all that is held, and whatever still comes.
+    pub fn release_all(&mut self) {
+        self.revoke(None);
+        let inbox = &mut self.inbox;
+        (inbox.is_discarding, inbox.is_busy, inbox.taken, inbox.untaken_bytes) =
+            (true, false, 0, 0);
+        let mut released = std::mem::take(&mut inbox.held);
+        let count = released.len();
+        released.retain(|held| self.link(held.link).is_some_and(|link| link.is_attached()));
+        self.inbox.lost += (count - released.len()) as u64;
+        self.settle(released, Released {}.into(), true);
+    }
+
+    /// Sends one disposition for each run of consecutive deliveries on one link.
+    fn settle(&mut self, all: impl IntoIterator<Item = Held>, state: DeliveryState, settled: bool) {
+        let mut rest = all.into_iter().filter(|held| !held.is_settled).peekable();
+        while let Some(Held { id: first, link, .. }) = rest.next() {
+            let mut last = first;
+            // Not across the point where ids wrap, which few brokers will have met.
+            while rest.next_if(|it| it.link == link && Some(it.id) == last.checked_add(1)).is_some()
+            {
+                last += 1;
+            }
+            let (role, last, state) = (Role::Receiver, Some(last), Some(state.clone()));
+            self.send(&Disposition { role, first, last, settled, state, batchable: false });
+        }
+    }
+}
