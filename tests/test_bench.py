@@ -64,6 +64,7 @@ def test_peak_memory_is_the_commands_own_and_not_the_harnesses(tmp_path):
         ("avro-parquet", None),
         ("rabbitmq-parquet", "rabbitmq"),
         ("rabbitmq-rabbitmq", "rabbitmq"),
+        ("amqp-drain", "rabbitmq"),
         ("postgres-load", "postgres"),
         ("publisher-rabbitmq", "rabbitmq"),
         ("publisher-kafka", "kafka"),

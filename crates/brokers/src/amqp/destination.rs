@@ -1,6 +1,6 @@
 //! Publishing. A direct message is sent settled; a persistent one has succeeded once accepted.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -17,6 +17,11 @@ use super::session::{self, REPLY_TIMEOUT, Session, Wire};
 use super::settings::{Flavour, Node};
 use super::state::{LinkId, Purpose, State};
 
+/// Microsoft's format for a message whose data sections are messages.
+const BATCH_FORMAT: u32 = 0x8001_3700;
+/// What every tier of Service Bus takes in one batch.
+const MAX_BATCH_BYTES: usize = 256 << 10;
+
 pub(super) struct AmqpDestination(pub Node);
 
 #[async_trait]
@@ -29,12 +34,13 @@ impl Destination for AmqpDestination {
         let session = Session::open(&self.0.broker, &self.0.address).await?;
         let attach = session::sender(self.0.as_target(), assurance == Assurance::Direct);
         let (link, remote) = session.attach(Purpose::Send, attach).await?;
+        let their_limit = remote.max_message_size.filter(|bytes| *bytes > 0);
         Ok(Box::new(Sender {
             session,
             link,
             flavour: self.0.broker.flavour,
             assurance,
-            max_payload_bytes: remote.max_message_size.filter(|it| *it > 0).unwrap_or(u64::MAX),
+            max_payload_bytes: their_limit.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX),
             payload: Vec::new(),
             stopped_by: None,
         }))
@@ -54,24 +60,34 @@ struct Sender {
     link: LinkId,
     flavour: Flavour,
     assurance: Assurance,
-    max_payload_bytes: u64,
+    max_payload_bytes: usize,
     payload: Vec<u8>,
     /// Once a message could not be sent, no later one may be.
     stopped_by: Option<Fault>,
 }
 
-#[derive(Clone)]
 enum Progress {
     /// It awaits the outcome of this delivery.
     Sent(u32),
     Ended(Result<(), SendError>),
 }
 
+/// The messages of one key that have not ended, by their places in a call to `send`.
+struct Group {
+    waiting: VecDeque<usize>,
+    /// A batch is refused as a whole, so the message at fault is found by sending each alone.
+    one_by_one: bool,
+}
+
 impl Sender {
     async fn start(&mut self, outgoing: &Outgoing) -> Result<Progress, Fault> {
         self.payload.clear();
         message::encode(&mut self.payload, outgoing, self.flavour, self.assurance);
-        let (size_bytes, limit) = (self.payload.len() as u64, self.max_payload_bytes);
+        self.transfer(0).await
+    }
+
+    async fn transfer(&self, format: u32) -> Result<Progress, Fault> {
+        let (size_bytes, limit) = (self.payload.len(), self.max_payload_bytes);
         let place = &self.session.place;
         if size_bytes > limit {
             return Ok(Progress::Ended(Err(SendError::Rejected(Rejection::new(format!(
@@ -81,7 +97,8 @@ impl Sender {
             ))))));
         }
         let is_direct = self.assurance == Assurance::Direct;
-        let try_send = |state: &mut State| state.try_send(self.link, &self.payload, is_direct);
+        let try_send =
+            |state: &mut State| state.try_send(self.link, &self.payload, format, is_direct);
         let id = match self.session.with(try_send) {
             Some(id) => id,
             None => {
@@ -95,26 +112,66 @@ impl Sender {
         Ok(if is_direct { Progress::Ended(Ok(())) } else { Progress::Sent(id) })
     }
 
-    /// Service Bus may turn one message away as busy and take the next. So within a session each
-    /// waits for the one before.
+    /// Service Bus may turn one transfer away as busy and take the next. So the messages of a
+    /// session go in batches, each of which waits for the one before.
     async fn start_all(
         &mut self,
         messages: &[Outgoing],
-        all: &mut Vec<Progress>,
+        all: &mut [Option<Progress>],
     ) -> Result<(), Fault> {
-        let mut latest = HashMap::new();
-        for outgoing in messages {
-            if let (Flavour::ServiceBus, Some(key)) = (self.flavour, &outgoing.message.key)
-                && let Some(before) = latest.insert(key, all.len())
-            {
-                finish(&self.session, &mut all[before]).await?;
-            }
-            all.push(self.start(outgoing).await?);
+        let batches =
+            (self.flavour, self.assurance) == (Flavour::ServiceBus, Assurance::Persistent);
+        let (mut groups, mut group_of) = (Vec::new(), HashMap::new());
+        for (at, outgoing) in messages.iter().enumerate() {
+            let Some(key) = outgoing.message.key.as_ref().filter(|_| batches) else {
+                all[at] = Some(self.start(outgoing).await?);
+                continue;
+            };
+            let group = *group_of.entry(key).or_insert_with(|| {
+                groups.push(Group { waiting: VecDeque::new(), one_by_one: false });
+                groups.len() - 1
+            });
+            groups[group].waiting.push_back(at);
         }
-        for last in latest.into_values() {
-            finish(&self.session, &mut all[last]).await?;
+        while !groups.is_empty() {
+            self.send_round(messages, &mut groups, all).await?;
+            groups.retain(|group| !group.waiting.is_empty());
         }
         Ok(())
+    }
+
+    /// Sends a batch of each group, and waits for them all.
+    async fn send_round(
+        &mut self,
+        messages: &[Outgoing],
+        groups: &mut [Group],
+        all: &mut [Option<Progress>],
+    ) -> Result<(), Fault> {
+        let (mut counts, mut started) = (Vec::new(), Vec::new());
+        for group in groups.iter() {
+            let waiting = group.waiting.iter().map(|at| &messages[*at]);
+            let room_bytes =
+                if group.one_by_one { 0 } else { self.max_payload_bytes.min(MAX_BATCH_BYTES) };
+            let count = message::encode_batch(&mut self.payload, waiting, room_bytes);
+            counts.push(count.max(1));
+            started.push(match count {
+                0 | 1 => self.start(&messages[group.waiting[0]]).await?,
+                _ => self.transfer(BATCH_FORMAT).await?,
+            });
+        }
+        let (results, mut outcome) = (confirmed(self.session.wire.clone(), started).await, Ok(()));
+        for ((group, count), result) in groups.iter_mut().zip(counts).zip(results) {
+            match result {
+                Err(SendError::Fault(fault)) => outcome = Err(fault),
+                Err(SendError::Rejected(_)) if count > 1 => group.one_by_one = true,
+                result => {
+                    for at in group.waiting.drain(..count) {
+                        all[at] = Some(Progress::Ended(result.clone()));
+                    }
+                }
+            }
+        }
+        outcome
     }
 }
 
@@ -124,31 +181,21 @@ impl Link for Sender {
         if let Some(fault) = &self.stopped_by {
             return Err(fault.clone());
         }
-        let mut all = Vec::with_capacity(messages.len());
+        let mut all: Vec<_> = messages.iter().map(|_| None).collect();
         if let Err(fault) = self.start_all(messages, &mut all).await {
-            all.resize(messages.len(), Progress::Ended(Err(SendError::Fault(fault.clone()))));
+            for unsent in all.iter_mut().filter(|progress| progress.is_none()) {
+                *unsent = Some(Progress::Ended(Err(SendError::Fault(fault.clone()))));
+            }
             self.stopped_by = Some(fault);
         }
         if self.assurance == Assurance::Direct {
             self.session.until(|state| state.is_flushed().then_some(())).await?;
         }
-        Ok(confirmed(self.session.wire.clone(), all).boxed())
+        Ok(confirmed(self.session.wire.clone(), all.into_iter().flatten().collect()).boxed())
     }
 
     async fn close(self: Box<Self>) {
         self.session.close().await;
-    }
-}
-
-/// Waits for one message's outcome, and fails if it has to be sent again.
-async fn finish(wire: &Wire, progress: &mut Progress) -> Result<(), Fault> {
-    if let Progress::Sent(id) = *progress {
-        let outcome = wire.within(REPLY_TIMEOUT, |state| state.take_outcome(id)).await?;
-        *progress = Progress::Ended(result_of(&wire.place, outcome));
-    }
-    match progress {
-        Progress::Ended(Err(SendError::Fault(fault))) => Err(fault.clone()),
-        _ => Ok(()),
     }
 }
 

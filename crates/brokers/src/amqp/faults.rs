@@ -54,7 +54,8 @@ impl Refusal {
 
     /// The figure in "Please wait 2 seconds and try again".
     fn wait(&self) -> Option<Duration> {
-        let (seconds, _) = self.text.split_once("wait ")?.1.split_once(" second")?;
+        let text = self.text.to_lowercase();
+        let (seconds, _) = text.split_once("wait ")?.1.split_once(" second")?;
         Some(Duration::from_secs(seconds.parse::<u8>().ok()?.into()))
     }
 }

@@ -311,6 +311,37 @@ pub(super) fn encode(
     write_body(out, message);
 }
 
+/// Fills `out` with a Service Bus batch of the first messages that fit, and counts them. They must
+/// have one key, which the envelope repeats with the first one's id.
+pub(super) fn encode_batch<'a>(
+    out: &mut Vec<u8>,
+    messages: impl Iterator<Item = &'a Outgoing>,
+    room_bytes: usize,
+) -> usize {
+    let (flavour, assurance) = (Flavour::ServiceBus, Assurance::Persistent);
+    let (mut one, mut count) = (Vec::new(), 0);
+    out.clear();
+    for outgoing in messages {
+        one.clear();
+        encode(&mut one, outgoing, flavour, assurance);
+        let length_before = out.len();
+        if count == 0 {
+            let mut message = Message::new(one.clone());
+            (message.id, message.key) = (outgoing.message.id.clone(), outgoing.message.key.clone());
+            encode(out, &Outgoing { message, origin: outgoing.origin }, flavour, assurance);
+        } else {
+            start_section(out, DATA);
+            values::write_variable(out, BINARY, &one);
+        }
+        if out.len() > room_bytes {
+            out.truncate(length_before);
+            break;
+        }
+        count += 1;
+    }
+    count
+}
+
 fn write_field(
     out: &mut Vec<u8>,
     message: &Message,

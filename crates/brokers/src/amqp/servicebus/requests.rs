@@ -49,7 +49,7 @@ impl Requests {
         let (mut payload, request) = (Vec::new(), Outgoing { message, origin: None });
         message::encode(&mut payload, &request, Flavour::Plain, Assurance::Direct);
         self.wire
-            .within(REPLY_TIMEOUT, |state| state.try_send(self.sender, &payload, true))
+            .within(REPLY_TIMEOUT, |state| state.try_send(self.sender, &payload, 0, true))
             .await?;
         let message = self.wire.within(REPLY_TIMEOUT, |state| state.replies.remove(&id)).await?;
         let status = header(&message, ["statusCode", "status-code"]).parse().unwrap_or(0);

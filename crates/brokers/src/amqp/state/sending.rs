@@ -13,7 +13,13 @@ const TRANSFER_OVERHEAD_BYTES: usize = 64;
 
 impl State {
     /// Gives the delivery's id, or `None` if it has to wait.
-    pub fn try_send(&mut self, link: LinkId, payload: &[u8], settled: bool) -> Option<u32> {
+    pub fn try_send(
+        &mut self,
+        link: LinkId,
+        payload: &[u8],
+        format: u32,
+        settled: bool,
+    ) -> Option<u32> {
         if self.failure.is_some()
             || !self.backlog.is_empty()
             || self.out.len() > MAX_UNWRITTEN_BYTES
@@ -32,7 +38,7 @@ impl State {
             handle: handle.into(),
             delivery_id: Some(id),
             delivery_tag: Some(id.to_be_bytes().to_vec().into()),
-            message_format: Some(0),
+            message_format: Some(format),
             settled: Some(settled),
             more: false,
             rcv_settle_mode: None,
