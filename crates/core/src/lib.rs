@@ -11,6 +11,8 @@ mod fault;
 mod form;
 mod limits;
 mod link;
+#[cfg(feature = "listener")]
+pub mod listener;
 mod mark;
 mod message;
 pub mod network;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use crate::settings::{SettingError, Settings};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -57,14 +58,8 @@ impl TlsSettings {
         match (&self.cert_file, &self.key_file) {
             (None, None) => Ok(builder.with_no_client_auth()),
             (Some(cert_file), Some(key_file)) => {
-                let chain = certificates(cert_file).map_err(|error| error.at("cert_file"))?;
-                let key = PrivateKeyDer::from_pem_file(key_file)
-                    .map_err(|error| unreadable(key_file, "private key", &error).at("key_file"))?;
-                builder.with_client_auth_cert(chain, key).map_err(|error| {
-                    SettingError::new(format!("this key cannot be used with `cert_file`: {error}"))
-                        .help("name the key that the certificate was issued for")
-                        .at("key_file")
-                })
+                let (chain, key) = identity(cert_file, key_file)?;
+                builder.with_client_auth_cert(chain, key).map_err(mismatched_key)
             }
             _ => Err(SettingError::new("`cert_file` and `key_file` go together")
                 .help("give both, or neither")),
@@ -72,18 +67,77 @@ impl TlsSettings {
     }
 
     fn roots(&self) -> Result<RootCertStore, SettingError> {
-        let mut roots = RootCertStore::empty();
         let Some(path) = &self.ca_file else {
+            let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             return Ok(roots);
         };
-        for certificate in certificates(path)? {
-            roots.add(certificate).map_err(|error| {
-                SettingError::new(format!("{} has a bad certificate: {error}", path.display()))
-            })?;
-        }
-        Ok(roots)
+        authorities(path)
     }
+}
+
+/// PEM files for a listener's TLS.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ServerTls {
+    /// The server's certificate, followed by its chain.
+    pub cert_file: PathBuf,
+    /// The unencrypted key of `cert_file`.
+    pub key_file: PathBuf,
+    /// If given, every client must show a certificate from one of these authorities.
+    pub client_ca_file: Option<PathBuf>,
+}
+
+impl ServerTls {
+    /// Reads the files.
+    pub fn server_config(&self, settings: &Settings) -> Result<ServerConfig, SettingError> {
+        self.read(settings).map_err(|error| error.at("tls"))
+    }
+
+    fn read(&self, settings: &Settings) -> Result<ServerConfig, SettingError> {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let clients = |path| {
+            let roots = authorities(&settings.resolve(path))?.into();
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+            verifier.build().map_err(|error| SettingError::new(error.to_string()))
+        };
+        let clients = self.client_ca_file.as_ref().map(clients).transpose();
+        let clients = clients.map_err(|error| error.at("client_ca_file"))?;
+        let (chain, key) =
+            identity(&settings.resolve(&self.cert_file), &settings.resolve(&self.key_file))?;
+        ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| SettingError::new(error.to_string()))?
+            .with_client_cert_verifier(clients.unwrap_or_else(WebPkiClientVerifier::no_client_auth))
+            .with_single_cert(chain, key)
+            .map_err(mismatched_key)
+    }
+}
+
+fn identity(
+    cert_file: &Path,
+    key_file: &Path,
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), SettingError> {
+    let chain = certificates(cert_file).map_err(|error| error.at("cert_file"))?;
+    let key = PrivateKeyDer::from_pem_file(key_file)
+        .map_err(|error| unreadable(key_file, "private key", &error).at("key_file"))?;
+    Ok((chain, key))
+}
+
+fn mismatched_key(error: rustls::Error) -> SettingError {
+    SettingError::new(format!("this key cannot be used with `cert_file`: {error}"))
+        .help("name the key that the certificate was issued for")
+        .at("key_file")
+}
+
+fn authorities(path: &Path) -> Result<RootCertStore, SettingError> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(path)? {
+        roots.add(certificate).map_err(|error| {
+            SettingError::new(format!("{} has a bad certificate: {error}", path.display()))
+        })?;
+    }
+    Ok(roots)
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, SettingError> {

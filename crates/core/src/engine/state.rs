@@ -78,9 +78,10 @@ pub(super) struct LaneEntry {
 }
 
 /// Something that an operator did to the data.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Action {
     #[serde(with = "super::status::rfc3339")]
+    #[schemars(with = "String")]
     pub at: Timestamp,
     pub what: String,
 }

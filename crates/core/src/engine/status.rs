@@ -1,12 +1,13 @@
 //! What a consumer reports. For every lane, in messages:
 //! `accepted = delivered + dead_letters + discarded + lost + pending`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::state::{Action, LaneState};
 use crate::{Fault, FaultKind, Timestamp};
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ConsumerStatus {
     pub state: ConsumerState,
@@ -20,7 +21,7 @@ pub struct ConsumerStatus {
     pub targets: Vec<LaneStatus>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ConsumerState {
     Running,
@@ -30,14 +31,14 @@ pub enum ConsumerState {
     Halted,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SourceStatus {
     pub state: SourcePhase,
     pub error: Option<Trouble>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SourcePhase {
     #[default]
@@ -51,7 +52,7 @@ pub enum SourcePhase {
     Paused,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SpoolStatus {
     pub id: String,
@@ -60,13 +61,14 @@ pub struct SpoolStatus {
     /// Messages that some target still lacks, and that may exist on this disk alone.
     pub undelivered: u64,
     #[serde(with = "rfc3339::optional")]
+    #[schemars(with = "Option<String>")]
     pub oldest_undelivered_at: Option<Timestamp>,
     /// The target that is furthest behind.
     pub held_by: Option<String>,
     pub actions: Vec<Action>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct LaneStatus {
     pub name: String,
@@ -99,11 +101,12 @@ pub struct LaneStatus {
     #[serde(default)]
     pub window_state_bytes: u64,
     #[serde(with = "rfc3339::optional")]
+    #[schemars(with = "Option<String>")]
     pub oldest_pending_at: Option<Timestamp>,
     pub actions: Vec<Action>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LanePhase {
     Running,
@@ -115,7 +118,7 @@ pub enum LanePhase {
 }
 
 /// A fault that has not passed yet.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Trouble {
     pub message: String,
@@ -123,6 +126,7 @@ pub struct Trouble {
     pub needs_action: bool,
     /// When the first of the faults in a row came.
     #[serde(with = "rfc3339")]
+    #[schemars(with = "String")]
     pub since: Timestamp,
 }
 
