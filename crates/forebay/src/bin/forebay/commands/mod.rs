@@ -18,6 +18,7 @@ mod schema;
 mod signals;
 mod status;
 mod windows;
+mod token;
 
 use std::path::Path;
 
@@ -61,6 +62,8 @@ pub enum Command {
     /// Rotate the master key
     #[command(subcommand)]
     Key(admin::Key),
+    /// Print the token that opens the manager and the API
+    Token,
     /// Run jobs, and read their history
     #[command(subcommand)]
     Job(job::Job),
@@ -101,6 +104,7 @@ impl Command {
             Self::Lane(command) => command.run(config_path).await,
             Self::Spool(command) => command.run(config_path).await,
             Self::Key(admin::Key::Rotate) => admin::ask(Request::RotateKey, config_path).await,
+            Self::Token => token::run(config_path).await,
             Self::Job(command) => command.run(config_path).await,
             Self::Preview(args) => preview::run(args, config_path).await,
             Self::Schema(args) => schema::run(args, config_path).await,

@@ -63,7 +63,7 @@ pub async fn listen(
         () = stop.wait() => return Ok((Status::default(), Ok(()))),
     };
     let server = match server {
-        Some(server) => Some(Server::bind(server).await?),
+        Some(server) => Some(Server::bind(server, &folder).await?),
         None => None,
     };
     let node = blocking(|| Node::new(config, wired));

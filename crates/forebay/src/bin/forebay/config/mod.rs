@@ -8,21 +8,21 @@ mod consumer;
 mod document;
 mod mask;
 mod reference;
+mod server;
 mod text;
 mod trigger;
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use forebay_core::settings::{self, Secret, SettingError, Settings};
 pub use forebay_rows::Mode;
 use indexmap::IndexMap;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub use self::address::{Address, BUILT_IN};
 pub use self::consumer::{AckWhen, ConsumerConfig, LaneConfig};
 pub use self::document::{Document, under};
+pub use self::server::ServerConfig;
 pub use self::trigger::{JobKeys, TRIGGER, table_path};
 use crate::failure::Failure;
 
@@ -36,20 +36,7 @@ const TOP_KEYS: &[&str] = &[
     "trigger",
     "projects",
 ];
-const DEFAULT_LISTEN: &str = "127.0.0.1:7411";
 const LONGEST_NAME: usize = 100;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ServerKeys {
-    listen: Option<String>,
-    token: Option<Secret>,
-}
-
-pub struct ServerConfig {
-    pub listen: SocketAddr,
-    pub token: Option<Secret>,
-}
 
 pub struct Config {
     pub document: Document,
@@ -131,19 +118,7 @@ impl Config {
     }
 
     pub fn server(&self) -> Result<Option<ServerConfig>, Failure> {
-        let read = || {
-            let keys: ServerKeys = settings::parse(&self.document.resolved(&["server"])?)
-                .map_err(|error| error.at("server"))?;
-            let listen = keys.listen.as_deref().unwrap_or(DEFAULT_LISTEN).to_socket_addrs();
-            let listen = listen.ok().and_then(|mut found| found.next()).ok_or_else(|| {
-                let error = SettingError::new("this is not an address to listen on");
-                error.help(format!("write it like \"{DEFAULT_LISTEN}\"")).at("listen").at("server")
-            })?;
-            if let Some(token) = &keys.token {
-                check_token(token).map_err(|error| error.at("token").at("server"))?;
-            }
-            Ok(ServerConfig { listen, token: keys.token })
-        };
+        let read = || ServerConfig::read(&self.document);
         self.has_server().then(read).transpose().map_err(|error| self.explain(error))
     }
 

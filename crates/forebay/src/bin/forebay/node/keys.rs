@@ -67,8 +67,10 @@ impl DataFolder {
             vaults.extend(Vault::open(&env, &self.spool_dir(&name), &keys)?);
         }
         vaults.extend(Vault::open(&env, &self.ledger_dir(), &keys)?);
-        let rewrap = |keys: &Keyring| vaults.iter().try_for_each(|vault| vault.rewrap(keys));
         let spools = counted(vaults.len() as u64, "spool");
+        // A token that this key cannot open is replaced at the next start.
+        vaults.extend(Vault::open(&env, &self.token_dir(), &keys).ok().flatten());
+        let rewrap = |keys: &Keyring| vaults.iter().try_for_each(|vault| vault.rewrap(keys));
         if from_environment().is_some() {
             if keys == Keyring::new(keys.current().clone()) {
                 return Err(Failure::usage(format!(

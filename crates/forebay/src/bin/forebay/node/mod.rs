@@ -10,8 +10,9 @@ mod jobs;
 mod keys;
 mod operation;
 mod request;
+mod token;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -29,6 +30,7 @@ pub use self::folder::{Access, DataFolder};
 pub use self::jobs::{JobCall, explain as explain_ledger};
 pub use self::operation::{Letters, Operation, Place};
 pub use self::request::{Outcome, Request, status};
+pub use self::token::random_token;
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::server::Inbox;
@@ -36,7 +38,7 @@ use crate::wiring::{self, Wired};
 
 const LONGEST_INBOX_OPENING: Duration = Duration::from_secs(10);
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Status {
     pub consumers: IndexMap<String, ConsumerStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -112,6 +114,10 @@ impl Node {
         if let Some(runner) = self.runner() {
             runner.stop().await;
         }
+    }
+
+    pub fn config_path(&self) -> &Path {
+        &self.config_path
     }
 
     pub fn is_ready(&self) -> bool {

@@ -157,7 +157,7 @@ impl Node {
         Ok(())
     }
 
-    async fn change(&self, request: Request) -> Result<Outcome, Failure> {
+    pub async fn change(&self, request: Request) -> Result<Outcome, Failure> {
         let _turn = self.turn.lock().await;
         self.require_open()?;
         let outcome = match request {

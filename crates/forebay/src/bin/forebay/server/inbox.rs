@@ -26,7 +26,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::token::Token;
-use super::{envelope, refuse};
+use super::{ApiError, envelope};
 use crate::config;
 
 /// Charged to each request for its headers and its task, so that empty ones are bounded too.
@@ -164,6 +164,10 @@ impl Door {
             }
         }
     }
+}
+
+fn refuse(status: StatusCode, reason: &str) -> Response {
+    ApiError::new(status, reason).into_response()
 }
 
 impl IntoResponse for Refusal {

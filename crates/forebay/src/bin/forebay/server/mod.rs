@@ -1,96 +1,105 @@
-//! The HTTP server: probes, status and inboxes. Nothing here logs a request, since its URL may
-//! hold a token.
+//! The HTTP server: the manager, the API, metrics, probes and inboxes. Nothing here logs a request,
+//! since its URL may hold a token.
 
+mod access;
+mod api;
+mod assets;
 mod envelope;
+mod error;
+mod extract;
 mod inbox;
+mod openapi;
+mod origin;
+mod routes;
+mod rows;
 mod token;
 
+use std::io::IsTerminal;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router};
-use tokio::net::TcpListener;
+use forebay_core::blocking;
+use forebay_core::listener::Listener;
+use tower_service::Service;
 
+use self::access::Gate;
+pub use self::api::Api;
+pub use self::error::ApiError;
+pub use self::extract::{Done, Json, Path, Query};
 pub use self::inbox::Inbox;
-use self::token::Token;
-use crate::config::ServerConfig;
+pub use self::rows::Rows;
+pub use self::token::Token;
+use crate::config::{Config, ServerConfig};
 use crate::failure::Failure;
-use crate::node::Node;
+use crate::logging::SCREEN;
+use crate::node::{DataFolder, Node, random_token};
+use crate::output;
 
 pub struct Server {
-    listener: TcpListener,
-    token: Option<Token>,
+    listener: Listener,
+    gate: Gate,
 }
 
-struct Shared {
-    node: Arc<Node>,
-    token: Option<Token>,
+/// What every handler can reach.
+pub type App = Arc<Shared>;
+
+pub struct Shared {
+    pub node: Arc<Node>,
+    gate: Gate,
+}
+
+impl Shared {
+    /// The config as the file has it now.
+    pub fn config(&self) -> Result<Config, Failure> {
+        blocking(|| Config::load(self.node.config_path()))
+    }
 }
 
 impl Server {
-    pub async fn bind(config: ServerConfig) -> Result<Self, Failure> {
-        let listener = TcpListener::bind(config.listen).await.map_err(|error| {
+    /// The caller holds the data folder's lock.
+    pub async fn bind(mut config: ServerConfig, folder: &DataFolder) -> Result<Self, Failure> {
+        let has_tls = config.tls.is_some();
+        let listener = Listener::bind(config.listen, config.tls.take()).await.map_err(|error| {
             Failure::runtime(format!(
                 "cannot listen on {}: {error}; free that port or change `server.listen`",
                 config.listen
             ))
         })?;
-        tracing::info!("listening on http://{}", listener.local_addr().unwrap_or(config.listen));
-        Ok(Self { listener, token: config.token.as_ref().map(Token::new) })
+        config.listen = listener.local_addr().unwrap_or(config.listen);
+        let token = config.token.take().map_or_else(|| blocking(|| folder.token_or_create()), Ok);
+        // A full disk must not keep the lanes from draining.
+        let token = token.unwrap_or_else(|failure| {
+            tracing::warn!("the server's token cannot be kept, so set `server.token`: {failure}");
+            random_token()
+        });
+        let scheme = if has_tls { "https" } else { "http" };
+        tracing::info!("listening on {scheme}://{}", config.listen);
+        if !has_tls && !config.listen.ip().is_loopback() {
+            tracing::warn!(
+                "tokens cross the network unencrypted; set `server.tls`, or use a proxy"
+            );
+        }
+        let gate = Gate::new(&config, &token, has_tls);
+        if std::io::stderr().is_terminal() {
+            let (address, code) = (reachable(config.listen), gate.new_code());
+            let link = format!("{scheme}://{address}/#code={}", code.expose());
+            SCREEN.suspend(|| output::note(format_args!("\nOpen the manager (once): {link}\n")));
+        }
+        Ok(Self { listener, gate })
     }
 
     /// Serves until `stop` resolves and the requests under way have their replies.
     pub async fn serve(self, node: Arc<Node>, stop: impl Future<Output = ()> + Send + 'static) {
-        let routes = Router::new()
-            .route("/healthz", get(async || "ok\n"))
-            .route("/readyz", get(readiness))
-            .route("/api/v1/status", get(status))
-            .route("/inbox/{name}", post(receive))
-            .fallback(async || refuse(StatusCode::NOT_FOUND, "there is nothing at this path"))
-            .with_state(Arc::new(Shared { node, token: self.token }));
-        let listener = self.listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stop).await {
-            tracing::error!("the server stopped: {error}");
-        }
+        let app = Arc::new(Shared { node, gate: self.gate });
+        let router = routes::table(&app).into_router(&app);
+        let answer = move |request, _| {
+            let reply = router.clone().call(request);
+            async move { reply.await.unwrap_or_else(|never| match never {}) }
+        };
+        self.listener.serve(answer, stop).await;
     }
 }
 
-async fn readiness(State(shared): State<Arc<Shared>>) -> Response {
-    if shared.node.is_ready() {
-        "ready\n".into_response()
-    } else {
-        refuse(StatusCode::SERVICE_UNAVAILABLE, "Forebay is starting or stopping")
-    }
-}
-
-async fn status(State(shared): State<Arc<Shared>>, headers: HeaderMap) -> Response {
-    match &shared.token {
-        Some(token) if token.is_bearer_of(&headers) => Json(shared.node.status()).into_response(),
-        Some(_) => refuse(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`"),
-        None => refuse(StatusCode::UNAUTHORIZED, "set `server.token` to use the API"),
-    }
-}
-
-async fn receive(
-    State(shared): State<Arc<Shared>>,
-    Path(name): Path<String>,
-    request: Request,
-) -> Response {
-    match shared.node.inbox(&name) {
-        Some(inbox) => inbox.answer(request).await,
-        None => refuse(StatusCode::NOT_FOUND, "no consumer listens to this inbox"),
-    }
-}
-
-fn refuse(code: StatusCode, reason: &str) -> Response {
-    let advice = match code {
-        StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
-        StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
-        _ => None,
-    };
-    (code, advice, Json(serde_json::json!({"error": reason}))).into_response()
+fn reachable(listen: SocketAddr) -> SocketAddr {
+    if listen.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listen.port()).into() } else { listen }
 }

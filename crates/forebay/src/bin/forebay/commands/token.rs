@@ -1,0 +1,26 @@
+//! `forebay token`.
+
+use std::path::Path;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::node::{Access, DataFolder};
+use crate::output;
+
+pub async fn run(config_path: &Path) -> Result<(), Failure> {
+    let config = Config::load(config_path)?;
+    let server = config.server()?.ok_or_else(|| {
+        Failure::usage(format!("{} has no server; add [server]", config_path.display()))
+    })?;
+    if let Some(token) = server.token {
+        return output::line(token.expose());
+    }
+    let folder = DataFolder::of(&config);
+    let token = match folder.access().await? {
+        Access::Held(_lock) => folder.keys_or_create().and_then(|_| folder.token_or_create())?,
+        Access::Live(_) => folder.token()?.ok_or_else(|| {
+            Failure::runtime("the running Forebay has no generated token; restart it")
+        })?,
+    };
+    output::line(token.expose())
+}

@@ -1,0 +1,108 @@
+//! What handlers take and give. These stand in for axum's own, so that a bad request gets an
+//! [`ApiError`] and each route describes itself.
+
+use std::time::Duration;
+
+use axum::body::HttpBody;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use forebay_core::settings;
+use forebay_core::units::ByteSize;
+use futures::StreamExt;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::ApiError;
+
+const LONGEST_UPLOAD: Duration = Duration::from_secs(60);
+const LONGEST_DISCARD: Duration = Duration::from_secs(2);
+
+pub struct Json<T>(pub T);
+pub struct Path<T>(pub T);
+pub struct Query<T>(pub T);
+
+/// The most bytes that a route takes as its body.
+#[derive(Clone, Copy)]
+pub struct BodyLimit(pub usize);
+
+#[derive(Serialize, JsonSchema)]
+pub struct Done {
+    /// What was done, in a sentence.
+    message: String,
+}
+
+impl Done {
+    pub fn new(message: impl Into<String>) -> Json<Self> {
+        Json(Self { message: message.into() })
+    }
+}
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        axum::Json(self.0).into_response()
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let kind = request.headers().get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
+        let kind = kind.and_then(|kind| kind.split(';').next()).unwrap_or_default();
+        if !kind.trim().eq_ignore_ascii_case("application/json") {
+            let remedy = "send JSON, with `Content-Type: application/json`";
+            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, remedy));
+        }
+        let bytes =
+            timeout(LONGEST_UPLOAD, read_body(request)).await.map_err(|_| incomplete())??;
+        let value = serde_json::from_slice(&bytes)
+            .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))?;
+        // This reader names the field at fault, and quotes no value that may be a secret.
+        Ok(Self(settings::parse(&value)?))
+    }
+}
+
+async fn read_body(request: Request) -> Result<Vec<u8>, ApiError> {
+    let limit_bytes = request.extensions().get().map_or(0, |BodyLimit(bytes)| *bytes);
+    let is_waiting = request.headers().contains_key(header::EXPECT);
+    let mut is_too_large = request.body().size_hint().lower() > limit_bytes as u64;
+    let (mut chunks, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
+    while !is_too_large {
+        let Some(chunk) = chunks.next().await else { return Ok(bytes) };
+        bytes.extend_from_slice(&chunk.map_err(|_| incomplete())?);
+        is_too_large = bytes.len() > limit_bytes;
+    }
+    // Many clients read no reply before they have sent everything.
+    if !is_waiting {
+        let discard = async { while let Some(Ok(_)) = chunks.next().await {} };
+        let _ = timeout(LONGEST_DISCARD, discard).await;
+    }
+    let reason = format!("the body is over this route's limit of {}", ByteSize(limit_bytes as u64));
+    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, reason))
+}
+
+fn incomplete() -> ApiError {
+    ApiError::invalid("the body did not arrive whole")
+}
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
