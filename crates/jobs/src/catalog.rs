@@ -11,7 +11,7 @@ use crate::component::Step;
 use crate::graph::{at_component, find_cycle};
 use crate::project::Environment;
 use crate::variable::Variables;
-use crate::{Job, Project, ProjectName, Request, Services};
+use crate::{Job, Project, ProjectName, Request, Services, VersionOutline};
 
 /// A version's jobs by name.
 pub(crate) type Version = IndexMap<String, Job>;
@@ -44,6 +44,12 @@ impl Catalog {
 
     pub fn projects(&self) -> impl Iterator<Item = &Project> {
         self.projects.iter().map(|(project, _)| project)
+    }
+
+    /// Each project with the shape of its jobs.
+    pub fn outlines(&self) -> impl Iterator<Item = (&Project, Vec<VersionOutline>)> {
+        let outline = |(name, jobs): (&String, &Version)| VersionOutline::of(name, jobs);
+        self.projects.iter().map(move |(it, versions)| (it, versions.iter().map(outline).collect()))
     }
 
     /// Adds a version to the project at this index, once its jobs are valid in every environment.

@@ -68,7 +68,7 @@ pub(crate) struct Retry {
 #[serde(deny_unknown_fields)]
 pub(crate) struct ForEach {
     variable: String,
-    values: Vec<Literal>,
+    pub(crate) values: Vec<Literal>,
 }
 
 /// When a link is followed.
@@ -95,6 +95,7 @@ impl When {
 
 pub(crate) struct Component {
     pub(crate) name: String,
+    pub(crate) kind: String,
     pub(crate) step: Step,
     pub(crate) links: Vec<(When, String)>,
     pub(crate) retry: Option<Retry>,
@@ -173,7 +174,8 @@ impl Component {
         let links =
             lists.into_iter().flat_map(|(when, to)| to.into_iter().map(move |to| (when, to)));
         let (name, retry, for_each) = (common.name, common.retry, common.for_each);
-        let component = Self { name, step, links: links.collect(), retry, for_each };
+        let component =
+            Self { name, kind: common.kind, step, links: links.collect(), retry, for_each };
         component.check_links().map(|()| component)
     }
 

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::book::{Book, Event, JobKey};
+use super::trigger::MAX_QUEUED_BYTES;
 use super::{JobsStatus, Ledger, Setup, reporter};
 use crate::flow::Flow;
 use crate::run::now_ms;
@@ -110,6 +111,22 @@ impl Runner {
         self.shared.state.lock().watchers.insert(run.id.clone(), watcher);
         self.shared.write(vec![Event::Queued(run.into())]).await.ok()?;
         ended.await.ok()
+    }
+
+    /// Queues a run that no switch holds back, and returns its id. One that cannot run is refused
+    /// with the reason, and leaves no record.
+    pub async fn enqueue(&self, request: Request) -> Result<String, String> {
+        let setup = {
+            let state = self.shared.state.lock();
+            if state.book.queued_bytes > MAX_QUEUED_BYTES {
+                return Err("the run queue is full; try again when some runs have ended".into());
+            }
+            state.setup.clone()
+        };
+        setup.catalog.resolve(&request)?;
+        let id = new_run_id();
+        let queued = Event::Queued(Run::manual(id.clone(), request).into());
+        self.shared.write(vec![queued]).await.map(|()| id).map_err(|_| "Forebay is stopping".into())
     }
 
     /// Ends a queued or running run as failed. False if there is no such run.

@@ -15,7 +15,7 @@ use super::{Runner, Setup};
 use crate::{Ending, Request, Run};
 
 /// About 100,000 plain requests. More wait in the trigger's spool.
-const MAX_QUEUED_BYTES: usize = 64 << 20;
+pub(super) const MAX_QUEUED_BYTES: usize = 64 << 20;
 
 pub struct Trigger {
     pub setup: Arc<Setup>,

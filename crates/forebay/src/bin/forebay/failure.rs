@@ -33,7 +33,11 @@ impl Failure {
             Self::Runtime(_) => 1,
             Self::ClosedPipe => return ExitCode::SUCCESS,
         };
-        output::note(format_args!("error: {self}"));
+        if crate::logging::is_json() {
+            tracing::error!("{self}");
+        } else {
+            output::note(format_args!("error: {self}"));
+        }
         ExitCode::from(code)
     }
 }

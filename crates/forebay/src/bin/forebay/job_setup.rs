@@ -48,7 +48,7 @@ pub fn projects(config: &Config) -> Result<Vec<Project>, Failure> {
     projects.map_err(|error| config.explain(error))
 }
 
-fn catalog(config: &Config) -> Result<Catalog, Failure> {
+pub fn catalog(config: &Config) -> Result<Catalog, Failure> {
     let mut catalog = Catalog::new(projects(config)?, Arc::new(Connections::of(config)));
     let versions: Vec<_> = catalog.projects().map(|project| project.versions.clone()).collect();
     let mut secrets = Vec::new();

@@ -1,7 +1,7 @@
 //! Logs go to standard error, above the live table when there is one.
 
 use std::io::{self, Write};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use tracing_subscriber::filter::{EnvFilter, LevelFilter, Targets};
@@ -13,14 +13,31 @@ use crate::output;
 pub static SCREEN: LazyLock<MultiProgress> =
     LazyLock::new(|| MultiProgress::with_draw_target(ProgressDrawTarget::stderr()));
 
+static FORMAT: OnceLock<Format> = OnceLock::new();
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    /// An object a line
+    Json,
+}
+
+pub fn is_json() -> bool {
+    FORMAT.get() == Some(&Format::Json)
+}
+
 /// `FOREBAY_LOG` overrides `level`. Libraries stay silent whatever it says: their faults reach the
 /// log through ours, and their traces may hold credentials and bodies.
-pub fn start(level: LevelFilter) {
+pub fn start(level: LevelFilter, format: Format) {
     let chosen = EnvFilter::builder().with_default_directive(level.into());
     let chosen = chosen.with_env_var("FOREBAY_LOG").from_env_lossy();
     let ours = Targets::new().with_target("forebay", LevelFilter::TRACE);
     let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_target(false);
-    tracing_subscriber::registry().with(ours).with(chosen).with(lines.with_writer(|| Log)).init();
+    let lines = match FORMAT.get_or_init(|| format) {
+        Format::Text => lines.with_writer(|| Log).boxed(),
+        Format::Json => lines.json().flatten_event(true).with_writer(|| Log).boxed(),
+    };
+    tracing_subscriber::registry().with(ours).with(chosen).with(lines).init();
 }
 
 struct Log;
@@ -29,7 +46,10 @@ impl Write for Log {
     /// It is called once for each event, which stays one line whatever a message put in it.
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let line = String::from_utf8_lossy(event);
-        SCREEN.suspend(|| output::note(output::escape(line.trim_end())));
+        SCREEN.suspend(|| match is_json() {
+            true => drop(io::stderr().write_all(event)),
+            false => output::note(output::escape(line.trim_end())),
+        });
         Ok(event.len())
     }
 

@@ -10,6 +10,7 @@ mod job_setup;
 mod logging;
 mod node;
 mod output;
+mod report;
 mod server;
 mod wiring;
 
@@ -31,13 +32,18 @@ struct Cli {
     #[arg(env = "FOREBAY_CONFIG", default_value = "forebay.toml", display_order = 100)]
     config: PathBuf,
 
+    /// How the log on standard error is written
+    #[arg(long, global = true, value_name = "FORMAT")]
+    #[arg(env = "FOREBAY_LOG_FORMAT", default_value = "text", display_order = 101)]
+    log_format: logging::Format,
+
     #[command(subcommand)]
     command: Command,
 }
 
 fn main() -> ExitCode {
-    let Cli { config, command } = Cli::parse();
-    logging::start(command.log_level());
+    let Cli { config, log_format, command } = Cli::parse();
+    logging::start(command.log_level(), log_format);
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => return Failure::runtime(format!("cannot start threads: {error}")).report(),

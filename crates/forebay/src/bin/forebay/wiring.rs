@@ -182,6 +182,19 @@ pub fn store_folder(config: &Config, address: &str) -> Result<Arc<dyn Folder>, F
     make().map_err(|error| config.explain(error))
 }
 
+/// Whether a target at this address is a change log.
+pub fn is_changelog(config: &Config, address: &Address) -> bool {
+    let kind = config.document.get(&["connections", &address.prefix, "type"]);
+    address.prefix == "changelog" || kind.is_some_and(|kind| kind == "store")
+}
+
+pub fn changelog_folder(config: &Config, address: &Address) -> Result<Arc<dyn Folder>, Failure> {
+    match address.prefix.as_str() {
+        "changelog" => Ok(local_folder(address)),
+        _ => store_folder(config, &address.expose()),
+    }
+}
+
 fn local_folder(address: &Address) -> Arc<dyn Folder> {
     Arc::new(LocalFolder::new(local_path(address)))
 }

@@ -7,12 +7,11 @@ use clap::Subcommand;
 use forebay_core::settings::Secret;
 use forebay_stores::changelog::{ChangeLog, FileName, LogBatch, PrivateKey, Since};
 use forebay_stores::{Folder, LocalFolder};
-use serde_json::json;
 
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::output::{self, Table};
-use crate::wiring;
+use crate::{report, wiring};
 
 /// Not a flag, since other users of the machine can read those.
 const PASSPHRASE_VARIABLE: &str = "FOREBAY_PGP_PASSPHRASE";
@@ -107,18 +106,12 @@ fn folder(path: &str, config_path: &Path) -> Result<Arc<dyn Folder>, Failure> {
 }
 
 fn list(batches: &[LogBatch], as_json: bool) -> Result<(), Failure> {
-    let files = batches.iter().flat_map(|batch| batch.files.iter().map(move |file| (batch, file)));
+    let files = report::changelog::files(batches);
     if as_json {
-        let files = files.map(|(batch, file)| {
-            let (time, mark) = (batch.time.to_string(), batch.mark.to_string());
-            json!({"file": file.name, "time": time, "bytes": file.size_bytes, "mark": mark})
-        });
         return output::json(&files.collect::<Vec<_>>());
     }
     let mut table = Table::new(["TIME", "BYTES", "FILE"]);
-    for (batch, file) in files {
-        table.row([batch.time.to_string(), output::grouped(file.size_bytes), file.name.clone()]);
-    }
+    files.for_each(|it| table.row([it.time, output::grouped(it.bytes), it.file]));
     output::line(table)
 }
 

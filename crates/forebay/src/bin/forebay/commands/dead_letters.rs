@@ -1,13 +1,10 @@
 //! `forebay dead-letters`. Listing and showing only read, so they leave a live consumer running.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use clap::Subcommand;
+use forebay_core::Value;
 use forebay_core::engine::{DeadLetter, LaneStatus, Snapshot};
-use forebay_core::{Header, Value};
 use serde_json::json;
 
 use super::admin;
@@ -15,10 +12,9 @@ use crate::config::Config;
 use crate::failure::Failure;
 use crate::node::{self, DataFolder, Letters, Operation, Request};
 use crate::output::{self, Table, escape, grouped, shorten};
+use crate::report::dead_letter::{self, Stored, Summary, Whole};
 
 const TABLE_ROWS: usize = 50;
-/// For a live process to store the letters that its status counts.
-const LONGEST_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
@@ -81,7 +77,7 @@ impl DeadLetters {
             Self::Show { scope, id, json, body } => {
                 let (lane, letter) = find(&config, &scope, id).await?;
                 return match (json, body) {
-                    (true, _) => output::json(&whole(&lane, &letter)),
+                    (true, _) => output::json(&Whole::of(&lane, &letter, usize::MAX)),
                     (_, true) => output::body(letter.record.message.body.as_deref().unwrap_or(b"")),
                     _ => show(&lane, &letter),
                 };
@@ -105,27 +101,18 @@ impl Scope {
         &self,
         config: &Config,
         count: fn(&LaneStatus) -> u64,
-    ) -> Result<Option<(Snapshot, Vec<(String, u64)>)>, Failure> {
-        let (folder, began) = (DataFolder::of(config), Instant::now());
+    ) -> Result<Option<Stored>, Failure> {
         let Some(reported) = node::status(config).await?.consumers.shift_remove(&self.consumer)
         else {
             return config.require_consumer(&self.consumer).map(|()| None);
         };
-        let reported: u64 = reported.targets.iter().map(count).sum();
-        loop {
-            let Some(snapshot) = folder.snapshot(&self.consumer)? else { return Ok(None) };
-            let lanes = snapshot.status()?.targets.into_iter();
-            let mut counts: Vec<_> = lanes.map(|lane| (lane.name.clone(), count(&lane))).collect();
-            let stored: u64 = counts.iter().map(|(_, count)| count).sum();
-            if stored >= reported || began.elapsed() > LONGEST_LAG {
-                if let Some(lane) = &self.lane {
-                    drop(snapshot.dead_letters(lane, 0..0)?);
-                    counts.retain(|(name, _)| name == lane);
-                }
-                return Ok(Some((snapshot, counts)));
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+        let folder = DataFolder::of(config);
+        let mut stored = dead_letter::read(&folder, &self.consumer, &reported, count).await?;
+        if let Some(((snapshot, counts), lane)) = stored.as_mut().zip(self.lane.as_ref()) {
+            drop(snapshot.dead_letters(lane, 0..0)?);
+            counts.retain(|(name, _)| name == lane);
         }
+        Ok(stored)
     }
 
     /// The one lane that an id can belong to.
@@ -175,7 +162,7 @@ async fn list(
             output::line(format_args!(
                 "{}{}",
                 if index == 0 { "" } else { "," },
-                summary(&lane, &letter?)
+                json!(Summary::of(&lane, &letter?))
             ))?;
         }
         return output::line("]}");
@@ -208,41 +195,6 @@ async fn find(config: &Config, scope: &Scope, id: u64) -> Result<(String, DeadLe
             "`{lane}` has no dead letter {id}; `forebay dead-letters list` shows the ids"
         ))),
     }
-}
-
-fn summary(lane: &str, letter: &DeadLetter) -> serde_json::Value {
-    let DeadLetter { id, failed_at, rejection, record, .. } = letter;
-    json!({
-        "id": id,
-        "lane": lane,
-        "reason": rejection.reason,
-        "column": rejection.column,
-        "byte_offset": rejection.byte_offset,
-        "failed_at": failed_at.to_string(),
-        "received_at": record.received_at.to_string(),
-        "seq": record.seq,
-        "message_id": record.message.id,
-        "size_bytes": record.message.body.as_ref().map(|body| body.len()),
-    })
-}
-
-/// Bytes go under `body` or `key` if they are text, and else under that name with `_base64`.
-fn whole(lane: &str, letter: &DeadLetter) -> serde_json::Value {
-    let (mut whole, message) = (summary(lane, letter), &letter.record.message);
-    whole["published_at"] = message.published_at.map(|time| time.to_string()).into();
-    for (name, headers) in [("headers", &message.headers), ("properties", &message.properties)] {
-        let entry = |Header { name, value, .. }: &Header| json!({"name": name, "type": value.type_name(), "value": value.to_text()});
-        whole[name] = headers.iter().map(entry).collect();
-    }
-    for (name, bytes) in [("key", &message.key), ("body", &message.body)] {
-        match bytes.as_deref().map(|bytes| (bytes, std::str::from_utf8(bytes))) {
-            Some((bytes, Err(_))) => {
-                whole[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into()
-            }
-            text => whole[name] = text.and_then(|(_, text)| text.ok()).into(),
-        }
-    }
-    whole
 }
 
 fn show(lane: &str, letter: &DeadLetter) -> Result<(), Failure> {

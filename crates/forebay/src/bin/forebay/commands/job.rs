@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use clap::Subcommand;
-use forebay_core::Timestamp;
 use forebay_core::settings::SettingError;
-use forebay_jobs::{Project, Run, RunState, Task, TaskKind};
-use serde_json::{Value, json};
+use forebay_jobs::{Project, Run, RunState, TaskKind};
+use serde_json::Value;
 
 use super::admin;
 use crate::config::Config;
@@ -14,6 +13,7 @@ use crate::failure::Failure;
 use crate::job_setup;
 use crate::node::{DataFolder, JobCall, Request, explain_ledger};
 use crate::output::{self, Table, grouped};
+use crate::report::run::{WholeRun, time};
 
 const MESSAGE_COLUMNS: usize = 60;
 
@@ -101,7 +101,7 @@ async fn run(args: RunArgs, config: &Config) -> Result<(), Failure> {
         variables: args.variables.into_iter().collect(),
     };
     let Some(run) = JobCall::Run(request).carry_out(config).await? else { return Ok(()) };
-    let printed = if args.json { output::json(&describe(&run)) } else { print_run(&run) };
+    let printed = if args.json { output::json(&WholeRun::of(&run)) } else { print_run(&run) };
     match run.ending.and_then(|ending| ending.error) {
         None => printed,
         // Refused before it began: the call was wrong.
@@ -137,56 +137,15 @@ fn history(args: &HistoryArgs, config: &Config) -> Result<(), Failure> {
     };
     match (&args.run_id, runs.first()) {
         (Some(id), None) => Err(Failure::usage(format!("the history has no run `{id}`"))),
-        (Some(_), Some(run)) if args.json => output::json(&describe(run)),
+        (Some(_), Some(run)) if args.json => output::json(&WholeRun::of(run)),
         (Some(_), Some(run)) => print_run(run),
-        (None, _) if args.json => output::json(&runs.iter().map(describe).collect::<Vec<_>>()),
+        (None, _) if args.json => output::json(&runs.iter().map(WholeRun::of).collect::<Vec<_>>()),
         (None, _) => print_list(&runs),
     }
 }
 
-fn time(millis: i64) -> String {
-    Timestamp::from_micros(millis.saturating_mul(1000)).to_string()
-}
-
 fn took(started_ms: i64, ended_ms: i64) -> String {
     format!("{:.1}s", (ended_ms - started_ms) as f64 / 1000.0)
-}
-
-fn describe(run: &Run) -> Value {
-    let (request, ending) = (&run.request, run.ending.as_ref());
-    let task = |task: &Task| {
-        json!({
-            "type": task.kind,
-            "job": task.job,
-            "component": task.component,
-            "state": RunState::of_outcome(task.succeeded).word(),
-            "row_count": task.row_count,
-            "started_at": time(task.started_ms),
-            "ended_at": time(task.ended_ms),
-            "message": task.message,
-        })
-    };
-    let variables = request.variables.iter().map(|(name, json)| {
-        (name.clone(), Value::from(serde_json::from_str(json).unwrap_or_else(|_| json.clone())))
-    });
-    json!({
-        "run_id": run.id,
-        "group": request.project.group,
-        "project": request.project.project,
-        "version": request.version,
-        "environment": request.environment,
-        "job": request.job,
-        "variables": Value::Object(variables.collect()),
-        "manual": run.is_manual,
-        "request_message_id": run.request_message_id,
-        "state": run.state().word(),
-        "enqueued_at": time(run.enqueued_ms),
-        "started_at": run.started_ms.map(time),
-        "ended_at": ending.map(|it| time(it.ended_ms)),
-        "message": ending.and_then(|it| it.error.as_ref()),
-        "row_count": ending.map_or(0, |it| it.row_count),
-        "tasks": ending.iter().flat_map(|it| &it.tasks).map(task).collect::<Vec<_>>(),
-    })
 }
 
 fn print_list(runs: &[Run]) -> Result<(), Failure> {

@@ -31,7 +31,7 @@ use crate::node::Request;
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the whole pipeline on made-up orders, with nothing to set up
-    Demo,
+    Demo(demo::Args),
     /// Write a starter config
     Init,
     /// Validate the config and print each lane's guarantee
@@ -83,15 +83,16 @@ impl Command {
     pub fn log_level(&self) -> LevelFilter {
         match self {
             Self::Run(_) => LevelFilter::INFO,
+            Self::Demo(args) if args.serve => LevelFilter::INFO,
             // It tells of its own dead letter and rescued value.
-            Self::Demo => LevelFilter::ERROR,
+            Self::Demo(_) => LevelFilter::ERROR,
             _ => LevelFilter::WARN,
         }
     }
 
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         match self {
-            Self::Demo => demo::run().await,
+            Self::Demo(args) => demo::run(args).await,
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
             Self::Run(args) => run::run(args, config_path).await,

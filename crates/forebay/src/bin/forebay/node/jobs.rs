@@ -76,19 +76,21 @@ impl Node {
         self.runner.lock().clone()
     }
 
-    pub(super) async fn answer(&self, call: JobCall) -> Result<Option<Run>, Failure> {
-        let runner = {
-            let _turn = self.turn.lock().await;
-            self.require_open()?;
-            let has_trigger = self.slots.lock().get(TRIGGER).is_some_and(|it| it.is_wanted);
-            match self.runner() {
-                Some(runner) if has_trigger => runner,
-                _ => self.set_up_jobs(
-                    job_setup::setup(&Config::load(&self.config_path)?, false)?.into(),
-                )?,
+    pub async fn answer(&self, call: JobCall) -> Result<Option<Run>, Failure> {
+        call.ask(&*self.open_runner().await?).await
+    }
+
+    /// The queue, with the trigger's jobs while that runs, and else with the config's as it is now.
+    pub async fn open_runner(&self) -> Result<Arc<Runner>, Failure> {
+        let _turn = self.turn.lock().await;
+        self.require_open()?;
+        let has_trigger = self.slots.lock().get(TRIGGER).is_some_and(|it| it.is_wanted);
+        match self.runner() {
+            Some(runner) if has_trigger => Ok(runner),
+            _ => {
+                self.set_up_jobs(job_setup::setup(&Config::load(&self.config_path)?, false)?.into())
             }
-        };
-        call.ask(&runner).await
+        }
     }
 }
 

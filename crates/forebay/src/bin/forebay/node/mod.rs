@@ -120,6 +120,19 @@ impl Node {
         &self.config_path
     }
 
+    pub fn folder(&self) -> &DataFolder {
+        &self.folder
+    }
+
+    /// Reads the settings that a consumer last started with, if it could be wired.
+    pub fn with_wired<T>(&self, name: &str, read: impl FnOnce(&Wired) -> T) -> Option<T> {
+        self.slots.lock().get(name)?.wired.as_ref().map(read)
+    }
+
+    pub fn status_of(&self, name: &str) -> Option<ConsumerStatus> {
+        self.slots.lock().get(name).map(Slot::status)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.is_ready.load(Ordering::Relaxed)
     }

@@ -12,6 +12,7 @@ mod openapi;
 mod origin;
 mod routes;
 mod rows;
+mod runtime;
 mod token;
 
 use std::io::IsTerminal;
@@ -46,6 +47,7 @@ pub type App = Arc<Shared>;
 pub struct Shared {
     pub node: Arc<Node>,
     gate: Gate,
+    history: runtime::History,
 }
 
 impl Shared {
@@ -90,13 +92,16 @@ impl Server {
 
     /// Serves until `stop` resolves and the requests under way have their replies.
     pub async fn serve(self, node: Arc<Node>, stop: impl Future<Output = ()> + Send + 'static) {
-        let app = Arc::new(Shared { node, gate: self.gate });
+        let app = Arc::new(Shared { node, gate: self.gate, history: Default::default() });
         let router = routes::table(&app).into_router(&app);
         let answer = move |request, _| {
             let reply = router.clone().call(request);
             async move { reply.await.unwrap_or_else(|never| match never {}) }
         };
-        self.listener.serve(answer, stop).await;
+        tokio::select! {
+            () = self.listener.serve(answer, stop) => {}
+            never = app.history.follow(&app.node) => match never {},
+        }
     }
 }
 

@@ -6,8 +6,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
-use super::{Api, ApiError, App, Json, Path, access};
-use crate::node::Status;
+use super::{Api, ApiError, App, Path, access, runtime};
 
 pub fn table(app: &App) -> Api {
     let mut api = Api::new();
@@ -17,7 +16,7 @@ pub fn table(app: &App) -> Api {
 
     api.tag("Server");
     access::routes(&mut api);
-    api.get("/status", "Each consumer's state and counts", status);
+    runtime::routes(&mut api);
     api
 }
 
@@ -33,8 +32,4 @@ async fn inbox(State(app): State<App>, Path(name): Path<String>, request: Reques
         Some(inbox) => inbox.answer(request).await,
         None => ApiError::not_found("no consumer listens to this inbox").into_response(),
     }
-}
-
-async fn status(State(app): State<App>) -> Json<Status> {
-    Json(app.node.status())
 }

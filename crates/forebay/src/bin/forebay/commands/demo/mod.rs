@@ -2,10 +2,12 @@
 //! prints is read back from the spool or the Parquet files.
 
 mod orders;
+mod serve;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -41,11 +43,23 @@ struct Lake {
     last_rows: VecDeque<Value>,
 }
 
-pub async fn run() -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep the orders coming, and serve the manager
+    #[arg(long)]
+    pub serve: bool,
+    /// Where the manager listens
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7411", requires = "serve")]
+    listen: SocketAddr,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    if args.serve { serve::run(args.listen).await } else { run_once().await }
+}
+
+async fn run_once() -> Result<(), Failure> {
     let stop = StopSignal::listen()?;
-    let (folder, example, input_bytes) = prepare().map_err(|error| {
-        Failure::runtime(format!("cannot write the demo's files here: {error}; try another folder"))
-    })?;
+    let (folder, example, input_bytes) = prepare().map_err(unwritable)?;
     let home = folder.display();
     step(format!("1. {home}/{INPUT} has {} made-up orders like this:", grouped(ORDERS)), example)?;
     step(format!("2. {home}/forebay.toml is the whole config:"), CONFIG)?;
@@ -78,8 +92,11 @@ pub async fn run() -> Result<(), Failure> {
     ))
 }
 
-/// Makes a new folder, and returns it with the first order and the size of them all.
-fn prepare() -> io::Result<(PathBuf, String, u64)> {
+fn unwritable(error: io::Error) -> Failure {
+    Failure::runtime(format!("cannot write the demo's files here: {error}; try another folder"))
+}
+
+fn new_folder() -> io::Result<PathBuf> {
     let mut folder = PathBuf::from("forebay-demo");
     for number in 2.. {
         match fs::create_dir(&folder) {
@@ -93,6 +110,12 @@ fn prepare() -> io::Result<(PathBuf, String, u64)> {
         }
     }
     fs::write(folder.join(".gitignore"), "*\n")?;
+    Ok(folder)
+}
+
+/// Makes a new folder, and returns it with the first order and the size of them all.
+fn prepare() -> io::Result<(PathBuf, String, u64)> {
+    let folder = new_folder()?;
     fs::write(folder.join("forebay.toml"), format!("{CONFIG}\n"))?;
     fs::create_dir(folder.join("incoming"))?;
     let input = folder.join(INPUT);

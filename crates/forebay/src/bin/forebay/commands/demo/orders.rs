@@ -21,12 +21,26 @@ const GOODS: [(&str, u32); 6] = [
     ("scale", 1975),
 ];
 
-/// Writes `count` lines of JSON. Those from half way on have a field that the first lack, one has
-/// text where its total should be, and one is cut off.
-pub fn write(count: u64, out: &mut impl Write) -> io::Result<()> {
-    let mut random = fastrand::Rng::with_seed(7);
-    let first_second = Timestamp::now().as_micros() / 1_000_000 - count as i64;
-    for number in 0..count {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flaw {
+    TextTotal,
+    CutOff,
+}
+
+pub struct Orders {
+    random: fastrand::Rng,
+    /// How many there have been.
+    pub count: u64,
+}
+
+impl Orders {
+    pub fn new() -> Self {
+        Self { random: fastrand::Rng::with_seed(7), count: 0 }
+    }
+
+    pub fn next(&mut self, at: Timestamp, says_express: bool, flaw: Option<Flaw>) -> String {
+        let random = &mut self.random;
+        self.count += 1;
         let (city, names) = PLACES[random.usize(..PLACES.len())];
         let name = names[random.usize(..names.len())];
         let (mut lines, mut cents) = (Vec::new(), 0);
@@ -35,24 +49,35 @@ pub fn write(count: u64, out: &mut impl Write) -> io::Result<()> {
             lines.push(format!(r#"{{"item":"{item}","quantity":{quantity}}}"#));
             cents += price * quantity;
         }
-        let total = match number {
-            _ if number == count - 1 => "\"n/a\"".to_owned(),
+        let total = match flaw {
+            Some(Flaw::TextTotal) => "\"n/a\"".to_owned(),
             _ => format!("{}.{:02}", cents / 100, cents % 100),
         };
-        let order = format!(
-            r#"{{"id":{},"at":"{}","customer":{{"name":"{name}","city":"{city}"}},"total":{total},"lines":[{}]{}}}"#,
-            number + 1,
-            Timestamp::from_micros((first_second + number as i64) * 1_000_000),
+        let mut order = format!(
+            r#"{{"id":{},"at":"{at}","customer":{{"name":"{name}","city":"{city}"}},"total":{total},"lines":[{}]{}}}"#,
+            self.count,
             lines.join(","),
-            if number >= count / 2 {
-                format!(r#","express":{}"#, random.bool())
-            } else {
-                String::new()
-            },
+            if says_express { format!(r#","express":{}"#, random.bool()) } else { String::new() },
         );
-        let end =
-            if number == count / 3 { order.find("\"customer").unwrap_or(0) } else { order.len() };
-        writeln!(out, "{}", &order[..end])?;
+        if flaw == Some(Flaw::CutOff) {
+            order.truncate(order.find("\"customer").unwrap_or(0));
+        }
+        order
+    }
+}
+
+/// Writes `count` lines of JSON. Those from half way on have a field that the first lack, one has
+/// text where its total should be, and one is cut off.
+pub fn write(count: u64, out: &mut impl Write) -> io::Result<()> {
+    let mut orders = Orders::new();
+    let first_second = Timestamp::now().as_micros() / 1_000_000 - count as i64;
+    for number in 0..count {
+        let at = Timestamp::from_micros((first_second + number as i64) * 1_000_000);
+        let flaw = match number {
+            _ if number == count - 1 => Some(Flaw::TextTotal),
+            _ => (number == count / 3).then_some(Flaw::CutOff),
+        };
+        writeln!(out, "{}", orders.next(at, number >= count / 2, flaw))?;
     }
     out.flush()
 }
