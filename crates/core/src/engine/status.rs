@@ -92,11 +92,13 @@ pub struct LaneStatus {
     #[serde(default)]
     pub late_rows_kept: u64,
     #[serde(default, with = "rfc3339::optional")]
+    #[schemars(with = "Option<String>")]
     pub watermark: Option<Timestamp>,
     /// One for each window and key.
     #[serde(default)]
     pub open_windows: u64,
     #[serde(default, with = "rfc3339::optional")]
+    #[schemars(with = "Option<String>")]
     pub next_window_end: Option<Timestamp>,
     #[serde(default)]
     pub window_state_bytes: u64,

@@ -17,8 +17,8 @@ mod sample;
 mod schema;
 mod signals;
 mod status;
-mod windows;
 mod token;
+mod windows;
 
 use std::path::Path;
 

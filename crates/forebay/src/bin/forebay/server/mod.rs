@@ -19,8 +19,9 @@ use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use axum::http::Request;
 use forebay_core::blocking;
-use forebay_core::listener::Listener;
+use forebay_core::listener::{self, Listener};
 use tower_service::Service;
 
 use self::access::Gate;
@@ -94,7 +95,7 @@ impl Server {
     pub async fn serve(self, node: Arc<Node>, stop: impl Future<Output = ()> + Send + 'static) {
         let app = Arc::new(Shared { node, gate: self.gate, history: Default::default() });
         let router = routes::table(&app).into_router(&app);
-        let answer = move |request, _| {
+        let answer = move |request: Request<listener::Body>, _| {
             let reply = router.clone().call(request);
             async move { reply.await.unwrap_or_else(|never| match never {}) }
         };

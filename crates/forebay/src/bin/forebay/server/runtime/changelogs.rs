@@ -4,6 +4,7 @@
 use axum::extract::State;
 use forebay_core::blocking;
 use forebay_core::settings::SettingError;
+use forebay_stores::Entry;
 use forebay_stores::changelog::{BatchReader, ChangeLog, LogBatch, Since};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -152,8 +153,8 @@ async fn rows(
 ) -> Result<Json<RowPage>, ApiError> {
     let limit = page_size(query.limit)?;
     let (log, batches) = open(&app, &name, query.target.as_deref()).await?;
-    let mut files = batches.iter().flat_map(|batch| batch.files.iter().map(move |it| (batch, it)));
-    let found = files.rfind(|(_, file)| query.file.as_ref().is_none_or(|name| *name == file.name));
+    let is_wanted = |file: &&Entry| query.file.as_ref().is_none_or(|name| *name == file.name);
+    let found = batches.iter().rev().find_map(|it| Some((it, it.files.iter().rfind(is_wanted)?)));
     let (batch, file) = match (found, query.file) {
         (Some(found), _) => found,
         (None, None) => return Ok(Json(RowPage::default())),

@@ -1,17 +1,19 @@
 //! Dead letters. An id belongs to one target, and a page starts at an id, so it costs the same
 //! wherever it is.
 
+use std::ops::Range;
+
 use axum::extract::State;
 use axum::http::{HeaderName, header};
 use bytes::Bytes;
 use forebay_core::blocking;
-use forebay_core::engine::DeadLetter;
+use forebay_core::engine::{AdminError, DeadLetter, LaneStatus, Snapshot, SpoolError};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{change, page_size, require_known};
 use crate::node::{Letters, Operation, Request};
-use crate::report::dead_letter::{self, Stored, Summary, Whole};
+use crate::report::dead_letter::{self, Summary, Whole};
 use crate::server::{Api, ApiError, App, Done, Json, Path, Query};
 
 const SHOWN_BODY_BYTES: usize = 256 << 10;
@@ -28,7 +30,7 @@ pub fn routes(api: &mut Api) {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct PageQuery {
+pub struct PageQuery {
     /// Default: the first that has any.
     target: Option<String>,
     /// The `next` of the page before.
@@ -43,14 +45,20 @@ struct TargetQuery {
     target: Option<String>,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 struct DeadLetterPage {
+    #[serde(flatten)]
+    page: Page,
+    dead_letters: Vec<Summary>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Page {
     targets: Vec<TargetCount>,
     /// The one that is listed.
     target: Option<String>,
     total: u64,
     next: Option<u64>,
-    dead_letters: Vec<Summary>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -76,9 +84,32 @@ struct DeadLetterChoice {
     all: bool,
 }
 
-async fn read(app: &App, name: &str) -> Result<Option<Stored>, ApiError> {
-    let status = require_known(app, name)?;
-    Ok(dead_letter::read(app.node.folder(), name, &status, |lane| lane.dead_letters).await?)
+/// One page of what `count` counts and `open` reads.
+pub async fn read_page<T, I: Iterator<Item = Result<DeadLetter, SpoolError>>>(
+    app: &App,
+    name: &str,
+    query: PageQuery,
+    count: fn(&LaneStatus) -> u64,
+    open: fn(&Snapshot, &str, Range<u64>) -> Result<I, AdminError>,
+    describe: fn(&str, DeadLetter) -> T,
+) -> Result<(Page, Vec<T>), ApiError> {
+    let (limit, status) = (page_size(query.limit)?, require_known(app, name)?);
+    let stored = dead_letter::read(app.node.folder(), name, &status, count).await?;
+    let Some((snapshot, counts)) = stored else { return Ok(Default::default()) };
+    let first = counts.iter().find(|(_, count)| *count > 0).or(counts.first());
+    let Some(target) = query.target.or(first.map(|(name, _)| name.clone())) else {
+        return Ok(Default::default());
+    };
+    let mut letters = open(&snapshot, &target, query.from.unwrap_or(0)..u64::MAX)?;
+    let items = letters.by_ref().take(limit).map(|it| it.map(|it| describe(&target, it)));
+    let items = items.collect::<Result<_, _>>()?;
+    let page = Page {
+        next: letters.next().transpose()?.map(|letter| letter.id),
+        total: counts.iter().find(|(name, _)| *name == target).map_or(0, |(_, count)| *count),
+        target: Some(target),
+        targets: counts.into_iter().map(|(name, count)| TargetCount { name, count }).collect(),
+    };
+    Ok((page, items))
 }
 
 async fn list(
@@ -86,20 +117,11 @@ async fn list(
     Path(name): Path<String>,
     Query(query): Query<PageQuery>,
 ) -> Result<Json<DeadLetterPage>, ApiError> {
-    let (limit, mut page) = (page_size(query.limit)?, DeadLetterPage::default());
-    let Some((snapshot, counts)) = read(&app, &name).await? else { return Ok(Json(page)) };
-    page.targets = counts.into_iter().map(|(name, count)| TargetCount { name, count }).collect();
-    let first = page.targets.iter().find(|it| it.count > 0).or(page.targets.first());
-    let Some(target) = query.target.or(first.map(|it| it.name.clone())) else {
-        return Ok(Json(page));
-    };
-    let letters = snapshot.dead_letters(&target, query.from.unwrap_or(0)..u64::MAX)?;
-    let summaries = letters.take(limit + 1).map(|it| it.map(|it| Summary::of(&target, &it)));
-    page.dead_letters = blocking(|| summaries.collect::<Result<_, _>>())?;
-    page.next = page.dead_letters.get(limit).map(|letter| letter.id);
-    page.dead_letters.truncate(limit);
-    page.total = page.targets.iter().find(|it| it.name == target).map_or(0, |it| it.count);
-    Ok(Json(DeadLetterPage { target: Some(target), ..page }))
+    let describe = |target: &str, letter| Summary::of(target, &letter);
+    let (page, dead_letters) =
+        read_page(&app, &name, query, |it| it.dead_letters, Snapshot::dead_letters, describe)
+            .await?;
+    Ok(Json(DeadLetterPage { page, dead_letters }))
 }
 
 async fn find(
@@ -108,7 +130,9 @@ async fn find(
     target: Option<String>,
 ) -> Result<(String, DeadLetter), ApiError> {
     let missing = || ApiError::not_found(format!("`{name}` has no dead letter {id}"));
-    let (snapshot, mut counts) = read(app, &name).await?.ok_or_else(missing)?;
+    let status = require_known(app, &name)?;
+    let stored = dead_letter::read(app.node.folder(), &name, &status, |it| it.dead_letters).await?;
+    let (snapshot, mut counts) = stored.ok_or_else(missing)?;
     counts.retain(|(_, count)| *count > 0);
     if target.is_none() && counts.len() > 1 {
         return Err(ApiError::invalid("each target has its own ids; name one").field("target"));
@@ -157,12 +181,14 @@ async fn discard(
     operate(&app, name, Operation::Drop(choice.letters()?)).await
 }
 
-async fn operate(app: &App, name: String, operation: Operation) -> Result<Json<Done>, ApiError> {
+pub async fn operate(
+    app: &App,
+    name: String,
+    operation: Operation,
+) -> Result<Json<Done>, ApiError> {
     require_known(app, &name)?;
     if !blocking(|| app.node.folder().spooled_consumers())?.contains(&name) {
-        return Err(ApiError::conflict(format!(
-            "`{name}` has not run yet, and has no dead letters"
-        )));
+        return Err(ApiError::conflict(format!("`{name}` has not run yet, and has no spool")));
     }
     change(app, Request::Operate(name, operation)).await
 }

@@ -50,6 +50,8 @@ const OF_TARGET: &[Metric<LaneStatus>] = &[
     ("late_rows", "Rows that came after the watermark", Total(|it| it.late_rows)),
     ("pending", "Messages not yet delivered", Level(|it| it.pending)),
     ("dead_letters", "Dead letters that it holds", Level(|it| it.dead_letters)),
+    ("open_windows", "Open windows, one for each key", Level(|it| it.open_windows)),
+    ("window_state_bytes", "The size of its open windows", Level(|it| it.window_state_bytes)),
     ("oldest_pending_age_seconds", "The age of the oldest pending message", Level(pending_age)),
 ];
 const OF_JOBS: &[Metric<JobsStatus>] = &[

@@ -4,6 +4,7 @@ mod changelogs;
 mod dead_letters;
 mod history;
 mod jobs;
+mod late_rows;
 mod metrics;
 mod overview;
 
@@ -30,6 +31,7 @@ pub fn routes(api: &mut Api) {
     api.post("/consumers/{name}/start", "Start it, or restart it with the config as it is", start);
     api.post("/consumers/{name}/stop", "Stop it until it is started again", stop);
     dead_letters::routes(api);
+    late_rows::routes(api);
     changelogs::routes(api);
     jobs::routes(api);
 }
