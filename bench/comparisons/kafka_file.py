@@ -9,6 +9,7 @@ from testbed import maven
 from testbed.services.kafka import VERSION
 
 CONNECT, OUTPUT = "Kafka Connect", "out.jsonl"
+ARTIFACTS = [f"org.apache.kafka:connect-runtime:{VERSION}", "org.apache.kafka:connect-file:4.3.0"]
 GOALS = [Goal("rate", CONNECT, 2), Goal("cpu", CONNECT, 0.33)]
 
 
@@ -16,8 +17,7 @@ def compare(bench: Bench) -> Comparison:
     count = bench.scaled(1_000_000)
     source = orders.json_lines(count)
     size_bytes = source.stat().st_size
-    artifacts = [f"org.apache.kafka:connect-{name}:{VERSION}" for name in ["runtime", "file"]]
-    jars = maven.libraries("kafka-connect", *artifacts, maven.LOGGER)
+    jars = maven.libraries("kafka-connect", *ARTIFACTS, maven.LOGGER)
     broker = kafka.connect(bench)
     # One partition, since one file has one writer. So the output must equal the input.
     topic = kafka.topic_of(broker, orders.bodies(count), partitions=1)

@@ -1,8 +1,7 @@
-"""Programs from conda-forge, installed once: python -m testbed.conda SPEC PROGRAM."""
+"""Programs from conda-forge."""
 
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from testbed.host import cached, require
@@ -16,6 +15,7 @@ def install(folder: Path, spec: str) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-if __name__ == "__main__":
-    spec, program = sys.argv[1], f"bin/{sys.argv[2]}"
-    print(cached(spec.replace("=", "-"), program, lambda folder: install(folder, spec)) / program)
+def program(name: str, version: str) -> Path:
+    """The program that a package of the same name holds, installed once into the cache."""
+    path, spec = f"bin/{name}", f"{name}={version}"
+    return cached(f"{name}-{version}", path, lambda folder: install(folder, spec)) / path
