@@ -202,3 +202,18 @@ def test_https_trusts_only_the_named_authority(forebay, hook, tmp_path):
     consume(forebay, {"address": url, "tls": {"ca_file": str(certificates.ca)}})
     deliver(forebay)
     assert taken(hook) == [0]
+
+
+def test_windows_are_posted_again_unchanged_and_their_late_rows_kept_once(forebay, hook):
+    statuses = [503, 503, 200]
+    hook.answer = lambda _: (statuses.pop(0), {})
+    keys = {
+        "schema": {"columns": [{"name": "at", "type": "timestamp", "pattern": "epoch_s"}]},
+        "watermark": {"column": "at"},
+        "window": {"size": "10s", "aggregate": {"id": "count(*)"}},
+    }
+    consume(forebay, hook.url, **keys)
+    lane = deliver(forebay, [[{"at": 1}, {"at": 2}, {"at": None}, {"at": 10}]])
+    assert taken(hook) == [2]
+    assert len({(each.body, each.headers["Idempotency-Key"]) for each in hook.requests}) == 1
+    assert (lane["late_rows"], lane["open_windows"]) == (1, 1)
