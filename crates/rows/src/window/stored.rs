@@ -127,7 +127,8 @@ impl Held {
         header.carried_bytes += changed_bytes;
         let is_due = changed_bytes > SMALL_BYTES
             && header.carried_bytes * WRITES_A_CHANGE >= census.size_bytes;
-        if !is_due && !self.is_base_wrong {
+        // Reading a base full of closed windows would bring the waste back.
+        if !is_due && !self.is_base_wrong && !census.is_wasteful {
             return None;
         }
         let mut base = vec![VERSION];

@@ -190,6 +190,18 @@ fn a_small_batch_stores_its_own_changes_and_not_the_whole_state() {
 }
 
 #[test]
+fn the_memory_of_closed_sessions_is_given_up_by_one_new_reading() {
+    let mut lane = Lane::new(&keys("column = 't', delay = '5s'", &COUNT.replace("size", "gap")));
+    let row =
+        |key: i64| json!({"t": if key % 10 == 0 { 4000 } else { 0 }, "k": format!("{key:0999}")});
+    lane.deliver(&Vec::from_iter((0..3000).map(row)));
+    assert_eq!((lane.deliver(&[at(15_000)]).rows.len(), lane.bases), (2700, 2));
+    lane.deliver(&[at(15_001)]);
+    lane.windows.base = Arc::new(|| Err(Fault::halt("the base was read again")));
+    assert_eq!(lane.deliver(&[at(19_000)]).rows.len(), 300);
+}
+
+#[test]
 fn a_watermark_that_is_reset_does_not_bring_closed_windows_back_from_the_base() {
     let keys = keys("column = 't', delay = '10s'", COUNT);
     let mut lane = Lane::new(&keys);
@@ -216,7 +228,7 @@ fn results_have_sparks_types_and_decimals_are_exact() {
                  lf float, sd decimal(38,2), hi timestamp";
     assert_eq!(closed.columns()[2..].join(", "), types);
     let results = format!(
-        r#""n":0,"sv":{},"av":3.0744573456182584e18,"sp":-0.02,"ap":-0.006667,"sf":3.0,"lf":-1.5,"sd":{big},"hi":"1970-01-01T00:00:00.003Z"}}"#,
+        r#""n":0,"sv":{},"av":3.0744573456182584e+18,"sp":-0.02,"ap":-0.006667,"sf":3.0,"lf":-1.5,"sd":{big},"hi":"1970-01-01T00:00:00.003Z"}}"#,
         i64::MAX
     );
     assert!(closed.lines[0].ends_with(&results), "{}", closed.lines[0]);
