@@ -18,3 +18,6 @@ FOREBAY_COLUMNS = {
     "customer": "struct<id:bigint,email:string,city:string>",
     "lines": "array<struct<sku:string,quantity:bigint,price:double>>",
 }
+
+#: What a count and a sum by time and country need.
+WINDOWED_COLUMNS = {"ordered_at": "timestamp", "country": "string", "total": "decimal(18,2)"}

@@ -1,6 +1,7 @@
 """What the Spark peers share. `bench.spark.measure` starts them with spark-submit."""
 
 import os
+from collections.abc import Mapping
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import col, from_json
@@ -24,7 +25,9 @@ def session() -> SparkSession:
     return spark
 
 
-def kafka_orders(spark: SparkSession, brokers: str, topic: str) -> DataFrame:
+def kafka_orders(
+    spark: SparkSession, brokers: str, topic: str, columns: Mapping[str, str] = FOREBAY_COLUMNS
+) -> DataFrame:
     """The topic's JSON orders as a stream of rows."""
     options = {
         "kafka.bootstrap.servers": brokers,
@@ -32,7 +35,7 @@ def kafka_orders(spark: SparkSession, brokers: str, topic: str) -> DataFrame:
         "startingOffsets": "earliest",
         "kafka.max.poll.records": "10000",
     }
-    schema = ", ".join(f"{name} {kind}" for name, kind in FOREBAY_COLUMNS.items())
+    schema = ", ".join(f"{name} {kind}" for name, kind in columns.items())
     records = spark.readStream.format("kafka").options(**options).load()
     return records.select(from_json(col("value").cast("string"), schema).alias("o")).select("o.*")
 
