@@ -97,7 +97,7 @@ pub enum Shape {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Aggregate {
     pub name: String,
     pub function: Function,
