@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use crate::settings::{SettingError, Settings};
 use crate::{Destination, Fault, Source};
 
-/// Gives a broker's addresses. Only `test` does I/O.
+/// Gives a broker's addresses. Only `test` and `list` do I/O.
 ///
 /// `name` is what follows the colon in an address, and `options` are the keys beside `address`
 /// that the engine does not use itself. An unknown one is an error.
@@ -23,4 +23,23 @@ pub trait Connection: Send + Sync {
 
     /// Checks that the broker can be reached and takes the credentials.
     async fn test(&self) -> Result<(), Fault>;
+
+    /// The names that an address could have. `None` if the protocol cannot list them.
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        Ok(None)
+    }
+}
+
+/// Names to choose from. A broker that has very many may give only the first thousand.
+#[derive(Debug, Default)]
+pub struct Listing {
+    pub sources: Vec<String>,
+    pub targets: Vec<String>,
+}
+
+impl Listing {
+    /// Queues or topics that can be both read and written.
+    pub fn of_both(names: Vec<String>) -> Self {
+        Self { sources: names.clone(), targets: names }
+    }
 }

@@ -29,7 +29,7 @@ mod value;
 mod windows;
 
 pub use batch::{Batch, Chunks, Record};
-pub use connection::Connection;
+pub use connection::{Connection, Listing};
 pub use fault::{Cause, Fault, FaultKind, Rejection};
 pub use form::{MessageForm, MessageStream, Passthrough};
 pub use limits::{EmptyBody, Limits, restore};

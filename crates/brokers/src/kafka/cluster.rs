@@ -132,9 +132,12 @@ impl Cluster {
         Fault::halt(format!("cannot set up the client for {self}: {reason}; check its `options`"))
     }
 
-    pub(super) fn test(&self) -> Result<(), Fault> {
+    /// Without the brokers' own.
+    pub(super) fn topics(&self) -> Result<Vec<String>, Fault> {
         let client = self.inspector(None)?;
-        self.reach(client.client(), None, || serve_events(&client)).map(drop)
+        let metadata = self.reach(client.client(), None, || serve_events(&client))?;
+        let names = metadata.topics().iter().map(|topic| topic.name().to_owned());
+        Ok(names.filter(|name| !name.starts_with("__")).collect())
     }
 
     /// librdkafka keeps trying until its time is up, whatever went wrong. So this asks with

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::settings::{Secret, SettingError, Settings};
-use forebay_core::{Connection, Destination, Fault, Source};
+use forebay_core::{Connection, Destination, Fault, Listing, Source};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -91,7 +91,12 @@ impl Connection for KafkaConnection {
 
     async fn test(&self) -> Result<(), Fault> {
         let cluster = Arc::clone(&self.cluster);
-        on_thread(move || cluster.test()).await
+        on_thread(move || cluster.topics()).await.map(drop)
+    }
+
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        let cluster = Arc::clone(&self.cluster);
+        Ok(Some(Listing::of_both(on_thread(move || cluster.topics()).await?)))
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::settings::{SettingError, Settings};
-use forebay_core::{Connection, Destination, Fault, Source};
+use forebay_core::{Connection, Destination, Fault, Listing, Source};
 
 pub(crate) use settings::PubSubSettings;
 
@@ -50,9 +50,24 @@ impl Connection for PubSub {
     async fn test(&self) -> Result<(), Fault> {
         let project = format!("projects/{}", self.0.id);
         let client = Client::connect(&self.0, "project", &project).await?;
-        let request = proto::ListTopicsRequest { project, page_size: 1 };
+        let request = proto::ListRequest { project, page_size: 1 };
         client.if_allowed::<()>(proto::LIST_TOPICS, request).await.map(drop)
     }
+
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        let project = format!("projects/{}", self.0.id);
+        let client = Client::connect(&self.0, "project", &project).await?;
+        let sources = names(&client, proto::LIST_SUBSCRIPTIONS).await?;
+        Ok(Some(Listing { sources, targets: names(&client, proto::LIST_TOPICS).await? }))
+    }
+}
+
+/// The short names on the first page; none if the account may not list them.
+async fn names(client: &Client, method: &'static str) -> Result<Vec<String>, Fault> {
+    let request = proto::ListRequest { project: client.resource.to_string(), page_size: 1000 };
+    let page: Option<proto::ListResponse> = client.if_allowed(method, request).await?;
+    let resources = page.unwrap_or_default().resources;
+    Ok(resources.iter().filter_map(|it| it.name.rsplit('/').next()).map(String::from).collect())
 }
 
 /// Splits `items`, in order, into runs within both limits. A larger item is a run of its own.

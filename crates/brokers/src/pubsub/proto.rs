@@ -8,6 +8,7 @@ use prost::Message;
 pub const ACKNOWLEDGE: &str = "/google.pubsub.v1.Subscriber/Acknowledge";
 pub const GET_SUBSCRIPTION: &str = "/google.pubsub.v1.Subscriber/GetSubscription";
 pub const GET_TOPIC: &str = "/google.pubsub.v1.Publisher/GetTopic";
+pub const LIST_SUBSCRIPTIONS: &str = "/google.pubsub.v1.Subscriber/ListSubscriptions";
 pub const LIST_TOPICS: &str = "/google.pubsub.v1.Publisher/ListTopics";
 pub const MODIFY_ACK_DEADLINE: &str = "/google.pubsub.v1.Subscriber/ModifyAckDeadline";
 pub const PUBLISH: &str = "/google.pubsub.v1.Publisher/Publish";
@@ -141,12 +142,25 @@ pub struct Subscription {
     pub enable_exactly_once_delivery: bool,
 }
 
+/// The requests for topics and for subscriptions are alike on the wire, as are their responses.
 #[derive(Message)]
-pub struct ListTopicsRequest {
+pub struct ListRequest {
     #[prost(string, tag = "1")]
     pub project: String,
     #[prost(int32, tag = "2")]
     pub page_size: i32,
+}
+
+#[derive(Message)]
+pub struct ListResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub resources: Vec<Named>,
+}
+
+#[derive(Message)]
+pub struct Named {
+    #[prost(string, tag = "1")]
+    pub name: String,
 }
 
 #[derive(Message)]

@@ -22,7 +22,7 @@ use aws_sdk_sqs::Client;
 use aws_sdk_sqs::config::Credentials;
 use aws_sdk_sqs::types::QueueAttributeName;
 use forebay_core::settings::{Secret, SettingError, Settings};
-use forebay_core::{Cause, Connection, Destination, Fault, Source};
+use forebay_core::{Cause, Connection, Destination, Fault, Listing, Source};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::OnceCell;
@@ -183,6 +183,13 @@ impl Connection for SqsConnection {
             Err(fault) if fault.cause == Some(Cause::Permissions) => Ok(()),
             other => other.map(drop),
         }
+    }
+
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        let listed = self.0.client().await?.list_queues().send().await;
+        let listed = listed.map_err(|error| faults::of_call(&self.0, "ListQueues", &error))?;
+        let names = listed.queue_urls().iter().filter_map(|url| url.rsplit('/').next());
+        Ok(Some(Listing::of_both(names.map(String::from).collect())))
     }
 }
 

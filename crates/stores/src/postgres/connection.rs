@@ -120,6 +120,19 @@ impl Postgres {
         self.connect().await.map(drop)
     }
 
+    /// The first thousand tables that the user may insert into, as an address names them.
+    pub async fn tables(&self) -> Result<Vec<String>, Fault> {
+        const TABLES: &str = "SELECT CASE WHEN pg_table_is_visible(c.oid) THEN c.relname::text \
+            ELSE n.nspname || '.' || c.relname END \
+            FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+            WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition \
+            AND c.relname <> '_forebay_marks' AND n.nspname !~ '^(pg_|information_schema$)' \
+            AND has_table_privilege(c.oid, 'INSERT') ORDER BY 1 LIMIT 1000";
+        let session = self.connect().await?;
+        let rows = session.run(session.query(TABLES, &[])).await?;
+        rows.iter().map(|row| row.try_get(0).map_err(|error| session.fault(&error))).collect()
+    }
+
     pub async fn connect(&self) -> Result<Session, Fault> {
         let server = &self.0;
         let mut tls = blocking(|| server.tls.client_config()).map_err(|error| {
