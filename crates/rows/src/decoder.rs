@@ -417,7 +417,10 @@ pub(crate) fn origin_arrays(spool: SpoolId, seqs: &[u64], places: &[u32]) -> [Ar
     ]
 }
 
-fn body<'a>(spec: &Spec, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
+pub(crate) fn body<'a>(
+    spec: &Spec,
+    record: &'a Record,
+) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
     let body = record.message.body.as_deref();
     match spec.unwraps {
         true => body.map(crate::datacontract::unwrap).transpose(),

@@ -59,9 +59,8 @@ impl Payload {
         };
         let used: usize =
             stored.columns.iter().chain(&stored.parents).map(|it| it.kind.leaves()).sum();
-        let parser = spec.format.as_ref().map(|format| format.parser());
         let mut payload = Self {
-            documents: Documents { parser, tape: Tape::default(), unescaped: String::new() },
+            documents: Documents::new(&spec),
             columns: Columns {
                 table,
                 route,
@@ -91,10 +90,7 @@ impl Payload {
     }
 
     pub(crate) async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
-        match &mut self.documents.parser {
-            Some(parser) => parser.prepare(records).await,
-            None => Ok(()),
-        }
+        self.documents.prepare(records).await
     }
 
     /// Adds a message's rows. With `growing`, it stops at what the schema should gain; without,
@@ -203,20 +199,32 @@ impl Payload {
 }
 
 /// One reading of a message's documents.
-trait Pass {
+pub(crate) trait Pass {
     fn writer_type(&mut self, kind: &Arc<Type>) -> Read;
 
     fn document(&mut self, reader: &mut impl Reader) -> Read;
 }
 
-struct Documents {
+pub(crate) struct Documents {
     parser: Option<Box<dyn Parser>>,
     tape: Tape,
     unescaped: String,
 }
 
 impl Documents {
-    fn read(&mut self, message: &Message, body: &[u8], pass: &mut impl Pass) -> Read {
+    pub(crate) fn new(spec: &PayloadSpec) -> Self {
+        let parser = spec.format.as_ref().map(|format| format.parser());
+        Self { parser, tape: Tape::default(), unescaped: String::new() }
+    }
+
+    pub(crate) async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
+        match &mut self.parser {
+            Some(parser) => parser.prepare(records).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn read(&mut self, message: &Message, body: &[u8], pass: &mut impl Pass) -> Read {
         let Some(parser) = &mut self.parser else {
             let text = JsonText::decode(body)?;
             let mut reader = JsonReader::new(&text, &mut self.unescaped);
