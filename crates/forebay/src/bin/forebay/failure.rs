@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use forebay_core::Fault;
 use forebay_core::engine::{AdminError, SpoolError};
+use forebay_core::settings::SettingError;
 use serde::{Deserialize, Serialize};
 
 use crate::output;
@@ -13,6 +14,13 @@ use crate::output;
 pub enum Failure {
     /// A wrong call or config.
     Usage(String),
+    /// A wrong config, with what a form needs to show the fault beside its field.
+    Setting {
+        shown: String,
+        path: Vec<String>,
+        /// The cause and the remedy, without the place.
+        words: String,
+    },
     Runtime(String),
     /// Whoever read the output has seen enough, as `head` does. It is no error.
     ClosedPipe,
@@ -23,13 +31,18 @@ impl Failure {
         Self::Usage(message.to_string())
     }
 
+    pub fn setting(shown: impl Display, mut error: SettingError) -> Self {
+        let path = std::mem::take(&mut error.path);
+        Self::Setting { shown: shown.to_string(), path, words: error.to_string() }
+    }
+
     pub fn runtime(message: impl Display) -> Self {
         Self::Runtime(message.to_string())
     }
 
     pub fn report(&self) -> ExitCode {
         let code = match self {
-            Self::Usage(_) => 2,
+            Self::Usage(_) | Self::Setting { .. } => 2,
             Self::Runtime(_) => 1,
             Self::ClosedPipe => return ExitCode::SUCCESS,
         };
@@ -45,7 +58,9 @@ impl Failure {
 impl Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Usage(message) | Self::Runtime(message) => out.write_str(message),
+            Self::Usage(message)
+            | Self::Setting { shown: message, .. }
+            | Self::Runtime(message) => out.write_str(message),
             Self::ClosedPipe => out.write_str("the output was closed"),
         }
     }

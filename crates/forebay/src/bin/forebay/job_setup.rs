@@ -48,6 +48,24 @@ pub fn projects(config: &Config) -> Result<Vec<Project>, Failure> {
     projects.map_err(|error| config.explain(error))
 }
 
+/// Every version's folder.
+pub fn folders(config: &Config) -> Result<Vec<PathBuf>, Failure> {
+    let projects = config.document.root.get("projects").and_then(Value::as_array);
+    let versions = projects.into_iter().flatten().filter_map(|it| it["versions"].as_object());
+    let folder = |written: &Value| {
+        let folder =
+            config.document.resolve(written).map_err(|it| config.explain(it.at("projects")))?;
+        Ok(config.document.base_dir().join(folder.as_str().unwrap_or("")))
+    };
+    versions.flat_map(|versions| versions.values()).map(folder).collect()
+}
+
+/// The job files that can be read, unchecked.
+pub fn documents(config: &Config) -> Result<Vec<Document>, Failure> {
+    let files = folders(config)?.into_iter().flat_map(|it| job_files(&it).unwrap_or_default());
+    Ok(files.filter_map(|path| Document::read(&path).ok()).collect())
+}
+
 pub fn catalog(config: &Config) -> Result<Catalog, Failure> {
     let mut catalog = Catalog::new(projects(config)?, Arc::new(Connections::of(config)));
     let versions: Vec<_> = catalog.projects().map(|project| project.versions.clone()).collect();

@@ -3,6 +3,7 @@
 //! Results go to standard output, logs and progress to standard error. Exit 0 is success, 1 a
 //! failure at run time, and 2 a wrong call or config.
 
+mod checks;
 mod commands;
 mod config;
 mod failure;
@@ -11,6 +12,8 @@ mod logging;
 mod node;
 mod output;
 mod report;
+mod sample;
+mod schemas;
 mod server;
 mod wiring;
 

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
 use forebay_core::publisher::broker_target;
 use forebay_core::settings::{SettingError, Settings};
-use forebay_core::{Connection, Destination, Fault, Source, Target};
+use forebay_core::{Connection, Destination, Fault, Listing, Source, Target};
 use forebay_jobs::Trigger;
 use forebay_rows::{RowSpec, Schemas};
 use forebay_stores::postgres::Postgres;
 use forebay_stores::{FileSource, Folder, LocalFolder, Store, changelog, file_target, http_target};
+use schemars::{Schema, SchemaGenerator};
 
 use crate::config::{
     AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, TRIGGER, under,
@@ -35,6 +36,16 @@ impl Service {
             Self::Store(store) => store.test().await,
         }
     }
+
+    pub async fn list(&self) -> Result<Option<Listing>, Fault> {
+        match self {
+            Self::Broker(broker) => broker.list().await,
+            Self::Postgres(postgres) => {
+                Ok(Some(Listing { sources: Vec::new(), targets: postgres.tables().await? }))
+            }
+            _ => Ok(None),
+        }
+    }
 }
 
 /// A consumer with both its ends made.
@@ -48,6 +59,8 @@ pub struct Wired {
     pub targets: Vec<Arc<dyn Target>>,
     /// The one target again, if this is the trigger.
     pub trigger: Option<Arc<Trigger>>,
+    /// See [`Config::fingerprint`].
+    pub fingerprint: u64,
 }
 
 impl Wired {
@@ -97,7 +110,14 @@ pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
         Ok((source, inbox, targets.collect::<Result<_, _>>()?))
     };
     let (source, inbox, targets) = wire().map_err(|error| config.explain(error))?;
-    Ok(Wired { config: consumer, source, inbox, targets, trigger })
+    Ok(Wired {
+        fingerprint: config.fingerprint(&consumer),
+        config: consumer,
+        source,
+        inbox,
+        targets,
+        trigger,
+    })
 }
 
 /// Validates the whole config, and returns each consumer that can be wired here. One that is not
@@ -124,9 +144,22 @@ pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Fail
     Ok(wired)
 }
 
+pub fn connection_kinds() -> Vec<&'static str> {
+    [forebay_brokers::kinds(), vec!["postgres", "store"]].concat()
+}
+
+/// The JSON Schema of a connection's table, less its `type`.
+pub fn connection_schema(kind: &str, generator: &mut SchemaGenerator) -> Option<Schema> {
+    match kind {
+        "postgres" => Some(Postgres::schema(generator)),
+        "store" => Some(Store::schema(generator)),
+        _ => forebay_brokers::connection_schema(kind, generator),
+    }
+}
+
 pub fn service(config: &Config, name: &str) -> Result<Service, SettingError> {
     let (kind, settings) = config.connection(name)?;
-    let kinds = [forebay_brokers::kinds(), vec!["postgres", "store"]].concat();
+    let kinds = connection_kinds();
     let service = match kind.as_str() {
         "postgres" => Postgres::new(&settings).map(Service::Postgres),
         "store" => Store::new(&settings).map(Service::Store),
@@ -273,7 +306,7 @@ fn reads(watched: &Path, file: &Path) -> bool {
 }
 
 /// Where a path leads, without `.`, `..` or links. It need not exist yet.
-fn real_path(path: &Path) -> PathBuf {
+pub fn real_path(path: &Path) -> PathBuf {
     let mut real = std::env::current_dir().unwrap_or_default();
     for part in path.components() {
         match part {

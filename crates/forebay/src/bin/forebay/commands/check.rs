@@ -2,21 +2,17 @@
 //! every connection and address. It writes nothing and takes no message.
 
 use std::path::Path;
-use std::time::Duration;
 
-use forebay_core::{Cause, Fault, Guarantee, Target};
-use futures::FutureExt;
-use futures::future::{BoxFuture, join_all};
+use futures::future::{join, join_all};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::config::{AckWhen, Config};
+use crate::checks::{self, LaneReport, Test, has_ids};
+use crate::config::Config;
 use crate::failure::Failure;
 use crate::job_setup;
 use crate::output::{self, Table};
 use crate::wiring::{self, Wired};
-
-const LONGEST_TEST: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,24 +34,6 @@ struct Report {
 struct ConsumerReport {
     from: String,
     targets: Vec<LaneReport>,
-}
-
-#[derive(Serialize)]
-struct LaneReport {
-    name: String,
-    address: String,
-    mode: &'static str,
-    guarantee: &'static str,
-    /// Why it is not exactly once.
-    reason: Option<&'static str>,
-}
-
-#[derive(Serialize)]
-struct Test {
-    subject: String,
-    ok: bool,
-    cause: Option<Cause>,
-    error: Option<String>,
 }
 
 pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
@@ -98,75 +76,20 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
 }
 
 fn describe(wired: &Wired) -> ConsumerReport {
-    let targets = wired.config.lanes.iter().zip(&wired.targets).map(|(lane, target)| {
-        let reason = why_it_may_repeat(wired, target.as_ref());
-        LaneReport {
-            name: lane.name.clone(),
-            address: lane.address.shown.clone(),
-            mode: lane.mode.name(),
-            guarantee: if reason.is_none() { "exactly once" } else { "at least once" },
-            reason,
-        }
-    });
-    ConsumerReport { from: wired.config.from.shown.clone(), targets: targets.collect() }
-}
-
-fn has_ids(wired: &Wired) -> bool {
-    let dedup = &wired.config.dedup;
-    wired.source.identifies_messages() || dedup.header.is_some() || dedup.property.is_some()
-}
-
-fn why_it_may_repeat(wired: &Wired, target: &dyn Target) -> Option<&'static str> {
-    match target.traits().guarantee {
-        Guarantee::AtLeastOnce => Some("the target may get a message again after a crash"),
-        Guarantee::RepeatsWholeBatches => Some("a repeated batch has the same idempotency key"),
-        Guarantee::ExactlyOnce if wired.config.ack == AckWhen::Delivered => {
-            Some("with ack = \"delivered\" the spool is not relied on to last")
-        }
-        Guarantee::ExactlyOnce if !has_ids(wired) => {
-            Some("the source has no ids; `dedup` can name one")
-        }
-        Guarantee::ExactlyOnce => None,
-    }
+    ConsumerReport { from: wired.config.from.shown.clone(), targets: checks::guarantees(wired) }
 }
 
 async fn test_everything(config: &Config, wired: &[Wired]) -> Vec<Test> {
-    let mut tests: Vec<(String, BoxFuture<'_, Result<(), Fault>>)> = Vec::new();
-    for name in &config.connection_names {
-        match wiring::service(config, name) {
-            Ok(service) => {
-                tests.push((
-                    format!("connection {name}"),
-                    async move { service.test().await }.boxed(),
-                ));
-            }
-            Err(error) => output::note(format_args!("Unused and not tested: {error}")),
-        }
-    }
-    for Wired { config: consumer, source, targets, .. } in wired {
-        tests.push((format!("{} from {}", consumer.name, consumer.from.shown), source.test()));
-        for (lane, target) in consumer.lanes.iter().zip(targets) {
-            tests.push((format!("{} to {}", consumer.name, lane.name), target.test()));
-        }
-    }
-    for setup in wired.iter().filter_map(|it| Some(&it.trigger.as_ref()?.setup)) {
-        for (key, topic) in [("success", &setup.success), ("failure", &setup.failure)] {
-            tests.extend(
-                topic
-                    .iter()
-                    .map(|it| (format!("{key} results to {}", it.address), it.destination.test())),
-            );
-        }
-    }
-    join_all(tests.into_iter().map(async |(subject, test)| {
-        let silence =
-            || Fault::retry(format!("no answer in {LONGEST_TEST:?}")).because(Cause::Network);
-        let fault =
-            tokio::time::timeout(LONGEST_TEST, test).await.unwrap_or_else(|_| Err(silence())).err();
-        let cause = fault.as_ref().and_then(|fault| fault.cause);
-        Test { subject, ok: fault.is_none(), cause, error: fault.map(|fault| fault.message) }
-    }))
-    .await
+    let services = config.connection_names.iter().filter_map(|name| {
+        let service = wiring::service(config, name)
+            .inspect_err(|error| output::note(format_args!("Unused and not tested: {error}")))
+            .ok()?;
+        Some(async move { Test::run(format!("connection {name}"), service.test()).await })
+    });
+    let (mut tests, ends) =
+        join(join_all(services), join_all(wired.iter().map(checks::test_ends))).await;
+    tests.extend(ends.into_iter().flatten());
+    tests
 }
 
 fn print(report: &Report) -> Result<(), Failure> {

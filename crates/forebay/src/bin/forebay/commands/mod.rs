@@ -4,6 +4,7 @@ mod admin;
 mod changelog;
 mod check;
 mod completions;
+mod config;
 mod dead_letters;
 mod demo;
 mod init;
@@ -36,6 +37,9 @@ pub enum Command {
     Init,
     /// Validate the config and print each lane's guarantee
     Check(check::Args),
+    /// Describe every key that a config may have
+    #[command(subcommand)]
+    Config(config::Config),
     /// Listen and deliver until stopped
     Run(run::Args),
     /// Show each consumer's state and counts
@@ -95,6 +99,7 @@ impl Command {
             Self::Demo(args) => demo::run(args).await,
             Self::Init => init::run(config_path),
             Self::Check(args) => check::run(args, config_path).await,
+            Self::Config(command) => command.run(),
             Self::Run(args) => run::run(args, config_path).await,
             Self::Status(args) => status::run(args, config_path).await,
             Self::Start { consumer } => admin::ask(Request::Start(consumer), config_path).await,

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use forebay_core::blocking;
 use forebay_core::units::Span;
+use tokio::signal::unix::{Signal, SignalKind};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::progress::Progress;
-use super::signals::StopSignal;
+use super::signals::{self, StopSignal};
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::node::{Access, DataFolder, Listener, Node, Status};
@@ -51,6 +52,7 @@ pub async fn listen(
     idle: Option<Duration>,
     stop: &StopSignal,
 ) -> Result<(Status, Result<(), Failure>), Failure> {
+    let hangups = signals::listen(SignalKind::hangup())?;
     let folder = DataFolder::of(config);
     let chosen = choose(config, &folder, named)?;
     let wired = wiring::everything(config, &chosen)?;
@@ -66,7 +68,7 @@ pub async fn listen(
         Some(server) => Some(Server::bind(server, &folder).await?),
         None => None,
     };
-    let node = blocking(|| Node::new(config, wired));
+    let node = blocking(|| Node::new(config, wired, named));
     let mut control = JoinSet::new();
     control.spawn(node.clone().serve(Listener::bind(&folder.dir)?));
     let (stop_serving, serving_stops) = oneshot::channel::<()>();
@@ -75,7 +77,7 @@ pub async fn listen(
     });
     let mut progress = Progress::new();
     let ended = tokio::select! {
-        ended = work(&node, &chosen, idle, &mut progress) => ended,
+        ended = work(&node, &chosen, idle, hangups, &mut progress) => ended,
         () = stop.wait() => Ok(()),
     };
     node.close().await;
@@ -120,10 +122,13 @@ async fn work(
     node: &Arc<Node>,
     chosen: &[String],
     idle: Option<Duration>,
+    hangups: Signal,
     progress: &mut Progress,
 ) -> Result<(), Failure> {
     node.open(chosen).await?;
     tracing::info!("ready, with {}", output::counted(chosen.len() as u64, "consumer"));
+    // On a task of its own, so that a stop waits for a reload and does not cut it.
+    tokio::spawn(node.clone().reload_on(hangups));
     let end = async {
         match idle {
             Some(idle) => node.until_idle(idle).await,

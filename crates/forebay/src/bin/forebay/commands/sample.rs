@@ -1,22 +1,18 @@
-//! Messages to try a config on, and their rows. Nothing here acknowledges or stores anything.
+//! The flags that choose the messages to try a config on.
 
 use std::path::{Path, PathBuf};
 
-use forebay_core::engine::Snapshot;
-use forebay_core::{
-    Batch, DEFAULT_MAX_MESSAGE_BYTES, Mark, Message, Outcome, Record, SourceContext, Timestamp,
-};
-use forebay_rows::{RowSpec, Rows, Step};
+use forebay_core::{DEFAULT_MAX_MESSAGE_BYTES, Message, Outcome, Record, SourceContext};
 use forebay_stores::FileSource;
 
 use crate::config::{Config, ConsumerConfig};
 use crate::failure::Failure;
-use crate::node::DataFolder;
 use crate::output::{self, counted};
+use crate::sample::{FROM_SPOOL_OR_SOURCE, cost_of_peek, numbered, spooled};
+pub use crate::sample::{batch_of, decode, lane_state};
 use crate::wiring;
 
 const FROM_FILE: usize = 10_000;
-const FROM_SPOOL_OR_SOURCE: usize = 10;
 
 #[derive(clap::Args)]
 pub struct SampleArgs {
@@ -44,9 +40,7 @@ impl SampleArgs {
             return self.file_records(path, Some(consumer.max_message_bytes));
         }
         let count = self.count.map_or(FROM_SPOOL_OR_SOURCE, usize::from);
-        let spooled =
-            DataFolder::of(config).snapshot(&consumer.name)?.map(|it| it.newest_records(count));
-        if let Some(records) = spooled.transpose()?.filter(|records| !records.is_empty()) {
+        if let Some(records) = spooled(config, &consumer.name, count)? {
             output::note(format_args!(
                 "Read {} from the spool.",
                 counted(records.len() as u64, "message")
@@ -56,10 +50,7 @@ impl SampleArgs {
         let source = wiring::source(config, consumer).map_err(|error| config.explain(error))?;
         let from = &consumer.from.shown;
         if source.peek_is_a_delivery() {
-            let cost = format!(
-                "a peek at {from} counts as a delivery: its messages come again as redelivered, \
-                 and one step nearer to the broker's own dead-letter limit"
-            );
+            let cost = cost_of_peek(from);
             if !self.allow_redelivery {
                 let remedy = "give --sample FILE, or --allow-redelivery to peek all the same";
                 return Err(Failure::usage(format!("the spool is empty, and {cost}; {remedy}")));
@@ -103,41 +94,6 @@ impl SampleArgs {
             ));
         }
         Ok(numbered(messages.into_iter().map(|incoming| (incoming.message, incoming.defect))))
-    }
-}
-
-fn numbered(messages: impl IntoIterator<Item = (Message, Option<String>)>) -> Vec<Record> {
-    let received_at = Timestamp::now();
-    let number = |(seq, (message, defect))| Record { seq, received_at, message, defect };
-    (1..).zip(messages).map(number).collect()
-}
-
-/// What a lane remembers of its columns; empty if it has delivered no row.
-pub fn lane_state(snapshot: Option<&Snapshot>, lane: &str) -> Vec<u8> {
-    snapshot.and_then(|snapshot| snapshot.target_state(lane).ok()).unwrap_or_default().into()
-}
-
-pub fn batch_of(records: Vec<Record>) -> Batch {
-    Batch::of_records(Mark::default(), records)
-}
-
-/// Decodes a batch as a lane would, up to any window. The outcome has all that would be dead letters.
-pub async fn decode(
-    spec: &RowSpec,
-    batch: &Batch,
-    mut on_rows: impl FnMut(Rows) -> Result<(), Failure>,
-) -> Result<Outcome, Failure> {
-    let mut decoder = spec.without_windowing().decoder(batch).settled();
-    loop {
-        match decoder.next().await? {
-            Step::Start(_) => {}
-            Step::Rows(rows) => on_rows(rows)?,
-            Step::Done(mut outcome) => {
-                outcome.rejections.extend(batch.screened_out());
-                outcome.rejections.sort_by_key(|(seq, _)| *seq);
-                return Ok(outcome);
-            }
-        }
     }
 }
 

@@ -1,9 +1,13 @@
 //! The first SIGINT or SIGTERM asks for a clean stop, and the second ends the process at once.
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::failure::Failure;
+
+pub fn listen(kind: SignalKind) -> Result<Signal, Failure> {
+    signal(kind).map_err(|error| Failure::runtime(format!("cannot take signals: {error}")))
+}
 
 #[derive(Clone)]
 pub struct StopSignal(watch::Receiver<bool>);
@@ -11,9 +15,6 @@ pub struct StopSignal(watch::Receiver<bool>);
 impl StopSignal {
     /// The signals are watched on a task of their own, so a stuck disk cannot hide one.
     pub fn listen() -> Result<Self, Failure> {
-        let listen = |kind| {
-            signal(kind).map_err(|error| Failure::runtime(format!("cannot take signals: {error}")))
-        };
         let mut interrupt = listen(SignalKind::interrupt())?;
         let mut terminate = listen(SignalKind::terminate())?;
         let (sender, receiver) = watch::channel(false);

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::secrets::Secrets;
 use super::{mask, reference, text};
 use crate::failure::Failure;
 
@@ -20,6 +21,7 @@ pub struct Document {
     text: String,
     /// With its references unresolved.
     pub root: Map<String, Value>,
+    pub secrets: Secrets,
     places: HashMap<Vec<String>, Place>,
 }
 
@@ -46,6 +48,7 @@ impl Document {
             path: path.to_owned(),
             text: text.to_owned(),
             root: Map::new(),
+            secrets: Secrets::default(),
             places: HashMap::new(),
         };
         let table = DeTable::parse(text).map_err(|error| {
@@ -83,7 +86,11 @@ impl Document {
     /// The value at `path` with its references replaced by their text; null if there is none.
     pub fn resolved(&self, path: &[&str]) -> Result<Value, SettingError> {
         let value = self.get(path).unwrap_or(&Value::Null);
-        reference::resolve(value, self.base_dir()).map_err(|error| under(path, error))
+        self.resolve(value).map_err(|error| under(path, error))
+    }
+
+    pub fn resolve(&self, value: &Value) -> Result<Value, SettingError> {
+        reference::resolve(value, self)
     }
 
     pub fn settings(&self, table: Map<String, Value>) -> Settings {
@@ -95,7 +102,7 @@ impl Document {
         let SettingError { path, mut message, mut help } = error;
         let referenced = self.get(&path).filter(|value| reference::is_reference(value));
         if let Some(Ok(Value::String(secret))) =
-            referenced.map(|value| reference::resolve(value, self.base_dir()))
+            referenced.map(|value| reference::resolve(value, self))
         {
             let quoted = format!("`{secret}`");
             for text in std::iter::once(&mut message).chain(&mut help) {
@@ -105,13 +112,14 @@ impl Document {
         let found = (1..=path.len()).rev().find_map(|depth| self.places.get(&path[..depth]));
         let Some(place) = found else {
             let error = SettingError { path, message, help };
-            return Failure::usage(format!("{}: {error}", self.path.display()));
+            return Failure::setting(format!("{}: {error}", self.path.display()), error);
         };
         let is_about_key = message.starts_with("unknown key") || message.ends_with("such a name");
         let span = if is_about_key { &place.key } else { &place.value };
         let key = path.iter().rfind(|step| step.parse::<usize>().is_err());
-        let message = format!("{}: {message}", path.join("."));
-        self.render(&message, help.as_deref(), span.clone(), key.map_or("", String::as_str))
+        let title = format!("{}: {message}", path.join("."));
+        let shown = self.render(&title, help.as_deref(), span.clone(), key.map_or("", |it| it));
+        Failure::setting(shown, SettingError { path, message, help })
     }
 
     fn line_around(&self, offset: usize) -> Range<usize> {

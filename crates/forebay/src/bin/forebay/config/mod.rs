@@ -6,12 +6,18 @@
 mod address;
 mod consumer;
 mod document;
+mod draft;
+mod json_schema;
+pub mod keys;
+mod layout;
 mod mask;
 mod reference;
+mod secrets;
 mod server;
 mod text;
 mod trigger;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 
 use forebay_core::settings::{self, Secret, SettingError, Settings};
@@ -22,9 +28,14 @@ use serde_json::{Map, Value};
 pub use self::address::{Address, BUILT_IN};
 pub use self::consumer::{AckWhen, ConsumerConfig, LaneConfig};
 pub use self::document::{Document, under};
+pub use self::draft::{Draft, is_read_only};
+pub use self::json_schema::{Field, Kind, connection_ends, fields_of, fields_of_keys, json_schema};
+pub use self::reference::as_reference;
+pub use self::secrets::NewSecrets;
 pub use self::server::ServerConfig;
 pub use self::trigger::{JobKeys, TRIGGER, table_path};
 use crate::failure::Failure;
+use crate::node::DataFolder;
 
 const TOP_KEYS: &[&str] = &[
     "data_dir",
@@ -68,7 +79,9 @@ impl Config {
         };
         let (data_dir, key_file, connection_names, consumer_names) =
             read().map_err(|error| document.explain(error))?;
-        Ok(Self { document, data_dir, key_file, connection_names, consumer_names })
+        let mut config = Self { document, data_dir, key_file, connection_names, consumer_names };
+        config.document.secrets.folder = Some(DataFolder::of(&config));
+        Ok(config)
     }
 
     /// Shows an error, whose path starts at the root, with its file and line.
@@ -111,6 +124,34 @@ impl Config {
     pub fn schemas(&self) -> Result<Settings, SettingError> {
         let schemas = Settings::from_json(self.document.resolved(&["schemas"])?);
         Ok(self.document.settings(schemas.table))
+    }
+
+    /// The folder under which the API may set paths, as it is written.
+    pub fn files_root(&self) -> Result<String, Failure> {
+        let path = ["server", "files_root"];
+        let root = self.document.resolved(&path).and_then(|root| {
+            let root: Option<String> = settings::parse(&root).map_err(|it| under(&path, it))?;
+            let root = root.unwrap_or_else(|| "files".into());
+            address::local_path(&root).map_err(|it| under(&path, it))?;
+            Ok(root)
+        });
+        root.map_err(|error| self.explain(error))
+    }
+
+    /// Changes with anything that the consumer is made from, the values of references included.
+    pub fn fingerprint(&self, consumer: &ConsumerConfig) -> u64 {
+        let resolved = |path: &[&str]| self.document.resolved(path).unwrap_or_default();
+        let mut table = resolved(&table_path(&consumer.name));
+        if let Some(name) = table["schema"].as_str() {
+            table["schema"] = resolved(&["schemas", name]);
+        }
+        let addresses = consumer.lanes.iter().map(|lane| &lane.address).chain([&consumer.from]);
+        let connections = addresses.map(|it| it.prefix.as_str()).chain(table["engine"].as_str());
+        let connections: Vec<Value> =
+            connections.map(|it| resolved(&["connections", it])).collect();
+        // As text, since the order of keys may decide that of columns.
+        let text = format!("{table}{}", Value::from(connections));
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
     }
 
     pub fn has_server(&self) -> bool {

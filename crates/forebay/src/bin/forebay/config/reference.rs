@@ -1,4 +1,4 @@
-//! `{ env = "NAME" }` and `{ file = "PATH" }`, which may stand for any string.
+//! `{ env = "NAME" }`, `{ file = "PATH" }` and `{ secret = "ID" }`, which may stand for any string.
 
 use std::env::VarError;
 use std::path::Path;
@@ -6,41 +6,41 @@ use std::path::Path;
 use forebay_core::settings::SettingError;
 use serde_json::Value;
 
-use super::{address, text};
+use super::{Document, address, text};
 
 pub fn is_reference(value: &Value) -> bool {
     as_reference(value).is_some()
 }
 
-fn as_reference(value: &Value) -> Option<(&str, &str)> {
+/// Its kind, and what it names.
+pub fn as_reference(value: &Value) -> Option<(&str, &str)> {
     let (kind, name) = value.as_object().filter(|table| table.len() == 1)?.iter().next()?;
     matches!(kind.as_str(), "env" | "file" | "secret").then_some((kind, name.as_str()?))
 }
 
 /// A copy of `value` with each reference replaced by its text.
-pub fn resolve(value: &Value, base_dir: &Path) -> Result<Value, SettingError> {
+pub fn resolve(value: &Value, document: &Document) -> Result<Value, SettingError> {
     if let Some((kind, name)) = as_reference(value) {
-        return look_up(kind, name, base_dir).map(Value::String);
+        return look_up(kind, name, document).map(Value::String);
     }
     match value {
         Value::Array(items) => (0..)
             .zip(items)
-            .map(|(index, item)| resolve(item, base_dir).map_err(|error| error.at(index)))
+            .map(|(index, item)| resolve(item, document).map_err(|error| error.at(index)))
             .collect(),
         Value::Object(table) => table
             .iter()
-            .map(|(key, item)| Ok((key, resolve(item, base_dir).map_err(|error| error.at(key))?)))
+            .map(|(key, item)| Ok((key, resolve(item, document).map_err(|error| error.at(key))?)))
             .collect(),
         _ => Ok(value.clone()),
     }
 }
 
-fn look_up(kind: &str, name: &str, base_dir: &Path) -> Result<String, SettingError> {
+fn look_up(kind: &str, name: &str, document: &Document) -> Result<String, SettingError> {
     match kind {
         "env" => from_environment(name),
-        "file" => from_file(&base_dir.join(address::local_path(name)?)),
-        _ => Err(SettingError::new("this version does not store secrets")
-            .help("write { env = \"NAME\" } or { file = \"PATH\" }")),
+        "file" => from_file(&document.base_dir().join(address::local_path(name)?)),
+        _ => document.secrets.get(name),
     }
 }
 

@@ -28,7 +28,7 @@ pub struct ServerKeys {
     allowed_hosts: Vec<String>,
     /// Serves HTTPS in place of HTTP.
     tls: Option<ServerTls>,
-    /// The folder under which the manager may set paths.
+    /// The folder under which the manager may set paths. Default: `files`.
     #[allow(dead_code, reason = "it is read with each edit")]
     files_root: Option<PathBuf>,
 }

@@ -2,6 +2,7 @@
 //!
 //! - `consumers/NAME/` is all that the engine stores for a consumer;
 //! - `stopped/NAME` is an empty file that `forebay stop` leaves;
+//! - `secrets/` holds those that were entered in the manager;
 //! - `control.sock` is there while a `run` is.
 //!
 //! Whoever changes anything holds the lock on the folder itself.
@@ -48,6 +49,10 @@ impl DataFolder {
 
     pub fn spool_dir(&self, consumer: &str) -> PathBuf {
         self.dir.join(CONSUMERS).join(consumer)
+    }
+
+    pub fn secrets_dir(&self) -> PathBuf {
+        self.dir.join("secrets")
     }
 
     /// Makes the folder if need be, and takes its lock or reaches the `run` that has it.

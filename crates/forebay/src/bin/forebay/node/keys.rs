@@ -33,7 +33,10 @@ impl DataFolder {
     pub(super) fn keys_for(&self, consumer: &str) -> Result<Keyring, Failure> {
         let (keys, spooled) = (self.keys()?, self.spooled_consumers()?);
         let mut wrong_key = None;
-        let dirs = spooled.iter().map(|name| self.spool_dir(name)).chain([self.ledger_dir()]);
+        let dirs = spooled
+            .iter()
+            .map(|name| self.spool_dir(name))
+            .chain([self.ledger_dir(), self.secrets_dir()]);
         for dir in dirs.filter(|_| !spooled.iter().any(|name| name == consumer)) {
             match Vault::open(&Env::system(), &dir, &keys) {
                 Ok(Some(_)) => return Ok(keys),
@@ -50,6 +53,7 @@ impl DataFolder {
         if self.keys_if_any()?.is_none()
             && self.spooled_consumers()?.is_empty()
             && !self.ledger_dir().exists()
+            && !self.secrets_dir().exists()
         {
             save(&self.key_file, &Keyring::new(MasterKey::generate(&Env::system())))?;
             let key_file = self.key_file.display();
@@ -67,9 +71,13 @@ impl DataFolder {
             vaults.extend(Vault::open(&env, &self.spool_dir(&name), &keys)?);
         }
         vaults.extend(Vault::open(&env, &self.ledger_dir(), &keys)?);
-        let spools = counted(vaults.len() as u64, "spool");
+        let mut spools = counted(vaults.len() as u64, "spool");
         // A token that this key cannot open is replaced at the next start.
         vaults.extend(Vault::open(&env, &self.token_dir(), &keys).ok().flatten());
+        if let Some(secrets) = Vault::open(&env, &self.secrets_dir(), &keys)? {
+            vaults.push(secrets);
+            spools.push_str(" and the stored secrets");
+        }
         let rewrap = |keys: &Keyring| vaults.iter().try_for_each(|vault| vault.rewrap(keys));
         if from_environment().is_some() {
             if keys == Keyring::new(keys.current().clone()) {

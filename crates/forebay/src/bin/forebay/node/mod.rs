@@ -9,6 +9,7 @@ mod idle;
 mod jobs;
 mod keys;
 mod operation;
+mod reload;
 mod request;
 mod token;
 
@@ -29,6 +30,7 @@ pub use self::control::Listener;
 pub use self::folder::{Access, DataFolder};
 pub use self::jobs::{JobCall, explain as explain_ledger};
 pub use self::operation::{Letters, Operation, Place};
+pub use self::reload::{Changes, Turn};
 pub use self::request::{Outcome, Request, status};
 pub use self::token::random_token;
 use crate::config::Config;
@@ -48,6 +50,8 @@ pub struct Status {
 pub struct Node {
     config_path: PathBuf,
     folder: DataFolder,
+    /// The consumers that `run` was given, if any. A reload starts no other.
+    only: Vec<String>,
     slots: Mutex<IndexMap<String, Slot>>,
     runner: Mutex<Option<Arc<Runner>>>,
     turn: tokio::sync::Mutex<()>,
@@ -67,7 +71,7 @@ struct Slot {
 
 impl Node {
     /// The caller holds the data folder's lock for as long as the node lives.
-    pub fn new(config: &Config, wired: Vec<Wired>) -> Arc<Self> {
+    pub fn new(config: &Config, wired: Vec<Wired>, only: &[String]) -> Arc<Self> {
         let folder = DataFolder::of(config);
         let mut slots: IndexMap<String, Slot> = IndexMap::new();
         for name in &config.consumer_names {
@@ -78,6 +82,7 @@ impl Node {
         Arc::new(Self {
             config_path: config.document.path().to_owned(),
             folder,
+            only: only.to_vec(),
             slots: Mutex::new(slots),
             runner: Mutex::default(),
             turn: Default::default(),

@@ -73,7 +73,7 @@ impl From<SettingError> for ApiError {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Usage(_) => Self::invalid(failure),
+            Failure::Usage(_) | Failure::Setting { .. } => Self::invalid(failure),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, failure),
         }
     }

@@ -4,6 +4,7 @@
 mod access;
 mod api;
 mod assets;
+pub mod editor;
 mod envelope;
 mod error;
 mod extract;

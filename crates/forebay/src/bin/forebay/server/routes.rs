@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
-use super::{Api, ApiError, App, Path, access, runtime};
+use super::{Api, ApiError, App, Path, access, editor, runtime};
 
 pub fn table(app: &App) -> Api {
     let mut api = Api::new();
@@ -17,6 +17,7 @@ pub fn table(app: &App) -> Api {
     api.tag("Server");
     access::routes(&mut api);
     runtime::routes(&mut api);
+    editor::routes(&mut api);
     api
 }
 

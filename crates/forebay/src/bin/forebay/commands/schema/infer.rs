@@ -33,11 +33,7 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let (name, spec, batch) = if let Some(name) = &args.consumer {
         let config = Config::load(config_path)?;
         let consumer = config.consumer(name)?;
-        let mut keys = consumer.row_settings(Mode::Payload);
-        keys.table
-            .retain(|key, _| !["schema", "unknown", "watermark", "window"].contains(&key.as_str()));
-        let spec = RowSpec::parse(&keys, &Schemas::default(), "");
-        let spec = spec.map_err(|error| config.explain(consumer.locate(error)))?;
+        let spec = crate::schemas::inferring_spec(&config, &consumer)?;
         let batch = sample::batch_of(args.sample.records(&config, &consumer).await?);
         (name.clone(), spec, batch.with_screen(consumer.screen(Mode::Payload)))
     } else {

@@ -1,6 +1,5 @@
 //! `forebay schema`: the repository of named schemas, and the schemas that lanes have inferred.
 
-mod edit;
 mod infer;
 mod update;
 
@@ -8,15 +7,12 @@ use std::path::Path;
 
 use clap::Subcommand;
 use forebay_core::settings::SettingError;
-use forebay_rows::{SchemaSettings, Schemas, StoredSchema};
-use serde::Serialize;
+use forebay_rows::SchemaSettings;
 
-use super::sample;
-use crate::config::{Config, Mode, TRIGGER, under};
+use crate::config::Config;
 use crate::failure::Failure;
-use crate::node::DataFolder;
 use crate::output::{self, Table};
-use crate::wiring;
+use crate::schemas::{self, Entry, named_by, own_entries, repository_entries};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,82 +58,10 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     }
 }
 
-#[derive(Serialize)]
-struct Entry {
-    name: String,
-    /// `repository`, `built-in` or `inferred`.
-    kind: &'static str,
-    /// The lane that inferred it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    target: Option<String>,
-    used_by: Vec<String>,
-    #[serde(flatten)]
-    schema: SchemaSettings,
-}
-
-fn repository(config: &Config) -> Result<Schemas, Failure> {
-    let parse = || Schemas::parse(&config.schemas()?).map_err(|error| under(&["schemas"], error));
-    parse().map_err(|error| config.explain(error))
-}
-
-/// The repository schema that a consumer names.
-fn named_by<'a>(config: &'a Config, consumer: &str) -> Option<&'a str> {
-    config.document.get(&["consumers", consumer, "schema"])?.as_str()
-}
-
-fn users(config: &Config, schema: &str) -> Vec<String> {
-    let uses = |consumer: &&String| named_by(config, consumer) == Some(schema);
-    config.consumer_names.iter().filter(uses).cloned().collect()
-}
-
-fn repository_entries(config: &Config) -> Result<Vec<Entry>, Failure> {
-    let entry = |(name, schema): (&str, &SchemaSettings)| Entry {
-        name: name.to_owned(),
-        kind: "repository",
-        target: None,
-        used_by: users(config, name),
-        schema: schema.clone(),
-    };
-    Ok(repository(config)?.iter().map(entry).collect())
-}
-
-/// A consumer's built-in schema, or each one that its lanes have inferred.
-fn own_entries(config: &Config, name: &str) -> Result<Vec<Entry>, Failure> {
-    let consumer = config.consumer(name)?;
-    let spec =
-        wiring::row_spec(config, &consumer, Mode::Payload).map_err(|it| config.explain(it))?;
-    let entry = |kind, target, schema| Entry {
-        name: name.to_owned(),
-        kind,
-        target,
-        used_by: vec![name.to_owned()],
-        schema,
-    };
-    if let Some(schema) = spec.declared_schema() {
-        return Ok(vec![entry("built-in", None, schema.clone())]);
-    }
-    let (snapshot, mut entries) = (DataFolder::of(config).snapshot(name)?, Vec::new());
-    for lane in consumer.lanes.iter().filter(|lane| lane.mode == Mode::Payload) {
-        let stored = StoredSchema::read(&sample::lane_state(snapshot.as_ref(), &lane.name))?;
-        let schema = spec.columns_of(&stored);
-        entries.extend(schema.map(|schema| entry("inferred", Some(lane.name.clone()), schema)));
-    }
-    Ok(entries)
-}
-
 fn list(config: &Config, as_json: bool) -> Result<(), Failure> {
-    let mut entries = repository_entries(config)?;
-    for name in config
-        .consumer_names
-        .iter()
-        .filter(|name| *name != TRIGGER && named_by(config, name).is_none())
-    {
-        if config.can_resolve(&["consumers", name]) {
-            entries.extend(own_entries(config, name)?);
-        } else {
-            output::note(format_args!("`{name}` is left out: `forebay check` says what it lacks."));
-        }
-    }
+    let entries = schemas::all(config, |name| {
+        output::note(format_args!("`{name}` is left out: `forebay check` says what it lacks."));
+    })?;
     if as_json {
         return output::json(&entries);
     }

@@ -4,16 +4,13 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use forebay_core::settings::{self, SettingError, Settings};
-use forebay_rows::{SchemaSettings, Schemas, StoredSchema};
+use forebay_rows::{SchemaSettings, Schemas};
 use serde_json::{Value, json};
 
-use super::edit::Draft;
-use super::{named_by, repository, users};
-use crate::commands::sample;
-use crate::config::{Config, Document, under};
+use crate::config::{Config, Document, Draft, under};
 use crate::failure::Failure;
-use crate::node::DataFolder;
-use crate::{output, wiring};
+use crate::output;
+use crate::schemas::{self, repository, users};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,15 +26,8 @@ pub struct Args {
 }
 
 pub fn detach(config: &Config, consumer: &str) -> Result<(), Failure> {
-    config.require_consumer(consumer)?;
-    let schema = named_by(config, consumer).ok_or_else(|| {
-        Failure::usage(format!(
-            "`{consumer}` names no schema of the repository, so it has none to detach"
-        ))
-    })?;
-    repository(config)?.get(schema).map_err(Failure::usage)?;
     let mut draft = Draft::of(&config.document)?;
-    draft.detach(consumer, schema)?;
+    let schema = schemas::detach(config, &mut draft, consumer)?;
     draft.config()?;
     draft.save()?;
     output::line(format_args!("`{consumer}` now has its own copy of the schema `{schema}`."))
@@ -53,12 +43,10 @@ pub fn run(args: Args, config: &Config) -> Result<(), Failure> {
     let users = users(config, name);
     let followers = followers(&args, &users)?;
     let mut draft = Draft::of(&config.document)?;
-    for consumer in users.iter().filter(|user| !followers.contains(user)) {
-        draft.detach(consumer, name)?;
-    }
+    schemas::leave_behind(config, &mut draft, name, &followers)?;
     draft.replace_columns(name, &new, &Draft::of(&file)?, &path)?;
     let edited = draft.config()?;
-    followers.iter().try_for_each(|consumer| check_lanes(&edited, consumer))?;
+    followers.iter().try_for_each(|consumer| schemas::check_lanes(&edited, consumer))?;
     draft.save()?;
 
     output::line(format_args!("Updated the schema `{name}`."))?;
@@ -98,13 +86,7 @@ fn read_columns(
 fn followers(args: &Args, users: &[String]) -> Result<Vec<String>, Failure> {
     match &args.propagate {
         Some(chosen) if chosen.is_empty() => Ok(users.to_vec()),
-        Some(chosen) => match chosen.iter().find(|consumer| !users.contains(consumer)) {
-            None => Ok(chosen.clone()),
-            Some(stranger) => {
-                let known: Vec<&str> = users.iter().map(String::as_str).collect();
-                Err(Failure::usage(SettingError::unknown("user of this schema", stranger, &known)))
-            }
-        },
+        Some(chosen) => Ok(chosen.clone()),
         None if args.no_propagate || users.is_empty() => Ok(Vec::new()),
         None if io::stdin().is_terminal() => {
             let chosen = users.iter().map(|user| Ok(ask(user)?.then(|| user.clone())));
@@ -134,22 +116,4 @@ fn ask(consumer: &str) -> Result<bool, Failure> {
             _ => {}
         }
     }
-}
-
-/// Refuses columns that a consumer cannot read, or that its change log or table cannot take.
-fn check_lanes(config: &Config, name: &str) -> Result<(), Failure> {
-    let (consumer, snapshot) = (config.consumer(name)?, DataFolder::of(config).snapshot(name)?);
-    for lane in &consumer.lanes {
-        let spec =
-            wiring::row_spec(config, &consumer, lane.mode).map_err(|it| config.explain(it))?;
-        let stored = StoredSchema::read(&sample::lane_state(snapshot.as_ref(), &lane.name))?;
-        spec.check_against(&stored).map_err(|reason| {
-            Failure::usage(format!(
-                "the target {} of `{name}` cannot take the change: {reason}. Nothing was changed; \
-                 --propagate can leave this consumer out",
-                lane.name
-            ))
-        })?;
-    }
-    Ok(())
 }

@@ -1,33 +1,46 @@
-//! Edits the schemas in a config, and leaves its comments and layout as they are.
+//! An edit of the config. It leaves comments and layout as they are, and is saved whole or not at all.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use forebay_core::settings::SettingError;
 use forebay_rows::SchemaSettings;
-use toml_edit::{DocumentMut, InlineTable, Item, RawString, Value};
+use rustix::fs::{Access, access};
+use toml_edit::{DocumentMut, InlineTable, Item, Value};
 
-use crate::config::{Config, Document};
+use super::layout::{self, Comments};
+use super::secrets::NewSecrets;
+use super::{Config, Document, text, under};
 use crate::failure::Failure;
 
 pub struct Draft {
     path: PathBuf,
+    /// The text that it started from.
+    original: String,
     toml: DocumentMut,
-}
-
-/// The comments that belong to one column of a list.
-#[derive(Default)]
-struct Comments {
-    above: Vec<String>,
-    beside: String,
+    /// Those that the draft refers to, and that are not stored yet.
+    pub secrets: NewSecrets,
 }
 
 impl Draft {
     pub fn of(document: &Document) -> Result<Self, Failure> {
-        let toml = document.text().parse().map_err(Failure::usage)?;
-        Ok(Self { path: document.path().to_owned(), toml })
+        let (path, original) = (document.path().to_owned(), document.text().to_owned());
+        let toml = original.parse().map_err(Failure::usage)?;
+        Ok(Self { path, original, toml, secrets: NewSecrets::default() })
+    }
+
+    /// Sets the value at `path`, or removes it.
+    pub fn set(&mut self, path: &[&str], new: Option<&serde_json::Value>) -> Result<(), Failure> {
+        let before = self.document()?;
+        layout::set(&mut self.toml, path, before.get(path), new);
+        if self.document()?.get(path) == new {
+            return Ok(());
+        }
+        let error = SettingError::new("these settings cannot be written as TOML");
+        Err(before.explain(under(path, error.help("is a number too large?"))))
     }
 
     /// A copy of the `columns` of the table at `path`, however they are written.
@@ -52,21 +65,30 @@ impl Draft {
         file: &Self,
         path: &[String],
     ) -> Result<(), Failure> {
-        let mut known = comments(&self.columns(&["schemas", schema])?);
-        known.extend(comments(&file.columns(path)?));
+        let mut known = comments_by_name(&self.columns(&["schemas", schema])?);
+        known.extend(comments_by_name(&file.columns(path)?));
         let mut text = "[\n".to_owned();
         for (column, line) in new.columns.iter().zip(new.columns_toml().lines().skip(1)) {
-            let Comments { above, beside } = known.remove(&column.name).unwrap_or_default();
-            text.extend(above.iter().map(|comment| format!("  {comment}\n")));
-            text.extend([line, beside.trim_end(), "\n"]);
+            text.push_str(&known.remove(&column.name).unwrap_or_default().around(line));
         }
         let columns = (text + "]").parse().map_err(Failure::runtime)?;
         replace(&mut self.toml["schemas"][schema]["columns"], columns);
         Ok(())
     }
 
+    fn document(&self) -> Result<Document, Failure> {
+        Document::parse(&self.path, &self.toml.to_string())
+    }
+
     pub fn config(&self) -> Result<Config, Failure> {
-        Config::of(Document::parse(&self.path, &self.toml.to_string())?)
+        let mut config = Config::of(self.document()?)?;
+        config.document.secrets.new = self.secrets.clone();
+        Ok(config)
+    }
+
+    /// Whether the file is still what the draft started from.
+    pub fn is_current(&self) -> bool {
+        fs::read(&self.path).is_ok_and(|bytes| text::decode(&bytes).as_ref() == Ok(&self.original))
     }
 
     /// Replaces the file, or the one that it links to, and keeps its owner, mode and line ends.
@@ -86,6 +108,10 @@ impl Draft {
             file.set_permissions(before.permissions())?;
             file.write_all(text.as_bytes())?;
             file.sync_all()?;
+            if !self.is_current() {
+                fs::remove_file(&partial)?;
+                return Err(io::Error::other("it was changed meanwhile; try again"));
+            }
             fs::rename(&partial, &path)?;
             path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
         };
@@ -95,28 +121,29 @@ impl Draft {
     }
 }
 
-/// Keeps the spacing and the comment around the old value.
-fn replace(item: &mut Item, mut value: Value) {
-    if let Some(old) = item.as_value() {
-        *value.decor_mut() = old.decor().clone();
-    }
-    *item = Item::Value(value);
+/// Saving replaces the file, so its folder counts too. Root could ignore their modes, but they say
+/// what their owner wants.
+pub fn is_read_only(config: &Path) -> bool {
+    let is_writable = |path: &Path| {
+        fs::metadata(path).is_ok_and(|it| !it.permissions().readonly())
+            && access(path, Access::WRITE_OK).is_ok()
+    };
+    !fs::canonicalize(config).is_ok_and(|path| path.ancestors().take(2).all(is_writable))
 }
 
-/// By column name. TOML hands a comment at the end of a line to the value on the next.
-fn comments(columns: &Value) -> HashMap<String, Comments> {
+fn replace(item: &mut Item, new: Value) {
+    match item.as_value_mut() {
+        Some(value) => layout::replace(value, new),
+        None => *item = Item::Value(new),
+    }
+}
+
+fn comments_by_name(columns: &Value) -> HashMap<String, Comments> {
     let Some(array) = columns.as_array() else { return HashMap::new() };
-    let text = |raw: Option<&RawString>| raw.and_then(RawString::as_str).unwrap_or("").to_owned();
-    let mut gaps: Vec<String> = array.iter().map(|column| text(column.decor().prefix())).collect();
-    let last_suffix = text(array.iter().last().and_then(|column| column.decor().suffix()));
-    gaps.push(last_suffix + &text(Some(array.trailing())));
-    let commented = array.iter().enumerate().filter_map(|(index, column)| {
+    let commented = array.iter().zip(layout::comments(array).0).filter_map(|(column, comments)| {
         let name = column.as_inline_table()?.get("name")?.as_str()?;
-        let above = gaps[index].lines().skip(usize::from(index > 0)).map(str::trim);
-        let above: Vec<String> = above.filter(|line| !line.is_empty()).map(String::from).collect();
-        let beside = gaps[index + 1].lines().next().unwrap_or("").to_owned();
-        (!above.is_empty() || beside.contains('#'))
-            .then(|| (name.to_owned(), Comments { above, beside }))
+        (!comments.above.is_empty() || comments.beside.contains('#'))
+            .then(|| (name.to_owned(), comments))
     });
     commented.collect()
 }

@@ -1,0 +1,158 @@
+//! Brings the node in line with a config: on SIGHUP, and after each edit through the API.
+//!
+//! The whole config is validated first, so an invalid one changes nothing. A consumer is restarted
+//! only if something that it is made from has changed.
+
+use std::sync::Arc;
+
+use forebay_core::blocking;
+use forebay_jobs::Setup;
+use futures::future::join_all;
+use schemars::JsonSchema;
+use serde::Serialize;
+use tokio::signal::unix::Signal;
+
+use super::{DataFolder, Node};
+use crate::config::{Config, TRIGGER};
+use crate::failure::Failure;
+use crate::job_setup;
+use crate::wiring::{self, Wired};
+
+/// While it is held, no other request is carried out.
+pub struct Turn<'a> {
+    node: &'a Node,
+    _held: tokio::sync::MutexGuard<'a, ()>,
+}
+
+/// A valid config, ready to be applied.
+pub struct Plan {
+    /// Each consumer, wired if it can be here.
+    consumers: Vec<(String, Option<Wired>)>,
+    edited: Option<String>,
+    jobs: Arc<Setup>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Changes {
+    started: Vec<String>,
+    restarted: Vec<String>,
+    stopped: Vec<String>,
+    /// Keys that have no effect, and consumers that could not start.
+    warnings: Vec<String>,
+}
+
+impl Node {
+    pub async fn take_turn(&self) -> Result<Turn<'_>, Failure> {
+        let held = self.turn.lock().await;
+        self.require_open()?;
+        Ok(Turn { node: self, _held: held })
+    }
+
+    pub fn is_running(&self, name: &str) -> bool {
+        self.slots.lock().get(name).is_some_and(|slot| slot.running.is_some())
+    }
+
+    /// Reloads at each signal.
+    pub async fn reload_on(self: Arc<Self>, mut hangups: Signal) {
+        while hangups.recv().await.is_some() {
+            match self.reload().await {
+                Ok(Changes { started, restarted, stopped, .. }) => tracing::info!(
+                    "reloaded the config: started {started:?}, restarted {restarted:?}, stopped {stopped:?}"
+                ),
+                Err(failure) => {
+                    tracing::error!("the config was not reloaded, and nothing changed: {failure}");
+                }
+            }
+        }
+    }
+
+    async fn reload(&self) -> Result<Changes, Failure> {
+        let turn = self.take_turn().await?;
+        let plan = blocking(|| turn.plan(&Config::load(&self.config_path)?, None))?;
+        Ok(turn.apply(plan).await)
+    }
+
+    /// Whether an enabled consumer should run in this process.
+    fn would_run(&self, name: &str) -> bool {
+        let is_chosen = self.only.is_empty()
+            || self.only.iter().any(|it| it == name)
+            || self.slots.lock().get(name).is_some_and(|slot| slot.is_wanted);
+        is_chosen && !self.folder.is_stopped(name)
+    }
+}
+
+impl Turn<'_> {
+    pub fn folder(&self) -> &DataFolder {
+        &self.node.folder
+    }
+
+    /// `edited` is wired even if it is not going to run.
+    pub fn plan(&self, config: &Config, edited: Option<&str>) -> Result<Plan, Failure> {
+        let folder = &self.node.folder;
+        if config.data_dir != folder.dir || config.key_file != folder.key_file {
+            return Err(Failure::usage("`data_dir` or `key_file` has changed; restart Forebay"));
+        }
+        let mut needed = config.consumer_names.clone();
+        needed.retain(|it| {
+            Some(it.as_str()) == edited || config.is_enabled(it) && self.node.would_run(it)
+        });
+        let mut wired = wiring::everything(config, &needed)?;
+        config.server()?;
+        crate::schemas::repository(config)?;
+        let trigger = wired.iter().find(|it| it.config.enabled && it.trigger.is_some());
+        let jobs = match trigger.and_then(|it| it.trigger.as_ref()) {
+            Some(trigger) if self.node.would_run(TRIGGER) => trigger.setup.clone(),
+            _ => Arc::new(job_setup::setup(config, false)?),
+        };
+        let consumers = config.consumer_names.iter().map(|name| {
+            let found = wired.iter().position(|it| it.config.name == *name);
+            (name.clone(), found.map(|index| wired.remove(index)))
+        });
+        Ok(Plan { consumers: consumers.collect(), edited: edited.map(String::from), jobs })
+    }
+
+    pub async fn apply(&self, plan: Plan) -> Changes {
+        let (node, mut changes) = (self.node, Changes::default());
+        let mut removed: Vec<String> = node.slots.lock().keys().cloned().collect();
+        removed.retain(|name| plan.consumers.iter().all(|(other, _)| other != name));
+        let (mut to_start, mut to_rest) = (Vec::new(), Vec::new());
+        for (name, wired) in plan.consumers {
+            let runs = wired.as_ref().is_some_and(|it| it.config.enabled) && node.would_run(&name);
+            let fingerprint = |wired: &Option<Wired>| wired.as_ref().map(|it| it.fingerprint);
+            let before =
+                node.slots.lock().get(&name).map(|it| (it.is_wanted, fingerprint(&it.wired)));
+            let is_same = before == Some((runs, fingerprint(&wired)));
+            if !is_same || plan.edited.as_ref() == Some(&name) {
+                changes.warnings.extend(wired.iter().flat_map(|it| it.config.warnings()));
+            }
+            match wired {
+                _ if is_same => {}
+                Some(wired) if runs => to_start.push(wired),
+                wired => to_rest.push((name, wired)),
+            }
+        }
+        for name in to_start.iter().map(|it| it.config.name.clone()) {
+            match node.is_running(&name) {
+                true => changes.restarted.push(name),
+                false => changes.started.push(name),
+            }
+        }
+        let leaving = removed.iter().chain(to_rest.iter().map(|(name, _)| name));
+        changes.stopped = leaving.filter(|name| node.is_running(name)).cloned().collect();
+        // All stop before any starts, since an inbox or a port may pass from one to another.
+        join_all(changes.stopped.iter().chain(&changes.restarted).map(|name| node.stop(name)))
+            .await;
+        node.slots.lock().retain(|name, _| !removed.contains(name));
+        for (name, wired) in to_rest {
+            node.with_slot(&name, |slot| slot.wired = wired);
+            node.rest(&name, false);
+        }
+        node.runner().iter().for_each(|runner| runner.reconfigure(plan.jobs.clone()));
+        let outcomes = join_all(to_start.into_iter().map(|wired| node.start(wired))).await;
+        changes
+            .warnings
+            .extend(outcomes.iter().filter_map(|it| Some(it.as_ref().err()?.to_string())));
+        changes.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        changes
+    }
+}

@@ -1,0 +1,85 @@
+//! The trigger's settings, and the one key of a project that the API may change.
+
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::edit::{self, Edit, Proposal, Read, Reply, Saved, Settings, Update};
+use super::guard::{self, Table};
+use crate::checks::{self, Test};
+use crate::config::TRIGGER;
+use crate::server::{Api, ApiError, App, Json, Path};
+use crate::{job_setup, wiring};
+
+const PATH: [&str; 1] = ["trigger"];
+
+pub fn routes(api: &mut Api) {
+    api.tag("The trigger and schedules");
+    api.get("/trigger", "The trigger's settings", view);
+    api.put("/trigger", "Change the trigger, at once", update);
+    api.post("/trigger/test", "Test the trigger's source and result topics", test);
+    api.put("/projects/{group}/{name}/schedules", "Switch a project's schedules, at once", switch);
+}
+
+#[derive(Serialize, JsonSchema)]
+struct TriggerSettings {
+    /// Null if the config has no trigger.
+    settings: Option<Value>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct TriggerTrial {
+    /// The saved ones, if these are left out.
+    settings: Option<Settings>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Tests {
+    tests: Vec<Test>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Switch {
+    revision: Option<String>,
+    enabled: bool,
+}
+
+async fn view(State(app): State<App>) -> Reply<Read<TriggerSettings>> {
+    let config = app.config()?;
+    let settings = config.document.get(&PATH).map(|it| guard::show(&config, Table::Trigger, it));
+    edit::read(&config, TriggerSettings { settings })
+}
+
+async fn update(State(app): State<App>, Json(body): Json<Update>) -> Reply<Saved> {
+    let mut edit = Edit::begin(&app, Some(&body.revision), &PATH).await?;
+    edit.proposal.propose(Table::Trigger, body.settings)?;
+    edit.commit(Some(TRIGGER)).await
+}
+
+async fn test(State(app): State<App>, Json(body): Json<TriggerTrial>) -> Reply<Tests> {
+    let mut proposal = Proposal::new(&app, &PATH)?;
+    match body.settings {
+        Some(settings) => proposal.propose(Table::Trigger, settings)?,
+        None => proposal.require_old()?,
+    }
+    let wired = proposal.trial(|config| wiring::consumer(config, TRIGGER))?;
+    Ok(Json(Tests { tests: checks::test_ends(&wired).await }))
+}
+
+async fn switch(
+    State(app): State<App>,
+    Path((group, name)): Path<(String, String)>,
+    Json(body): Json<Switch>,
+) -> Reply<Saved> {
+    let mut edit = Edit::begin(&app, body.revision.as_deref(), &["projects"]).await?;
+    let projects = job_setup::projects(&edit.proposal.saved)?;
+    let index = projects.iter().position(|it| it.name.group == group && it.name.project == name);
+    let missing =
+        || ApiError::not_found(format!("there is no project {group}/{name}")).code("not_found");
+    let path = ["projects", &index.ok_or_else(missing)?.to_string(), "schedules_enabled"];
+    edit.proposal.draft.set(&path, Some(&body.enabled.into()))?;
+    edit.commit(None).await
+}
