@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 import pytest
 
 from testbed import live
+from testbed.editor import Editor
 from testbed.forebay import Forebay, find_binary
 from testbed.host import CHECKOUT, MissingToolError
 from testbed.services.pool import Pool, private_service, unwind_on_sigterm
@@ -57,6 +58,11 @@ def new_forebay(request, tmp_path):
 @pytest.fixture
 def forebay(new_forebay):
     return new_forebay()
+
+
+@pytest.fixture
+def editor(forebay):
+    return Editor(forebay)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ const PLAIN_OPTIONS: &str = "acks auto.offset.reset batch.num.messages batch.siz
     retry.backoff.ms sasl.username server_side_encryption session.timeout.ms \
     socket.keepalive.enable socket.timeout.ms sse_kms_key_id stream_idle_timeout timeout \
     token_lifetime topic.metadata.refresh.interval.ms transaction.timeout.ms";
-const AIM_OPTIONS: &str = "auth_mechanism client_id security.protocol use_dualstack_endpoint \
+const AIM_OPTIONS: &str = "allow_http auth_mechanism client_id security.protocol use_dualstack_endpoint \
     use_fips_endpoint virtual_hosted_style_request";
 const SECRET_OPTIONS: &str =
     "access_key access_key_id client_secret sas_key sasl.password secret_access_key session_token";
