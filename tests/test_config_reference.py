@@ -39,7 +39,9 @@ def schema(forebay):
 
 @pytest.fixture
 def connections(schema):
-    return {k: v for k, v in CONNECTIONS.items() if f"connection.{v['type']}" in schema["definitions"]}
+    return {
+        k: v for k, v in CONNECTIONS.items() if f"connection.{v['type']}" in schema["definitions"]
+    }
 
 
 def test_the_reference_is_current(forebay):
@@ -63,7 +65,9 @@ def test_the_schema_refuses_what_the_program_does(schema):
         assert not Draft7Validator(schema).is_valid(wrong), wrong
 
 
-def test_the_keys_that_are_described_by_hand_are_those_that_are_read(editor, forebay, schema, connections):
+def test_the_keys_that_are_described_by_hand_are_those_that_are_read(
+    editor, forebay, schema, connections
+):
     """Each reader lists the keys that it knows when it meets one that is like none of them."""
     odd, definitions = {"0": 1}, schema["definitions"]
 

@@ -16,7 +16,8 @@ use crate::wiring;
 pub fn json_schema() -> Value {
     let mut schema = PLAIN.clone();
     allow_references(&mut schema);
-    let of_kind = |kind| json!({"required": [kind], "properties": {kind: {"type": "string"}}});
+    let of_kind =
+        |kind: &str| json!({"required": [kind], "properties": {kind: {"type": "string"}}});
     schema["definitions"]["Reference"] = json!({
         "description": "Stands for a string: an environment variable, a file's content, or a secret that the manager stored.",
         "type": "object",

@@ -84,6 +84,22 @@ pub const EVERY_TARGET: &[Key] = &[
     ("batch", "#Batch", "Replaces the consumer's batch."),
 ];
 
+const AMQP_NODE: &[Key] =
+    &[("capabilities", "list", "What to ask of the broker's node, such as `queue` or `topic`.")];
+const MSMQ_TARGET: &[Key] = &[
+    (
+        "transactional",
+        "boolean",
+        "Whether the queue is transactional. By default, a probe finds out.",
+    ),
+    (
+        "delivery_receipts",
+        "boolean",
+        "Whether a message counts as sent only once its receipt has come.",
+    ),
+    ("receipt_timeout", "duration", "How long to wait for a receipt."),
+    ("probe", "boolean", "Whether to probe the queue before sending."),
+];
 const KAFKA_SOURCE: &[Key] = &[
     ("group", "string", "The consumer group. Default: `forebay-CONSUMER`."),
     (
@@ -151,17 +167,24 @@ pub const BUILT_IN_ENDS: &[Ends] = &[
         kind: "spark",
         title: "Spark query",
         source: None,
-        target: Some(&[("token!", "string", "What the query has to present.")]),
+        target: Some(&[
+            ("token!", "string", "What the query has to present."),
+            (
+                "max_size",
+                "size",
+                "The lane pauses when its rows take this much disk. Default: half the spool.",
+            ),
+        ]),
     },
 ];
 
 /// A broker that is not described here has addresses without options.
 pub fn ends_of_connection(kind: &'static str) -> Ends {
     match kind {
-        "amqp" => broker(kind, "AMQP 1.0", &[], &[]),
+        "amqp" => broker(kind, "AMQP 1.0", AMQP_NODE, AMQP_NODE),
         "eventhubs" => broker(kind, "Azure Event Hubs", KAFKA_SOURCE, KAFKA_TARGET),
         "kafka" => broker(kind, "Kafka", KAFKA_SOURCE, KAFKA_TARGET),
-        "msmq" => broker(kind, "MSMQ", &[], &[]),
+        "msmq" => broker(kind, "MSMQ", &[], MSMQ_TARGET),
         "postgres" => Ends {
             kind,
             title: "Postgres",
@@ -192,7 +215,7 @@ pub fn ends_of_connection(kind: &'static str) -> Ends {
             &[("sessions", "boolean", "Whether the queue or subscription requires sessions.")],
             &[],
         ),
-        "solace" => broker(kind, "Solace", &[], &[]),
+        "solace" => broker(kind, "Solace", AMQP_NODE, AMQP_NODE),
         "spark" => Ends { kind, title: "Spark", source: None, target: None },
         "sqs" => broker(kind, "Amazon SQS", &[], &[]),
         "store" => broker(kind, "Object store", CHANGELOG_SOURCE, CHANGELOG_TARGET),

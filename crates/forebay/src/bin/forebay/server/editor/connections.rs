@@ -246,5 +246,5 @@ async fn addresses(State(app): State<App>, Path(name): Path<String>) -> Reply<Ad
 }
 
 pub fn unreachable(fault: Fault) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, fault).code("unreachable")
+    ApiError::new(StatusCode::BAD_GATEWAY, fault)
 }

@@ -151,9 +151,7 @@ async fn begin_stopped<'a>(app: &'a App, revision: &str, name: &str) -> Result<E
     let edit = Edit::begin(app, Some(revision), &[SECTION, name]).await?;
     edit.proposal.require_old()?;
     if app.node.is_running(name) {
-        return Err(
-            ApiError::conflict(format!("`{name}` is running; stop it first")).code("running")
-        );
+        return Err(ApiError::conflict(format!("`{name}` is running; stop it first")));
     }
     Ok(edit)
 }
@@ -188,7 +186,7 @@ async fn delete(
         edit.proposal.set(None)?;
         return edit.commit(None).await;
     };
-    Err(ApiError::conflict(format!("`{name}` {obstacle}")).code("backlog"))
+    Err(ApiError::conflict(format!("`{name}` {obstacle}")))
 }
 
 async fn detach(

@@ -68,9 +68,10 @@ pub fn revision(config: &Config) -> String {
 
 /// The table at `path`, or 404.
 pub fn existing<'a>(config: &'a Config, path: &[&str]) -> Result<&'a Value, ApiError> {
-    config.document.get(path).ok_or_else(|| {
-        ApiError::not_found(format!("the config has no [{}]", path.join("."))).code("not_found")
-    })
+    config
+        .document
+        .get(path)
+        .ok_or_else(|| ApiError::not_found(format!("the config has no [{}]", path.join("."))))
 }
 
 /// A table of the config as a request would have it.
@@ -115,7 +116,7 @@ impl Proposal {
 
     pub fn require_new(&self) -> Result<(), ApiError> {
         let taken = || ApiError::conflict(format!("`{}` exists already", self.name()));
-        self.old().map_or(Ok(()), |_| Err(taken().field("name").code("exists")))
+        self.old().map_or(Ok(()), |_| Err(taken().field("name")))
     }
 
     pub fn admit(&mut self, table: Table, settings: Settings) -> Result<Admitted, ApiError> {
@@ -156,12 +157,11 @@ impl Proposal {
                 }
             });
         }
-        let error = match path.strip_prefix(&self.path[..]) {
+        match path.strip_prefix(&self.path[..]) {
             Some([]) if words.contains("such a name") => ApiError::invalid(words).field("name"),
             Some(field) => ApiError::invalid(words).field(field.join(".")),
             None => ApiError::invalid(format!("{}: {words}", path.join("."))),
-        };
-        error.code("invalid")
+        }
     }
 }
 
@@ -186,7 +186,7 @@ impl<'a> Edit<'a> {
                 "{} or its folder is read-only, so nothing can be changed here",
                 file.display()
             );
-            return Err(ApiError::refused(reason).code("read_only"));
+            return Err(ApiError::refused(reason));
         }
         if based_on.is_some_and(|it| it != revision(&proposal.saved)) {
             return Err(changed_meanwhile());
@@ -233,7 +233,6 @@ impl<'a> Edit<'a> {
 fn changed_meanwhile() -> ApiError {
     ApiError::conflict("the config was changed meanwhile, or Forebay restarted; load it again and repeat your change")
         .field("revision")
-        .code("conflict")
 }
 
 /// Refuses to delete what others depend on.
@@ -242,8 +241,7 @@ pub fn require_unused(name: &str, users: &[String]) -> Result<(), ApiError> {
         return Ok(());
     }
     let users = users.join("`, `");
-    Err(ApiError::conflict(format!("`{name}` is used by `{users}`; change that first"))
-        .code("in_use"))
+    Err(ApiError::conflict(format!("`{name}` is used by `{users}`; change that first")))
 }
 
 /// A name that is chosen here also stands in a URL.
@@ -253,5 +251,5 @@ pub fn require_plain_name(name: &str) -> Result<(), ApiError> {
     }
     let remedy =
         "a name has up to 100 letters, digits, `-`, `_` and `.`, and starts with a letter or digit";
-    Err(ApiError::invalid(remedy).field("name").code("invalid"))
+    Err(ApiError::invalid(remedy).field("name"))
 }

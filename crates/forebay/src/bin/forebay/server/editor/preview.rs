@@ -178,7 +178,7 @@ async fn peek(
     let source = source.map_err(|error| proposal.locate(config.explain(error)))?;
     if source.peek_is_a_delivery() && !allow_redelivery {
         let cost = ApiError::conflict(sample::cost_of_peek(from));
-        return Err(cost.field("allow_redelivery").code("peek_is_a_delivery"));
+        return Err(cost.field("allow_redelivery"));
     }
     let messages = checks::in_time(source.peek(FROM_SPOOL_OR_SOURCE)).await.map_err(unreachable)?;
     Ok(("source", within_size(messages.into_iter().map(|message| (message, None)))))

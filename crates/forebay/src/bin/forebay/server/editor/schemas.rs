@@ -80,8 +80,7 @@ async fn list(State(app): State<App>) -> Reply<Read<Schemas>> {
 async fn view(State(app): State<App>, Path(name): Path<String>) -> Reply<Read<Schema>> {
     let config = app.config()?;
     let entry = schemas::repository_entries(&config)?.into_iter().find(|it| it.name == name);
-    let missing =
-        || ApiError::not_found(format!("there is no shared schema `{name}`")).code("not_found");
+    let missing = || ApiError::not_found(format!("there is no shared schema `{name}`"));
     edit::read(&config, describe(&config, entry.ok_or_else(missing)?))
 }
 
@@ -107,7 +106,7 @@ async fn update(
     proposal.require_old()?;
     let new = proposal.admit(Table::Schema, table(body.columns))?.value;
     if proposal.old() != Some(&new) {
-        let beside_choice = |failure| ApiError::from(failure).field("propagate").code("invalid");
+        let beside_choice = |failure| ApiError::from(failure).field("propagate");
         schemas::leave_behind(&proposal.saved, &mut proposal.draft, &name, followers)
             .map_err(beside_choice)?;
         proposal.set(Some(&new))?;

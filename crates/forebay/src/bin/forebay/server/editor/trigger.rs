@@ -77,8 +77,7 @@ async fn switch(
     let mut edit = Edit::begin(&app, body.revision.as_deref(), &["projects"]).await?;
     let projects = job_setup::projects(&edit.proposal.saved)?;
     let index = projects.iter().position(|it| it.name.group == group && it.name.project == name);
-    let missing =
-        || ApiError::not_found(format!("there is no project {group}/{name}")).code("not_found");
+    let missing = || ApiError::not_found(format!("there is no project {group}/{name}"));
     let path = ["projects", &index.ok_or_else(missing)?.to_string(), "schedules_enabled"];
     edit.proposal.draft.set(&path, Some(&body.enabled.into()))?;
     edit.commit(None).await

@@ -49,7 +49,7 @@ pub fn edit_in_the_file(problem: impl Into<String>) -> SettingError {
 
 pub fn refusal(error: SettingError) -> ApiError {
     let ApiError { error, field, .. } = error.into();
-    ApiError::refused(error).field(field.unwrap_or_default()).code("guarded")
+    ApiError::refused(error).field(field.unwrap_or_default())
 }
 
 impl<'a> Guard<'a> {

@@ -35,14 +35,15 @@ const CONSUMER_KEYS: &str = "ack batch decompress dedup enabled engine format he
     max_message_size metadata mode rows schema spool time_zone to tombstones unknown unwrap \
     watchdog watermark window xml";
 const TRIGGER_KEYS: &str = "decompress dedup enabled keep_history max_running_jobs spool watchdog";
-const ADDRESS_KEYS: &str = "ack_deadline batch body exchange group key max_in_flight max_messages \
-    mode name on_gap partition_by routing_key sessions since timeout topic transactional_id_prefix \
-    transactions";
+const ADDRESS_KEYS: &str = "ack_deadline batch body capabilities delivery_receipts exchange group \
+    key max_in_flight max_messages max_size mode name on_gap partition_by probe receipt_timeout \
+    replace_checkpoint routing_key sessions since timeout topic transactional \
+    transactional_id_prefix transactions";
 
 /// Options of any client that only tune it.
 const PLAIN_OPTIONS: &str = "acks auto.offset.reset batch.num.messages batch.size client.id \
     client.rack compression.codec compression.level compression.type connect_timeout \
-    connection_name connection_timeout connections.max.idle.ms delivery.timeout.ms \
+    connection_name connection_timeout connections.max.idle.ms container_id delivery.timeout.ms \
     enable.idempotence fetch.max.bytes fetch.min.bytes fetch.wait.max.ms group.instance.id \
     group.protocol heartbeat heartbeat.interval.ms isolation.level linger.ms \
     max.in.flight.requests.per.connection max.partition.fetch.bytes max.poll.interval.ms \
@@ -51,14 +52,14 @@ const PLAIN_OPTIONS: &str = "acks auto.offset.reset batch.num.messages batch.siz
     retry.backoff.ms sasl.username server_side_encryption session.timeout.ms \
     socket.keepalive.enable socket.timeout.ms sse_kms_key_id stream_idle_timeout timeout \
     token_lifetime topic.metadata.refresh.interval.ms transaction.timeout.ms";
-const AIM_OPTIONS: &str = "allow_http auth_mechanism client_id security.protocol use_dualstack_endpoint \
-    use_fips_endpoint virtual_hosted_style_request";
+const AIM_OPTIONS: &str = "allow_http auth_mechanism client_id hostname sasl_mechanism \
+    security.protocol use_dualstack_endpoint use_fips_endpoint virtual_hosted_style_request";
 const SECRET_OPTIONS: &str =
     "access_key access_key_id client_secret sas_key sasl.password secret_access_key session_token";
 
 /// How the names of settings end that name a file, a program or a size.
 const SHOWN_ENDINGS: &str = "account cmd cores dir file home jars java location master mechanism \
-    memory packages partitions path paths python";
+    memory packages partitions path paths python submit";
 
 fn lists(words: &str, word: &str) -> bool {
     words.split(' ').any(|it| it == word)
@@ -89,11 +90,11 @@ impl Table {
 
 fn of_connection(path: &[&str]) -> Rule {
     match path {
-        ["url" | "endpoint"] | ["options", "endpoint"] => Rule::Url,
+        ["url" | "endpoint" | "public_url"] | ["options", "endpoint"] => Rule::Url,
         ["connection_string"] | ["options", "service_account_key"] => Rule::SecretAim,
         ["region"] | ["options", "region" | "account_name" | "tenant_id"] => Rule::HostLabel,
         ["type" | "brokers" | "project" | "profile" | "listen" | "tls" | "sasl"]
-        | ["allow_from", ..]
+        | ["allow_from" | "receipt_hosts", ..]
         | ["sasl", "mechanism"] => Rule::Aim,
         ["access_key_id" | "secret_access_key" | "session_token"] | ["sasl", "password"] => {
             Rule::Secret
