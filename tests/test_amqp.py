@@ -52,7 +52,12 @@ def test_a_document_is_the_same_row_in_any_kind_of_body_and_passes_through_as_th
     forebay, amqp
 ):
     namespace = b"http://schemas.microsoft.com/2003/10/Serialization/"
-    wrapped = b"\x40\x06string\x08%c%s\x99%c%s" % (len(namespace), namespace, len(DOCUMENT), DOCUMENT)
+    wrapped = b"\x40\x06string\x08%c%s\x99%c%s" % (
+        len(namespace),
+        namespace,
+        len(DOCUMENT),
+        DOCUMENT,
+    )
     source, target = amqp.create(), amqp.create()
     sent = [
         proton.Message(DOCUMENT, inferred=True),
@@ -136,7 +141,8 @@ def test_a_message_that_cannot_be_read_is_a_dead_letter_and_holds_up_no_other(
 def test_credit_comes_back_only_with_settlement(forebay, amqp, slow_disk):
     queue = amqp.create()
     amqp.publish(queue, ["first"])
-    configure(forebay, amqp.connection(), queue.source, "file:out.jsonl", max_in_flight=5)
+    source = {"address": queue.source, "max_in_flight": 5}
+    configure(forebay, amqp.connection(), source, "file:out.jsonl")
     running = forebay.start()
     forebay.wait_for("c", delivered=1)
     slow_disk.stall()
@@ -155,7 +161,8 @@ def test_a_backlog_larger_than_the_credit_and_the_buffer_keeps_its_order(forebay
     source, target = amqp.create(), amqp.create()
     bodies = numbered(1500) + [bytes([65 + number]) * 1_000_000 for number in range(20)]
     amqp.publish(source, bodies)
-    configure(forebay, amqp.connection(), source.source, target.target, max_in_flight=400)
+    limited = {"address": source.source, "max_in_flight": 400}
+    configure(forebay, amqp.connection(), limited, target.target)
     forebay.start()
     forebay.wait_for("c", delivered=len(bodies))
     assert [hash(message.body) for message in amqp.drain(target)] == list(map(hash, bodies))

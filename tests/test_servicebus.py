@@ -48,11 +48,6 @@ def with_sessions(queue):
     return {"address": queue.source, "sessions": True}
 
 
-def by_key(messages):
-    keys = {message.key for message in messages}
-    return {key: [message.body for message in messages if message.key == key] for key in keys}
-
-
 def hold_five(forebay, servicebus, queue, slow_disk, key=None):
     """Start with one message through, and five more that are locked while the disk is stuck."""
     entity = servicebus.stand_in.entity(queue.name)
@@ -68,7 +63,11 @@ def hold_five(forebay, servicebus, queue, slow_disk, key=None):
 
 @pytest.mark.parametrize("part", ["Endpoint", "SharedAccessKeyName", "SharedAccessKey"])
 def test_a_missing_part_is_named_and_the_key_is_not_shown(forebay, part):
-    parts = {"Endpoint": "sb://localhost/", "SharedAccessKeyName": "n", "SharedAccessKey": "hunter2="}
+    parts = {
+        "Endpoint": "sb://localhost/",
+        "SharedAccessKeyName": "n",
+        "SharedAccessKey": "hunter2=",
+    }
     text = ";".join(f"{name}={value}" for name, value in parts.items() if name != part)
     forebay.config(connections={"bus": {"type": "servicebus", "connection_string": text}})
     said = forebay.cli("check", expect=2).stderr
@@ -130,8 +129,8 @@ def test_a_full_spool_stops_credit_and_lets_no_lock_expire(forebay, servicebus, 
     entity = servicebus.stand_in.entity(source.name)
     bodies = [body.ljust(20_000) for body in numbered(0, 200)]
     servicebus.publish(source, bodies)
-    keys = {"spool": {"max_size": "1MiB"}, "max_in_flight": 200}
-    configure(source.source, f"servicebus:{target}", **keys)
+    limited = {"address": source.source, "max_in_flight": 200}
+    configure(limited, f"servicebus:{target}", spool={"max_size": "1MiB"})
     forebay.start().wait_for_log("the spool is full")
     time.sleep(entity.lock_s * 1.5)
     assert locked(entity) < 30 < len(entity.messages)
@@ -215,20 +214,32 @@ def test_properties_pass_through_to_microsofts_client(forebay, servicebus, confi
     assert message.headers == {"n": 1}
 
 
-def test_more_sessions_than_are_held_at_once_each_keep_their_order_past_a_busy_reply(
-    forebay, servicebus, configure
-):
-    source, target = servicebus.create(sessions=True), servicebus.create(sessions=True)
-    sent = [Message(body, f"s{key}") for key in range(20) for body in numbered(0, 10)]
-    servicebus.publish(source, sent)
-    servicebus.stand_in.refuse("send", 2, BRIEFLY_BUSY)
-    configure(with_sessions(source), target.target)
+def test_more_sessions_than_are_held_at_once_each_keep_their_order(forebay, servicebus, configure):
+    queue = servicebus.create(sessions=True)
+    sent = [Message(f"{key}-{n}".encode(), str(key)) for key in range(20) for n in range(10)]
+    servicebus.publish(queue, sent)
+    configure(with_sessions(queue))
     forebay.start()
     forebay.wait_for("c", delivered=len(sent))
-    entity = servicebus.stand_in.entity(source.name)
+    entity = servicebus.stand_in.entity(queue.name)
     wait_until(lambda: not entity.session_locks, "every session to be let go")
     assert not entity.messages
-    assert by_key(servicebus.drain(target, len(sent))) == by_key(sent)
+    by_session = sorted(captured(forebay), key=lambda body: int(body.split(b"-")[0]))
+    assert by_session == [message.body for message in sent]
+
+
+def test_a_busy_reply_does_not_reorder_the_batches_of_a_session(forebay, servicebus, configure):
+    source, target = servicebus.create(), servicebus.create(sessions=True)
+    bodies = [body.ljust(30_000) for body in numbered(0, 30)]
+    servicebus.publish(source, [Message(body, "s") for body in bodies])
+    configure(source.source, {"address": target.target, "batch": {"messages": 30, "ttl": "1h"}})
+    calls = servicebus.stand_in.namespace.calls
+    calls.clear()
+    servicebus.stand_in.refuse("send", 1, BRIEFLY_BUSY)
+    forebay.start()
+    forebay.wait_for("c", delivered=30)
+    assert [int(message.body) for message in servicebus.drain(target, 30)] == list(range(30))
+    assert calls["send"] == 1 + 4, "one is refused, and eight messages fit a batch"
 
 
 def test_a_sessions_lock_is_renewed_while_its_messages_are_held(

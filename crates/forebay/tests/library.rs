@@ -31,6 +31,24 @@ fn each_mistake_in_building_has_its_kind_of_error() {
 }
 
 #[test]
+fn the_amqp_types_publish_and_keep_their_secrets() {
+    let queue = ScratchQueue::new();
+    let amqp = Connection::builder("amqp").set("url", queue.url.trim_end_matches("/%2f"));
+    let builder = amqp.build().unwrap().persistent_publisher(format!("/queues/{}", queue.name));
+    builder.build_blocking().unwrap().publish_and_wait(Message::new("x"), PATIENCE).unwrap();
+    assert_eq!(queue.count(), 1);
+
+    let string = "Endpoint=sb://localhost/;SharedAccessKeyName=n;SharedAccessKey=hunter2";
+    for (kind, key, value) in [
+        ("solace", "url", "amqp://me:hunter2@localhost"),
+        ("servicebus", "connection_string", string),
+    ] {
+        let connection = Connection::builder(kind).set(key, value).build().unwrap();
+        assert!(!format!("{connection:?}").contains("hunter2"));
+    }
+}
+
+#[test]
 fn threads_share_a_waiting_publisher() {
     let queue = ScratchQueue::new();
     let builder = rabbitmq(&queue.url).persistent_publisher(&queue.name).on_back_pressure_wait(7);
@@ -76,6 +94,7 @@ async fn a_direct_publisher_tells_its_listener_of_failures_alone() {
 #[test]
 fn one_brokers_feature_brings_no_other_client_and_no_arrow() {
     let clients = [
+        ("amqp", "fe2o3-amqp"),
         ("kafka", "rdkafka"),
         ("pubsub", "google-cloud-auth"),
         ("rabbitmq", "lapin"),

@@ -170,7 +170,7 @@ class SolaceOnArtemis(Solace, AmqpOnArtemis):
     def create_topic(self) -> Queue:
         """A topic as the target, and as the source a queue that subscribes to it."""
         topic, name = unique("t"), unique("q")
-        queue = Queue(name, f"{self.type}:topic://{topic}::{name}", f"{self.type}:topic://{topic}")
+        queue = Queue(name, f"{self.type}:{topic}::{name}", f"{self.type}:topic://{topic}")
         return self._create(queue, topic, "MULTICAST")
 
 

@@ -48,9 +48,10 @@ class Sent:
     message_id: Any
     session_id: str | None
     bare: bytes
+    ttl_ms: Any = None
 
     def encode(self, delivery_count: int, annotations: dict[str, Any]) -> bytes:
-        header = [True, None, None, None, proton.uint(delivery_count)]
+        header = [True, None, self.ttl_ms, None, proton.uint(delivery_count)]
         merged = {proton.symbol(k): v for k, v in (self.annotations | annotations).items()}
         return _encode(HEADER, header) + _encode(ANNOTATIONS, merged) + self.bare
 
@@ -73,6 +74,7 @@ def _parse_one(encoded: bytes) -> Sent:
         properties[MESSAGE_ID],
         properties[GROUP_ID],
         b"".join(raw for kind, _, raw in sections if kind >= PROPERTIES),
+        [*values.get(HEADER, []), *[None] * 3][2],
     )
     partition_key = sent.annotations.get(PARTITION_KEY)
     for text in (sent.message_id, sent.session_id, partition_key):

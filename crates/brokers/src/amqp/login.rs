@@ -48,23 +48,13 @@ impl Login<'_> {
             desired_capabilities: None,
             properties: None,
         };
-        let begin = Begin {
-            remote_channel: None,
-            next_outgoing_id: 0,
-            incoming_window: WINDOW,
-            outgoing_window: WINDOW,
-            handle_max: Default::default(),
-            offered_capabilities: None,
-            desired_capabilities: None,
-            properties: None,
-        };
         self.send(AMQP, &open).await?;
         let open = match self.next().await? {
             Performative::Open(open) => open,
             other => return Err(self.refused(other)),
         };
         // A broker that has refused us may hang up first, and its reason is still to be read.
-        let _ = self.send(AMQP, &begin).await;
+        let _ = self.send(AMQP, &begin()).await;
         match self.next().await? {
             Performative::Begin(begin) => Ok((open, begin)),
             other => Err(self.refused(other)),
@@ -163,5 +153,18 @@ impl Login<'_> {
 
     fn lost(&self, error: &io::Error) -> Fault {
         network::fault(&self.broker.peer.label, error)
+    }
+}
+
+pub(super) fn begin() -> Begin {
+    Begin {
+        remote_channel: None,
+        next_outgoing_id: 0,
+        incoming_window: WINDOW,
+        outgoing_window: WINDOW,
+        handle_max: Default::default(),
+        offered_capabilities: None,
+        desired_capabilities: None,
+        properties: None,
     }
 }

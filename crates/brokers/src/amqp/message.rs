@@ -240,6 +240,8 @@ fn is_simple(value: &Value) -> bool {
 fn takes_property(property: &Header) -> bool {
     use Value::{Bytes, I8, Text, Timestamp, U8, U32, U64, Uuid};
     match (property.name.as_str(), &property.value) {
+        // Service Bus writes this for any longer time, and for "never".
+        ("ttl", U32(u32::MAX)) => false,
         ("content_type" | "content_encoding", Text(text)) => text.is_ascii(),
         ("subject" | "reply_to" | "reply_to_group_id" | "correlation_id" | BODY_KIND, Text(_))
         | ("message_id" | "correlation_id", U64(_) | Uuid(_) | Bytes(_))
@@ -429,6 +431,12 @@ mod tests {
                 Some(message)
             );
         }
+    }
+
+    #[test]
+    fn a_time_to_live_that_stands_for_never_is_not_sent_on_as_49_days() {
+        let message = Message::new("x").with_property("ttl", u32::MAX);
+        assert_eq!(decode(&encoded(message)), Some(Message::new("x")));
     }
 
     #[test]

@@ -82,7 +82,7 @@ impl Session {
         let (open, begin) =
             timeout(limit, login.run()).await.map_err(|_| place.silent(limit))??;
         let wire = Arc::new(Wire {
-            state: Mutex::new(State::new(place.clone(), &open, &begin)),
+            state: Mutex::new(State::new(place.clone(), open.max_frame_size.0, &begin)),
             place,
             changed: Notify::new(),
             has_output: Notify::new(),
@@ -195,6 +195,7 @@ impl Wire {
         self.with(|state| {
             state.fail(fault);
             state.phase = Phase::Gone;
+            state.inbox.give_up(None);
         });
         self.changed.notify_waiters();
     }

@@ -20,6 +20,8 @@ use crate::amqp::state::{LinkId, Purpose, State};
 pub(super) const AT_ONCE: usize = 16;
 /// A session that gives nothing for this long is let go.
 const IDLE: Duration = Duration::from_secs(1);
+/// It had a message when it was locked, so its first is awaited for longer.
+const FIRST_PATIENCE: Duration = Duration::from_secs(5);
 /// A busy session is let go after this long, so that the others get their turn.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
 /// How long the broker keeps a request for a session open.
@@ -128,7 +130,8 @@ impl Turn {
                 if link.is_stopped {
                     return link.held == 0 && is_answered;
                 }
-                if now >= (active_at + IDLE).min(started + LONGEST_TURN) {
+                let patience = if seen == 0 { FIRST_PATIENCE } else { IDLE };
+                if now >= (active_at + patience).min(started + LONGEST_TURN) {
                     link.is_stopped = true;
                     state.revoke(Some(id));
                 }

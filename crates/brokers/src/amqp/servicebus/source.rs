@@ -88,7 +88,7 @@ impl Source for ServiceBusSource {
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
         let session = self.connect().await?;
         let management = Requests::to_management(&session.wire).await?;
-        let (mut messages, mut from) = (Vec::new(), 1);
+        let (mut messages, mut from) = (Vec::new(), 0);
         // A reply may hold fewer messages than were asked for, though more are there.
         while messages.len() < count {
             let page = peek_page(&management, from, count - messages.len()).await?;

@@ -61,7 +61,8 @@ impl Tokens {
             .with_property(BODY_KIND, "string")
             .with_header("operation", "put-token")
             .with_header("type", "servicebus.windows.net:sastoken")
-            .with_header("name", audience);
+            .with_header("name", audience)
+            .with_header("expiration", Timestamp::from_micros(expiry_s * 1_000_000));
         let reply = cbs.call(request).await?;
         match reply.refusal() {
             None => Ok(()),

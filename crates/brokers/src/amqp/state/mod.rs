@@ -5,6 +5,8 @@
 
 mod receiving;
 mod sending;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
@@ -12,7 +14,7 @@ use bytes::Bytes;
 use fe2o3_amqp_types::definitions::{Error, Role};
 use fe2o3_amqp_types::messaging::DeliveryState;
 use fe2o3_amqp_types::performatives::{
-    Attach, Begin, Close, Detach, Disposition, End, Flow, Open, Performative,
+    Attach, Begin, Close, Detach, Disposition, End, Flow, Performative,
 };
 use forebay_core::{Cause, Fault, Message};
 use serde::Serialize;
@@ -109,7 +111,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(place: Place, open: &Open, begin: &Begin) -> Self {
+    pub fn new(place: Place, max_frame_bytes: u32, begin: &Begin) -> Self {
         Self {
             place,
             phase: Phase::Open,
@@ -122,7 +124,7 @@ impl State {
             backlog: VecDeque::new(),
             links: Vec::new(),
             next_link: 0,
-            max_frame_bytes: open.max_frame_size.0.clamp(512, MAX_FRAME_BYTES) as usize,
+            max_frame_bytes: max_frame_bytes.clamp(512, MAX_FRAME_BYTES) as usize,
             next_delivery_id: 0,
             next_incoming_id: begin.next_outgoing_id,
             next_outgoing_id: 0,
@@ -264,7 +266,7 @@ impl State {
         if !was_asked && link.purpose != Purpose::ConsumeGroup {
             self.fail(self.place.fault(&refusal));
         }
-        self.inbox.on_detached(id);
+        self.inbox.give_up(Some(id));
         self.detach(id);
     }
 

@@ -8,7 +8,7 @@ use fe2o3_amqp_types::messaging::{Accepted, DeliveryState, Released};
 use fe2o3_amqp_types::performatives::{Disposition, Transfer};
 use forebay_core::Room;
 
-use super::{Link, LinkId, Purpose, State, covered, is_final};
+use super::{Link, LinkId, Phase, Purpose, State, covered, is_final};
 use crate::amqp::message;
 
 /// Credit that a link for replies always has.
@@ -61,9 +61,10 @@ impl Inbox {
         !self.unanswered.values().any(|it| *it == link)
     }
 
-    /// No answer comes on a link that has ended.
-    pub(super) fn on_detached(&mut self, link: LinkId) {
-        self.lost += self.unanswered.extract_if(|_, it| *it == link).count() as u64;
+    /// No more answers will come on this link, or on any.
+    pub fn give_up(&mut self, only: Option<LinkId>) {
+        let unanswered = self.unanswered.extract_if(|_, link| only.is_none_or(|it| it == *link));
+        self.lost += unanswered.count() as u64;
     }
 
     /// `None` if there is nothing to take.
@@ -95,6 +96,11 @@ impl Inbox {
 impl Link {
     fn consumes(&self) -> bool {
         matches!(self.purpose, Purpose::Consume | Purpose::ConsumeGroup) && self.is_attached()
+    }
+
+    /// As with Microsoft's clients, a session's messages go back with the session itself.
+    fn releases(&self) -> bool {
+        self.purpose == Purpose::Consume && self.is_attached()
     }
 
     /// Gives the delivery once this frame completes it.
@@ -130,9 +136,9 @@ impl State {
         let Some(held) = link.assemble(transfer, payload) else { return };
         if link.purpose == Purpose::Reply {
             self.on_reply(held);
-        } else if link.consumes() && self.inbox.is_discarding {
+        } else if link.releases() && self.inbox.is_discarding {
             self.settle([held], Released {}.into(), true);
-        } else if link.consumes() {
+        } else if link.consumes() && !self.inbox.is_discarding {
             link.held += 1;
             link.received += 1;
             self.inbox.untaken_bytes += held.payload.len();
@@ -188,12 +194,7 @@ impl State {
         let count = count.min(self.inbox.taken);
         self.inbox.taken -= count;
         let mut accepted: Vec<Held> = self.inbox.held.drain(..count).collect();
-        accepted.retain(|held| {
-            let Some(link) = self.link(held.link) else { return false };
-            link.held -= 1;
-            link.is_attached()
-        });
-        self.inbox.lost += (count - accepted.len()) as u64;
+        self.keep_live(&mut accepted);
         if self.inbox.settles_second {
             self.inbox
                 .unanswered
@@ -208,11 +209,21 @@ impl State {
         let inbox = &mut self.inbox;
         (inbox.is_discarding, inbox.is_busy, inbox.taken, inbox.untaken_bytes) =
             (true, false, 0, 0);
-        let mut released = std::mem::take(&mut inbox.held);
-        let count = released.len();
-        released.retain(|held| self.link(held.link).is_some_and(|link| link.is_attached()));
-        self.inbox.lost += (count - released.len()) as u64;
+        let mut released = std::mem::take(&mut inbox.held).into();
+        self.keep_live(&mut released);
+        released.retain(|held| self.link(held.link).is_some_and(|link| link.releases()));
         self.settle(released, Released {}.into(), true);
+    }
+
+    /// Of messages that have left the inbox, counts as lost those that can no longer be settled.
+    fn keep_live(&mut self, messages: &mut Vec<Held>) {
+        let (count, is_open) = (messages.len(), self.phase == Phase::Open);
+        messages.retain(|held| {
+            let Some(link) = self.link(held.link) else { return false };
+            link.held -= 1;
+            is_open && link.is_attached()
+        });
+        self.inbox.lost += (count - messages.len()) as u64;
     }
 
     /// Sends one disposition for each run of consecutive deliveries on one link.
