@@ -4,16 +4,24 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
+import pyspark
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from testbed.host import LOOPBACK, require
+from testbed.host import LOOPBACK, free_port, is_listening, require
+from testbed.services.base import Service
+from testbed.waiting import wait_until
+
+HOME = Path(pyspark.__file__).parent
+SUBMIT = HOME / "bin/spark-submit"
 
 # Short runs end before the optimising compiler or a parallel collector repays its cost.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
-ENV = {"SPARK_LOCAL_IP": LOOPBACK, "PYSPARK_PYTHON": sys.executable}
+ENV = {"SPARK_HOME": str(HOME), "SPARK_LOCAL_IP": LOOPBACK, "PYSPARK_PYTHON": sys.executable}
 CONF = {
     "spark.driver.host": LOOPBACK,
     "spark.driver.bindAddress": LOOPBACK,
@@ -53,3 +61,57 @@ def _end_jvm() -> None:
         gateway.shutdown()
         gateway.proc.stdin.close()
         gateway.proc.wait()
+
+
+def jvms_below(pid: int, main_class: str) -> list[psutil.Process]:
+    """The live JVMs that descend from this process and run this class."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            words = process.cmdline()
+            if words and words[0].endswith("java") and any(w.endswith(main_class) for w in words):
+                found.append(process)
+    return found
+
+
+class StandaloneCluster(Service):
+    """A master and two workers of one core each. Their Python lacks the `forebay` package."""
+
+    name = "spark"
+    WORKERS = 2
+    #: What a query needs, beside `CONF`, to fit.
+    conf = {"spark.executor.memory": "512m", "spark.executor.extraJavaOptions": QUICK_JVM}
+
+    def prepare(self) -> dict[str, str]:
+        require_java()
+        self._port = free_port()
+        return {"MASTER": f"spark://{LOOPBACK}:{self._port}"}
+
+    def launch(self) -> None:
+        self._daemon("master.Master", "--port", str(self._port))
+        wait_until(lambda: self._has_failed() or is_listening(self._port), "the master to listen")
+        for number in range(self.WORKERS):
+            options = ["--cores", "1", "--memory", "512m", "--work-dir", f"worker{number}"]
+            self._daemon("worker.Worker", *options, self.settings["MASTER"])
+
+    def is_ready(self) -> bool:
+        return self.log.read_text(errors="replace").count("Registering worker") >= self.WORKERS
+
+    def executors(self) -> list[psutil.Process]:
+        workers = self.processes[1:]
+        return [jvm for worker in workers for jvm in jvms_below(worker.pid, "ExecutorBackend")]
+
+    def _has_failed(self) -> bool:
+        return any(process.poll() is not None for process in self.processes)
+
+    def _daemon(self, role: str, *options: str) -> None:
+        env = {
+            **ENV,
+            "PYTHONPATH": "",
+            "SPARK_DAEMON_MEMORY": "128m",
+            "SPARK_DAEMON_JAVA_OPTS": f"{QUICK_JVM} -Dspark.master.rest.enabled=false",
+            "SPARK_LOCAL_DIRS": str(self.folder),
+        }
+        place = ["--host", LOOPBACK, "--webui-port", str(free_port())]
+        main_class = f"org.apache.spark.deploy.{role}"
+        self.spawn([HOME / "bin/spark-class", main_class, *place, *options], env)

@@ -51,6 +51,7 @@ pub struct Decoder {
     batch: Batch,
     with_origin: bool,
     settles_first: bool,
+    is_pinned: bool,
     /// Whether the rows go to a change log or table, whose columns cannot change their types.
     is_table: bool,
     /// `None` until the stored schema has been read.
@@ -115,6 +116,7 @@ impl Decoder {
             batch,
             with_origin: false,
             settles_first: false,
+            is_pinned: false,
             is_table: true,
             columns: None,
             stage: None,
@@ -133,6 +135,13 @@ impl Decoder {
     #[must_use]
     pub fn settled(mut self) -> Self {
         self.settles_first = true;
+        self
+    }
+
+    /// Once an inferred schema has columns it gains none, and new fields are rescued.
+    #[must_use]
+    pub fn pinned(mut self) -> Self {
+        self.is_pinned = true;
         self
     }
 
@@ -209,7 +218,8 @@ impl Decoder {
         let spec = &self.spec.0;
         let payload = spec.payload.clone().map(|payload| Payload::new(payload, &stored));
         let parts = spec.parts.iter().map(|(field, _)| Column::new(&field.kind, None)).collect();
-        let is_settled = !payload.as_ref().is_some_and(Payload::is_inferred);
+        let is_settled = !payload.as_ref().is_some_and(Payload::is_inferred)
+            || (self.is_pinned && !stored.columns.is_empty());
         Ok(Columns { stored, payload, parts, is_settled })
     }
 

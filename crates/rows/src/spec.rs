@@ -261,6 +261,15 @@ impl RowSpec {
         }
     }
 
+    /// Every column that the decoder gives before any window, unless some are inferred.
+    pub fn fixed_fields(&self) -> Option<Vec<Field>> {
+        let Some(payload) = &self.0.payload else { return Some(self.0.part_fields()) };
+        let mut fields = [payload.declared.as_ref()?.fields.clone(), self.0.part_fields()].concat();
+        let rescues = payload.rules.declared == Some(Unknown::Rescue);
+        fields.extend(rescues.then(|| Field::new(crate::envelope::RESCUED, Type::Json)));
+        Some(fields)
+    }
+
     /// The payload's columns, unless they are inferred.
     pub fn declared_schema(&self) -> Option<&SchemaSettings> {
         self.0.declared().map(|declared| &declared.settings)

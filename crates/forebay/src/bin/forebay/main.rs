@@ -15,6 +15,7 @@ mod report;
 mod sample;
 mod schemas;
 mod server;
+mod spark_setup;
 mod wiring;
 
 use std::path::PathBuf;

@@ -9,16 +9,18 @@ use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Connection, Destination, Fault, Listing, Source, Target};
 use forebay_jobs::Trigger;
 use forebay_rows::{RowSpec, Schemas};
+use forebay_spark::{Cluster, SparkLane};
 use forebay_stores::postgres::Postgres;
 use forebay_stores::{FileSource, Folder, LocalFolder, Store, changelog, file_target, http_target};
+use indexmap::IndexSet;
 use schemars::{Schema, SchemaGenerator};
 
 use crate::config::{
     AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, TRIGGER, under,
 };
 use crate::failure::Failure;
-use crate::job_setup;
 use crate::server::Inbox;
+use crate::{job_setup, spark_setup};
 
 /// What a `[connections.NAME]` table gives.
 #[derive(Clone)]
@@ -26,6 +28,7 @@ pub enum Service {
     Broker(Arc<dyn Connection>),
     Postgres(Postgres),
     Store(Store),
+    Spark(Cluster),
 }
 
 impl Service {
@@ -34,6 +37,7 @@ impl Service {
             Self::Broker(broker) => broker.test().await,
             Self::Postgres(postgres) => postgres.test().await,
             Self::Store(store) => store.test().await,
+            Self::Spark(cluster) => cluster.test().await,
         }
     }
 
@@ -61,9 +65,17 @@ pub struct Wired {
     pub trigger: Option<Arc<Trigger>>,
     /// See [`Config::fingerprint`].
     pub fingerprint: u64,
+    /// The targets again that Spark reads.
+    pub spark: Vec<SparkLane>,
 }
 
 impl Wired {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let of_spark: IndexSet<_> = self.spark.iter().flat_map(|lane| &lane.warnings).collect();
+        let place = |warning| format!("in the consumer `{}`, {warning}", self.config.name);
+        self.config.warnings().chain(of_spark.into_iter().map(place))
+    }
+
     pub fn spec(&self) -> ConsumerSpec {
         let config = &self.config;
         let mut spec = ConsumerSpec::new(&config.name, &config.from.shown, self.source.clone());
@@ -85,7 +97,7 @@ impl Wired {
         spec.max_in_flight = config.max_in_flight.map_or(spec.max_in_flight, usize::from);
         spec.max_messages = config.max_messages.map(usize::from);
         spec.max_message_bytes = config.max_message_bytes;
-        spec.spool_max_bytes = config.spool.max_size.map_or(spec.spool_max_bytes, |size| size.0);
+        spec.spool_max_bytes = config.spool_max_bytes();
         spec.spool_keep = config.spool.keep.map_or(spec.spool_keep, |span| span.0);
         spec.watchdog = config.watchdog.unwrap_or(spec.watchdog);
         spec
@@ -103,13 +115,14 @@ pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
             Some(inbox) => inbox.clone(),
             None => source(config, &consumer)?,
         };
-        let targets = consumer.lanes.iter().map(|lane| match &trigger {
+        let spark = spark_setup::lanes(config, &consumer)?;
+        let targets = consumer.lanes.iter().zip(&spark).map(|(lane, spark)| match &trigger {
             Some(trigger) => Ok(trigger.clone() as Arc<dyn Target>),
-            None => target(config, &consumer, lane),
+            None => target(config, &consumer, lane, spark.as_ref()),
         });
-        Ok((source, inbox, targets.collect::<Result<_, _>>()?))
+        Ok((source, inbox, targets.collect::<Result<_, _>>()?, spark))
     };
-    let (source, inbox, targets) = wire().map_err(|error| config.explain(error))?;
+    let (source, inbox, targets, spark) = wire().map_err(|error| config.explain(error))?;
     Ok(Wired {
         fingerprint: config.fingerprint(&consumer),
         config: consumer,
@@ -117,6 +130,7 @@ pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
         inbox,
         targets,
         trigger,
+        spark: spark.into_iter().flatten().collect(),
     })
 }
 
@@ -135,7 +149,8 @@ pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Fail
             }
             let consumer = config.consumer(name)?;
             let targets = consumer.lanes.iter().map(|lane| &lane.address);
-            if !targets.chain([&consumer.from]).all(|address| has_references(&address.prefix)) {
+            let used = targets.chain([&consumer.from]).map(|address| &address.prefix);
+            if !used.chain(&consumer.engine).all(|name| has_references(name)) {
                 continue;
             }
         }
@@ -145,7 +160,7 @@ pub fn everything(config: &Config, needed: &[String]) -> Result<Vec<Wired>, Fail
 }
 
 pub fn connection_kinds() -> Vec<&'static str> {
-    [forebay_brokers::kinds(), vec!["postgres", "store"]].concat()
+    [forebay_brokers::kinds(), vec!["postgres", "store", "spark"]].concat()
 }
 
 /// The JSON Schema of a connection's table, less its `type`.
@@ -153,6 +168,7 @@ pub fn connection_schema(kind: &str, generator: &mut SchemaGenerator) -> Option<
     match kind {
         "postgres" => Some(Postgres::schema(generator)),
         "store" => Some(Store::schema(generator)),
+        "spark" => Some(Cluster::schema(generator)),
         _ => forebay_brokers::connection_schema(kind, generator),
     }
 }
@@ -163,6 +179,7 @@ pub fn service(config: &Config, name: &str) -> Result<Service, SettingError> {
     let service = match kind.as_str() {
         "postgres" => Postgres::new(&settings).map(Service::Postgres),
         "store" => Store::new(&settings).map(Service::Store),
+        "spark" => Cluster::new(&settings).map(Service::Spark),
         kind if kinds.contains(&kind) => {
             forebay_brokers::connection(kind, &settings).map(Service::Broker)
         }
@@ -255,7 +272,7 @@ pub fn source(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<dyn Sour
             Service::Store(store) => {
                 store.folder(&from.name).and_then(|folder| changelog::source(folder, &from.options))
             }
-            Service::Postgres(_) => Err(wrong_end(from, "a source")),
+            Service::Postgres(_) | Service::Spark(_) => Err(wrong_end(from, "a source")),
         },
     };
     source.map_err(|error| from.locate(error))
@@ -344,6 +361,7 @@ fn target(
     config: &Config,
     consumer: &ConsumerConfig,
     lane: &LaneConfig,
+    spark: Option<&SparkLane>,
 ) -> Result<Arc<dyn Target>, SettingError> {
     let (from, to) = (&consumer.from, &lane.address);
     let spec = row_spec(config, consumer, lane.mode)?;
@@ -362,6 +380,7 @@ fn target(
             Err(SettingError::new("the consumer would read its own output for ever")
                 .help("deliver to an address that `from` does not cover"))
         }
+        _ if let Some(spark) = spark => Ok(Arc::new(spark.clone())),
         "changelog" => changelog::target(local_folder(to), &to.options, spec),
         "file" => file_target(&to.name, &to.options, spec.message_form()),
         "http" | "https" => http_target(&to.expose(), &to.options, spec),
@@ -374,6 +393,8 @@ fn target(
             Service::Store(store) => store
                 .folder(&to.name)
                 .and_then(|folder| changelog::target(folder, &to.options, spec)),
+            Service::Spark(_) => Err(wrong_end(to, "a target")
+                .help(format!("write engine = \"{}\", or deliver to `spark:NAME`", to.prefix))),
         },
     };
     target.map_err(|error| to.locate(error))

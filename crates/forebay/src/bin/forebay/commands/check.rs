@@ -43,7 +43,7 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let mut wired = wiring::everything(&config, &enabled)?;
     wired.retain(|consumer| consumer.config.enabled);
     config.server()?;
-    for warning in wired.iter().flat_map(|it| it.config.warnings()) {
+    for warning in wired.iter().flat_map(Wired::warnings) {
         output::note(format_args!("warning: {warning}"));
     }
     match wired.iter().find(|it| it.trigger.is_some()) {

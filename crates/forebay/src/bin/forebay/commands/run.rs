@@ -58,7 +58,7 @@ pub async fn listen(
     let wired = wiring::everything(config, &chosen)?;
     let server = config.server()?;
     for consumer in wired.iter().filter(|it| chosen.contains(&it.config.name)) {
-        consumer.config.warnings().for_each(|warning| tracing::warn!("{warning}"));
+        consumer.warnings().for_each(|warning| tracing::warn!("{warning}"));
     }
     let _lock = tokio::select! {
         lock = take(&folder) => lock?,

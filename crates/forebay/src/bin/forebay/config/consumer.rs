@@ -27,10 +27,12 @@ const OWN_KEYS: &[&str] = &[
     "dedup",
     "max_message_size",
     "watchdog",
+    "engine",
 ];
 const SOURCE_KEYS: [&str; 2] = ["max_messages", "max_in_flight"];
 const PAYLOAD_KEYS: [&str; 5] = ["rows", "schema", "unknown", "xml", "avro"];
 const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
+const DEFAULT_SPOOL: ByteSize = ByteSize(10 << 30);
 const SMALLEST_SPOOL: ByteSize = ByteSize(1 << 20);
 
 #[derive(Deserialize)]
@@ -51,6 +53,7 @@ struct Keys {
     dedup: DedupKeys,
     max_message_size: Option<ByteSize>,
     watchdog: Option<Span>,
+    engine: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -104,6 +107,7 @@ pub struct ConsumerConfig {
     pub dedup: DedupKeys,
     pub watchdog: Option<Duration>,
     pub max_message_bytes: usize,
+    pub engine: Option<String>,
     table: Settings,
     gunzip: bool,
     headers: Option<HeaderFilter>,
@@ -150,11 +154,16 @@ impl ConsumerConfig {
             max_message_bytes: keys
                 .max_message_size
                 .map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0 as usize),
+            engine: keys.engine,
             gunzip: keys.decompress.is_some(),
             headers: headers.transpose().map_err(|error| here(error.at("headers")))?,
         };
         consumer.check_window_keys().map_err(here)?;
         Ok(consumer)
+    }
+
+    pub fn spool_max_bytes(&self) -> u64 {
+        self.spool.max_size.unwrap_or(DEFAULT_SPOOL).0
     }
 
     /// What a lane in this mode does to each message first.

@@ -43,6 +43,7 @@ pub const CONSUMER: &[Key] = &[
     ("ack", "spooled|delivered", "When the source is acknowledged. Default: `spooled`."),
     ("max_message_size", "size", "A larger body is a dead letter. Default: `32MiB`."),
     ("headers", "list", "The names or globs of the headers to forward."),
+    ("engine", "string", "The `spark` connection that runs its watermark, window and change log."),
     (
         "schema",
         "#SchemaChoice",

@@ -43,7 +43,7 @@ pub struct ServerConfig {
 }
 
 impl ServerConfig {
-    pub(super) fn read(document: &Document) -> Result<Self, SettingError> {
+    pub fn read(document: &Document) -> Result<Self, SettingError> {
         let keys = settings::parse(&document.resolved(&["server"])?);
         keys.and_then(|keys| Self::of(keys, document)).map_err(|error| error.at("server"))
     }

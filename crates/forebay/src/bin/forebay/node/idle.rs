@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use forebay_core::Timestamp;
-use forebay_core::engine::{ConsumerStatus, LanePhase, Trouble};
+use forebay_core::engine::{ConsumerStatus, LanePhase, LaneStatus, Trouble};
 use futures::future::join_all;
 
 use super::{Node, Slot};
@@ -75,13 +75,22 @@ impl Node {
         join_all(running.iter().map(|wired| self.stop(&wired.config.name))).await;
         let mut is_drained = true;
         for wired in running {
-            if self.with_slot(&wired.config.name, |slot| slot.at_rest.spool.undelivered > 0) {
+            let has_backlog = |lane: &LaneStatus| lane.pending > 0 && !waits_for_spark(lane);
+            if self.with_slot(&wired.config.name, |it| it.at_rest.targets.iter().any(has_backlog)) {
                 self.start(wired).await?;
                 is_drained = false;
             }
         }
         Ok(is_drained)
     }
+}
+
+/// Whether a `spark:` lane has done all that it can without the user's query.
+fn waits_for_spark(lane: &LaneStatus) -> bool {
+    let is_blocked = lane.error.as_ref().map(|trouble| !trouble.needs_action);
+    lane.address.starts_with("spark:")
+        && lane.state != LanePhase::Removed
+        && is_blocked.unwrap_or(lane.pending == lane.held)
 }
 
 #[derive(Default)]
@@ -142,7 +151,7 @@ impl Watch {
 
     fn look_at_lanes(&mut self, status: &ConsumerStatus, idle: Duration) -> Option<Vec<String>> {
         let (mut stuck, mut is_settled) = (Vec::new(), true);
-        for lane in &status.targets {
+        for lane in status.targets.iter().filter(|lane| !waits_for_spark(lane)) {
             let end = self.lanes.entry(lane.name.clone()).or_default();
             if let Some(why) = end.stuck(lane.accepted - lane.pending, lane.error.as_ref(), idle) {
                 stuck.push(format!("{}: {why}", lane.name));

@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use forebay_core::blocking;
 use forebay_core::engine::{Consumer, ConsumerStatus, SourcePhase};
 use forebay_jobs::{JobsStatus, Runner};
+use forebay_spark::SparkLane;
 use futures::future::join_all;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
@@ -155,6 +156,11 @@ impl Node {
             Some((slot.running.is_some(), inbox))
         });
         inboxes.max_by_key(|(is_running, _)| *is_running).map(|(_, inbox)| inbox.clone())
+    }
+
+    pub fn spark_lane(&self, consumer: &str, name: &str) -> Option<SparkLane> {
+        let slots = self.slots.lock();
+        slots.get(consumer)?.wired.as_ref()?.spark.iter().find(|lane| lane.name == name).cloned()
     }
 
     fn with_slot<T>(&self, name: &str, work: impl FnOnce(&mut Slot) -> T) -> T {

@@ -123,7 +123,7 @@ impl Turn<'_> {
                 node.slots.lock().get(&name).map(|it| (it.is_wanted, fingerprint(&it.wired)));
             let is_same = before == Some((runs, fingerprint(&wired)));
             if !is_same || plan.edited.as_ref() == Some(&name) {
-                changes.warnings.extend(wired.iter().flat_map(|it| it.config.warnings()));
+                changes.warnings.extend(wired.iter().flat_map(|it| it.warnings()));
             }
             match wired {
                 _ if is_same => {}

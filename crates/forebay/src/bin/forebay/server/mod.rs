@@ -14,6 +14,7 @@ mod origin;
 mod routes;
 mod rows;
 mod runtime;
+mod spark;
 mod token;
 
 use std::io::IsTerminal;

@@ -6,13 +6,14 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
-use super::{Api, ApiError, App, Path, access, editor, runtime};
+use super::{Api, ApiError, App, Path, access, editor, runtime, spark};
 
 pub fn table(app: &App) -> Api {
     let mut api = Api::new();
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
     api.outside_the_gate(probes.with_state(app.clone()));
     api.outside_the_gate(Router::new().route("/inbox/{name}", post(inbox)).with_state(app.clone()));
+    api.outside_the_gate(spark::routes(app));
 
     api.tag("Server");
     access::routes(&mut api);

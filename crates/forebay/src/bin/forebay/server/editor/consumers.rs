@@ -97,7 +97,7 @@ async fn view(State(app): State<App>, Path(name): Path<String>) -> Reply<Read<Co
     let proposal = Proposal::new(&app, &[SECTION, &name])?;
     let consumer = settings_of(&proposal.saved, &name)?;
     let (guarantees, warnings) = match blocking(|| wiring::consumer(&proposal.saved, &name)) {
-        Ok(wired) => (checks::guarantees(&wired), wired.config.warnings().collect()),
+        Ok(wired) => (checks::guarantees(&wired), wired.warnings().collect()),
         Err(failure) => (Vec::new(), vec![proposal.locate(failure).error]),
     };
     let running = app.node.is_running(&name);
@@ -205,6 +205,6 @@ async fn check(State(app): State<App>, Json(body): Json<ConsumerTrial>) -> Reply
     proposal.propose(Table::Consumer, body.settings)?;
     let wired = proposal.trial(|config| wiring::consumer(config, proposal.name()))?;
     let tests = if body.connect { checks::test_ends(&wired).await } else { Vec::new() };
-    let warnings = wired.config.warnings().collect();
+    let warnings = wired.warnings().collect();
     Ok(Json(Checked { guarantees: checks::guarantees(&wired), warnings, tests }))
 }

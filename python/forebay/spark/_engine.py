@@ -1,0 +1,137 @@
+"""The query of a consumer with `engine`. Forebay carries this package, and submits `main`."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import functions as F
+
+from forebay.spark._changelog import ChangeLog, write_durably
+from forebay.spark._node import Json, Node, SourceError
+from forebay.spark._options import Options
+from forebay.spark._source import quoted, read
+
+_VERSION = 1
+# As in the embedded engine, so that a window is never taken for a message.
+_FIRST_WINDOW_SEQ = 1 << 62
+_DEFAULTS = {"spark.sql.parquet.compression.codec": "zstd", "spark.ui.showConsoleProgress": "false"}
+# Without these, Spark would wrap a sum around or write other types than the embedded engine.
+_FIXED = {
+    "spark.sql.ansi.enabled": "true",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
+    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+    "spark.sql.streaming.noDataMicroBatches.enabled": "true",
+}
+_FUNCTIONS: dict[str, Callable[[Column], Column]] = {
+    "count": F.count,
+    "sum": F.sum,
+    "min": F.min,
+    "max": F.max,
+    "avg": F.avg,
+}
+
+
+def main() -> None:
+    try:
+        _run(json.loads(os.environ.pop("FOREBAY_SPARK_QUERY")))
+    except Exception as error:
+        print(f"forebay failure: {_summary(error)}", flush=True)
+        raise
+    sys.exit("the query was stopped")
+
+
+def _run(query: Json) -> None:
+    source = {name: str(value) for name, value in query["source"].items() if value is not None}
+    lane = Node(Options(source), 0).describe()
+    folder, window = Path(query["folder"]), query["window"]
+    home = folder / "_forebay" / f"spark-{lane['node']}"
+    time_column = lane["watermark"] and lane["watermark"]["column"]
+    query_id = _remember(home, {"window": window, "time": window and time_column})
+    spool = lane["node"].split("-")[0]
+    log = ChangeLog(folder, f"{spool}-{query_id}")
+
+    def write(rows: DataFrame, number: int) -> None:
+        log.write(_numbered(rows, window, spool, number) if window else rows, number + 1)
+
+    conf = {**_DEFAULTS, **query["conf"], **_FIXED}
+    spark = SparkSession.builder.appName(query["name"]).config(map=conf).getOrCreate()
+    rows = read(spark, **source)
+    if window:
+        rows = _windows(rows, time_column, window)
+    writer = rows.writeStream.outputMode("append").foreachBatch(write)
+    writer.option("checkpointLocation", f"file://{home}/checkpoint").start().awaitTermination()
+
+
+def _remember(home: Path, definition: Json) -> str:
+    """The id of the query whose checkpoint is there. Spark would mix two definitions' windows."""
+    file = home / "query.json"
+    if not file.exists():
+        home.mkdir(parents=True, exist_ok=True)
+        write_durably(file, {"version": _VERSION, "id": os.urandom(4).hex(), **definition})
+    stored = json.loads(file.read_text())
+    if stored["version"] > _VERSION:
+        raise SourceError(f"{file} is from a newer Forebay; upgrade this one")
+    if any(stored[key] != value for key, value in definition.items()):
+        raise SourceError(
+            f"the checkpoint in {home} is of another `window` or watermark column; put that back, "
+            "or give up its open windows by removing the folder"
+        )
+    return str(stored["id"])
+
+
+def _windows(rows: DataFrame, time_column: str, window: Json) -> DataFrame:
+    """Inside, columns are named by their place, so that no user's name can clash with Spark's."""
+    shape, aggregates = window["shape"], window["aggregates"]
+    keys = [f"key{index}" for index in range(len(window["by"]))]
+    values = [f"value{index}" for index in range(len(aggregates))]
+
+    def unmarked(name: str | None, alias: str) -> Column:
+        # A copy of the time column must not pass for a second event time.
+        return (F.lit(1) if name is None else F.col(quoted(name))).alias(alias, metadata={})
+
+    inputs = rows.select(
+        F.col(quoted(time_column)).alias("time"),
+        # Always false, but no constant: Spark has no sessions without a key.
+        F.col("_seq").isNull().alias("all"),
+        *map(unmarked, window["by"], keys),
+        *map(unmarked, [aggregate["column"] for aggregate in aggregates], values),
+    )
+    spans = {name: f"{millis} milliseconds" for name, millis in shape.items()}
+    if "gap_ms" in spans:
+        bounds = F.session_window("time", spans["gap_ms"])
+    else:
+        bounds = F.window("time", spans["size_ms"], spans["slide_ms"])
+    results = [
+        _FUNCTIONS[aggregate["function"]](F.col(value)).alias(f"{value}_result")
+        for aggregate, value in zip(aggregates, values, strict=True)
+    ]
+    grouped = inputs.groupBy(bounds.alias("bounds"), *(keys or ["all"])).agg(*results)
+    names = ["window_start", "window_end", *window["by"], *(each["name"] for each in aggregates)]
+    columns = ["bounds.start", "bounds.end", *keys, *(f"{value}_result" for value in values)]
+    return grouped.select(*columns).toDF(*names)
+
+
+def _numbered(rows: DataFrame, window: Json, spool: str, number: int) -> DataFrame:
+    """A micro-batch's windows in one order and one file, with the columns that end every row."""
+    order = Window.orderBy("window_end", "window_start", *map(quoted, window["by"]))
+    return rows.select(
+        "*",
+        F.lit(spool).alias("_spool"),
+        F.lit(_FIRST_WINDOW_SEQ + number).cast("bigint").alias("_seq"),
+        (F.row_number().over(order) - 1).alias("_row"),
+    )
+
+
+def _summary(error: Exception) -> str:
+    """The cause, out of what may be pages of Python's and Java's stacks."""
+    text = str(error).strip()
+    causes = re.findall(
+        r"^(?:[\w.]+\.)?(?:SourceError|OSError|ModuleNotFoundError): (.+)", text, re.M
+    )
+    causes = causes or re.findall(r"(?:Caused by|^): [\w.$]+: (.+)", text, re.M)
+    return str(causes[-1] if causes else text.partition("\n")[0] or repr(error))[:1000]
