@@ -12,16 +12,31 @@ import pyspark
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from testbed.host import LOOPBACK, free_port, is_listening, require
+from testbed.host import CACHE, LOOPBACK, cached, free_port, is_listening, require
 from testbed.services.base import Service
 from testbed.waiting import wait_until
 
-HOME = Path(pyspark.__file__).parent
+
+def _link_home(folder: Path) -> None:
+    """Spark without its zipped Python, which every worker would compile anew, taking seconds."""
+    folder.mkdir()
+    for part in ["bin", "jars"]:
+        (folder / part).symlink_to(Path(pyspark.__file__).with_name(part))
+
+
+HOME = cached("spark-home", "jars/spark-core*", _link_home)
 SUBMIT = HOME / "bin/spark-submit"
 
 # Short runs end before the optimising compiler or a parallel collector repays its cost.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
-ENV = {"SPARK_HOME": str(HOME), "SPARK_LOCAL_IP": LOOPBACK, "PYSPARK_PYTHON": sys.executable}
+ENV = {
+    "SPARK_HOME": str(HOME),
+    "SPARK_LOCAL_IP": LOOPBACK,
+    "PYSPARK_PYTHON": sys.executable,
+    # Spark starts Python often, and gives each ten seconds to import PySpark.
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode"),
+}
 CONF = {
     "spark.driver.host": LOOPBACK,
     "spark.driver.bindAddress": LOOPBACK,

@@ -18,7 +18,11 @@ from forebay.spark._source import quoted, read
 _VERSION = 1
 # As in the embedded engine, so that a window is never taken for a message.
 _FIRST_WINDOW_SEQ = 1 << 62
-_DEFAULTS = {"spark.sql.parquet.compression.codec": "zstd", "spark.ui.showConsoleProgress": "false"}
+_DEFAULTS = {
+    "spark.log.level": "WARN",
+    "spark.sql.parquet.compression.codec": "zstd",
+    "spark.ui.showConsoleProgress": "false",
+}
 # Without these, Spark would wrap a sum around or write other types than the embedded engine.
 _FIXED = {
     "spark.sql.ansi.enabled": "true",
