@@ -24,6 +24,7 @@ def manager(browser, forebay, tmp_path):
     """A tab for `forebay`. A console error or a request to another host fails the test."""
     manager = Manager(browser, forebay)
     yield manager
+    # Kept only when the test has failed.
     (tmp_path / "last-screen.txt").write_text(manager.page.locator("body").inner_text())
     manager.page.close()
     assert manager.faults == []

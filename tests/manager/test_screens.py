@@ -5,8 +5,8 @@ import json
 from playwright.sync_api import expect
 
 from testbed import toml
+from testbed.api import TOKEN
 from testbed.brokers.base import Message
-from testbed.browser import TOKEN
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 LONG = "12345678901234567890123"

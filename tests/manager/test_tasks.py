@@ -234,4 +234,4 @@ def test_jobs_run_by_hand_and_by_message_and_are_in_the_history(manager, pubsub)
     manager.field("Schedules of Sales / Warehouse").check()
     assert [json.loads(each.body)["state"] for each in pubsub.drain(results, 1)] == ["SUCCESS"]
     manager.follow("History")
-    expect(manager.cells("Runs")).to_contain_text(["Success", "Message", "Success", "Hand"])
+    expect(manager.cells("Runs")).to_contain_text(["Success", "message", "Success", "hand"])

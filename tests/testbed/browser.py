@@ -17,11 +17,11 @@ from playwright.sync_api import (
     sync_playwright,
 )
 
+from testbed.api import Api
 from testbed.forebay import Forebay, Running
-from testbed.host import CHECKOUT, LOOPBACK, free_port, is_listening, require
-from testbed.waiting import PATIENCE_S, wait_until
+from testbed.host import CHECKOUT, LOOPBACK, require
+from testbed.waiting import PATIENCE_S
 
-TOKEN = "manager-token-0123456789"
 _QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -56,8 +56,8 @@ class Manager:
 
     def __init__(self, browser: Browser, forebay: Forebay) -> None:
         self.forebay = forebay
-        self.port = free_port()
-        self.url = f"http://{LOOPBACK}:{self.port}/"
+        self.api = Api(forebay)
+        self.url = f"http://{LOOPBACK}:{self.api.port}/"
         self.faults: list[str] = []
         self.page: Page = browser.new_page(viewport={"width": 1440, "height": 900})
         self.page.set_default_timeout(PATIENCE_S * 1000)
@@ -77,23 +77,17 @@ class Manager:
 
     def serve(self, text: str = "", **tables: object) -> Running:
         """Run the node with this config and a `[server]`, and show the sign-in page."""
-        server = {"listen": f"{LOOPBACK}:{self.port}", "token": TOKEN}
-        self.forebay.config(text, **tables, server=server)
-        running = self.forebay.start()
-
-        def listens() -> bool:
-            running.assert_alive()
-            return is_listening(self.port)
-
-        wait_until(listens, "the server to listen")
-        wait_until(lambda: self.page.request.get(f"{self.url}readyz").ok, "the server to be ready")
+        self.api.configure(**tables)
+        config = self.forebay.dir / "forebay.toml"
+        config.write_text(config.read_text() + text)
+        running = self.api.start()
         self.page.goto(self.url)
         return running
 
     def start(self, text: str = "", **tables: object) -> Running:
         """`serve`, and sign in."""
         running = self.serve(text, **tables)
-        self.field("Token").fill(TOKEN)
+        self.field("Token").fill(self.api.token)
         self.press("Sign in")
         self.expect_heading("Overview")
         return running

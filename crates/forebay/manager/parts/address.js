@@ -118,8 +118,10 @@ export function address(form, path, label, { catalog, side, required = true, unl
   };
   const follow = async () => {
     const chosen = prefix.value;
-    const [source = "Name", target = source] =
-      NOUNS[connectorOf(catalog, chosen)?.type ?? ""] ?? [];
+    const [
+      source = chosen ? "Name" : "Queue or topic",
+      target = chosen ? source : "Table, topic or folder",
+    ] = NOUNS[connectorOf(catalog, chosen)?.type ?? ""] ?? [];
     const noun = side === "source" ? source : target;
     name.ariaLabel = `${label} ${noun === "URL" ? noun : noun.toLowerCase()}`;
     name.placeholder = chosen === "http" ? "https://example.com/hook" : "";
@@ -154,10 +156,9 @@ export function address(form, path, label, { catalog, side, required = true, unl
   });
   prefix.addEventListener("change", choose);
   name.addEventListener("input", write);
-  const adder = button("", create, {
+  const adder = button("New", create, {
     icon: "plus",
     name: `New connection for ${label.toLowerCase()}`,
-    kind: "square",
   });
   return group(
     path.replace(/\.address$/, ""),

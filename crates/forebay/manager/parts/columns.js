@@ -16,7 +16,7 @@ const PATTERNS = ["epoch_s", "epoch_ms", "epoch_us", "%Y-%m-%d", "%d.%m.%Y", "%Y
 export function columnsTable(columns) {
   return table("Columns", columns, [
     ["Name", ({ name }) => name, "mono"],
-    ["Type", ({ type }) => type, "mono wrap"],
+    ["Type", ({ type }) => type, "mono"],
     ["Path", ({ path }) => path, "mono"],
     ["Pattern", ({ pattern }) => pattern, "mono"],
     ["Required", ({ nullable }) => (nullable === false ? "Yes" : "No")],

@@ -24,7 +24,11 @@ export function scroller(label, kind, content) {
  */
 export function table(label, items, columns, key) {
   const headings = columns.map(([heading, , kind]) =>
-    h("th", { scope: "col", class: kind }, heading || h("span", "unseen", "Actions")),
+    h(
+      "th",
+      { scope: "col", class: kind === "number" ? kind : null },
+      heading || h("span", "unseen", "Actions"),
+    ),
   );
   const rows = items.map((item) =>
     h(

@@ -41,7 +41,7 @@ export async function changeLogs() {
       h("a", { class: "name", href: path`#/change-logs/${consumer}/${target}` }, where),
     );
   const list = table("Change logs", changelogs, [
-    ["Change log", title, "fit"],
+    ["Change log", title, "wrap"],
     ["Consumer", ({ consumer }) => consumerLinks([consumer])],
     ["Mode", ({ mode }) => capital(mode)],
     ["Encryption", (log) => (log.is_encrypted ? badge("info", "PGP") : h("span", "muted", "None"))],

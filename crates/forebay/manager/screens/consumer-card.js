@@ -16,6 +16,7 @@ import { badge, button, linkButton, notice, prose, toast } from "../parts/widget
 
 const TRIGGER = "_trigger";
 const MOST_LINKS = 4;
+const SMALL_CHART_POINTS = 30;
 
 /** @returns {Promise<Types>} */
 export async function loadTypes() {
@@ -121,21 +122,31 @@ export function flow({ from, status, oldest_undelivered_seconds: oldest }, types
   );
 }
 
-/** @param {Consumer} consumer @param {number} [intervalSeconds] */
+/** Messages come in batches, which would make a steady rate look like a comb. @param {number[]} rates */
+function smoothed(rates) {
+  return rates.map((_, index) => {
+    const recent = rates.slice(Math.max(0, index - 2), index + 1);
+    return recent.reduce((sum, rate) => sum + rate) / recent.length;
+  });
+}
+
+/** @param {Consumer} consumer @param {number} [intervalSeconds] given for large charts */
 export function charts({ rate, backlog, history }, intervalSeconds) {
+  const shown = (/** @type {number[]} */ values) =>
+    intervalSeconds ? values : values.slice(-SMALL_CHART_POINTS);
   return [
     chart({
       kind: "rate",
       label: "Rate",
       figure: `${roughly(rate)}/s`,
-      values: history.rate,
+      values: shown(smoothed(history.rate)),
       intervalSeconds,
     }),
     chart({
       kind: "backlog",
       label: "Backlog",
       figure: roughly(backlog),
-      values: history.backlog,
+      values: shown(history.backlog),
       intervalSeconds,
     }),
   ];

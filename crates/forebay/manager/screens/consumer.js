@@ -2,7 +2,7 @@
 
 import { api, latestRevision, path, withQuery } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { capital, count, dateTime, size } from "../lib/format.js";
+import { capital, count, dateTime, plural, size } from "../lib/format.js";
 import { go } from "../lib/router.js";
 import { ask, openDialog } from "../parts/dialog.js";
 import { rowsTable, table } from "../parts/tables.js";
@@ -24,6 +24,16 @@ async function showLateRows(name, lane) {
   openDialog(`Late rows of ${lane.name}`, content, "wide");
 }
 
+/** @param {Lane} lane */
+function progressOfTime({ watermark, open_windows: open, next_window_end: end }) {
+  const parts = [
+    watermark && `Watermark ${dateTime(watermark)}`,
+    open > 0 && plural(open, "open window"),
+    end && `the next ends ${dateTime(end)}`,
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
 /** @param {Consumer} consumer @param {Guarantee[]} guarantees @param {ChangeLog[]} logs */
 function lanes({ name, status }, guarantees, logs) {
   /** @param {Lane} lane */
@@ -40,6 +50,7 @@ function lanes({ name, status }, guarantees, logs) {
           "hint",
           prose(capital([promise.guarantee, promise.reason].filter(Boolean).join(": "))),
         ),
+      h("p", "hint", progressOfTime(lane)),
       lane.error && h("p", "field-error", prose(capital(lane.error.message))),
     ];
   };
@@ -68,6 +79,7 @@ function lanes({ name, status }, guarantees, logs) {
       ["Delivered", ({ delivered }) => count(delivered), "number"],
       ["Pending", ({ pending }) => count(pending), "number"],
       ["Dead letters", deadLetters, "number"],
+      ...ifAny("Waiting for Spark", "held"),
       ...ifAny("Discarded", "discarded"),
       ...ifAny("Lost", "lost"),
       ...ifAny("Rows", "rows"),

@@ -11,6 +11,7 @@ import {
   facts,
   linkButton,
   page,
+  prose,
   textBlock,
   toast,
   toastError,
@@ -152,7 +153,7 @@ class Pile {
         [
           "Reason",
           ({ reason }) =>
-            reason.length > LONGEST_REASON ? `${reason.slice(0, LONGEST_REASON)}…` : reason,
+            prose(reason.length > LONGEST_REASON ? `${reason.slice(0, LONGEST_REASON)}…` : reason),
           "wrap",
         ],
         ["Failed", ({ failed_at: at }) => dateTime(at), "fit muted"],

@@ -59,7 +59,7 @@ function alerts({ consumers, jobs }) {
   const names = consumers.filter(needsAttention).map(({ name }) => name);
   const title = `${plural(names.length, "consumer")} ${names.length === 1 ? "needs" : "need"} attention`;
   return [
-    names.length > 0 && notice("bad", title, consumerLinks(names)),
+    names.length > 0 && notice("bad", [`${title}: `, consumerLinks(names)]),
     jobs?.error && notice("bad", "Jobs cannot run", prose(jobs.error.message)),
   ];
 }

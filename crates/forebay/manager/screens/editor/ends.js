@@ -33,7 +33,7 @@ export function nameField(form) {
   });
   return text(form, "name", "Consumer name", {
     required: true,
-    hint: "Letters, digits, `-`, `_` and `.`",
+    hint: "Letters, digits, dashes, underscores and dots.",
   });
 }
 

@@ -76,7 +76,7 @@ export function runList(filter) {
         ["Run", title, "wrap"],
         ["State", ({ state }) => stateBadge(state)],
         ["Environment", ({ environment }) => environment],
-        ["Started by", ({ manual }) => (manual ? "Hand" : "Message")],
+        ["Started", ({ manual }) => (manual ? "By hand" : "By a message")],
         ["Requested", ({ enqueued_at: at }) => dateTime(at), "fit muted"],
         ["Took", took, "number"],
         ["Rows", ({ row_count: total }) => count(total), "number"],

@@ -105,7 +105,7 @@ function summary(run) {
       ),
       facts(
         ["Requested", dateTime(run.enqueued_at)],
-        ["Started by", run.manual ? "Hand" : "Message"],
+        ["Started", run.manual ? "By hand" : "By a message"],
         ["Message id", run.request_message_id],
         variables.length > 0 && ["Variables", variables],
       ),

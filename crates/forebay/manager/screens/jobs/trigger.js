@@ -4,7 +4,7 @@ import { go } from "../../lib/router.js";
 import { address, collapse, expand } from "../../parts/address.js";
 import { beside, integer, lockable, more, quantity, text, toggle } from "../../parts/fields.js";
 import { Form } from "../../parts/form.js";
-import { readOnlyNotice, section, testResult, toastChange } from "../../parts/widgets.js";
+import { notice, readOnlyNotice, section, testResult, toastChange } from "../../parts/widgets.js";
 import { sourceFields } from "../editor/ends.js";
 import { jobsPage } from "./common.js";
 
@@ -20,7 +20,10 @@ function resultFields(form, catalog, key, label) {
       isOn,
       (isShown) =>
         isShown && [
-          address(form, `${key}.to`, label, { catalog, side: "target" }),
+          address(form, form.get(`${key}.to.address`) ? `${key}.to.address` : `${key}.to`, label, {
+            catalog,
+            side: "target",
+          }),
           toggle(form, `${key}.compress`, `Compress ${key} messages with gzip`),
         ],
     ),
@@ -93,5 +96,15 @@ export async function trigger(visit) {
       form.button("Test", test, { icon: "bolt" }),
     ),
   );
-  return jobsPage("Trigger", readOnlyNotice(catalog.config), h("div", "narrow", content));
+  return jobsPage(
+    "Trigger",
+    h(
+      "div",
+      "narrow stack",
+      readOnlyNotice(catalog.config),
+      !loaded.settings &&
+        notice("info", "There is no trigger yet", "Choose where requests come from, and save."),
+      content,
+    ),
+  );
 }
