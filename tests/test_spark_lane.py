@@ -88,7 +88,7 @@ def test_until_idle_does_not_wait_for_spark_and_a_removed_lane_keeps_its_rows(fo
 
     node.configure(to=["changelog:lake", "changelog:other"])
     forebay.cli("run", "--until-idle", "100ms", expect=1)
-    assert "2 messages" in forebay.cli("lane", "skip", "c", "spark:rows").stdout
+    assert "2 messages" in forebay.cli("lane", "skip", "c", "spark:rows", "--yes").stdout
     forebay.run_until_idle(idle="100ms")
     assert not list(forebay.data_dir.rglob("held-*"))
 
