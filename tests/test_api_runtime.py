@@ -124,6 +124,23 @@ def test_a_large_or_binary_body_is_cut_for_show_and_downloads_whole(api, forebay
         assert reply.headers["Content-Type"] == "application/octet-stream"
 
 
+def test_late_rows_are_listed_with_their_digits_and_dropped(api, forebay):
+    columns = [{"name": "n", "type": "bigint"}, {"name": "at", "type": "timestamp"}]
+    watermark = {"time": "event", "column": "at", "delay": "1s"}
+    window = {"size": "1m", "aggregate": {"total": "sum(n)"}}
+    consumer = typed(schema={"columns": columns}, watermark=watermark, window=window)
+    api.configure(consumers={"c": consumer})
+    api.start()
+    forebay.write("in/a.jsonl", '{"n": 1, "at": "2020-01-02T00:00:00Z"}\n')
+    forebay.wait_for("c", delivered=1)
+    forebay.write("in/b.jsonl", f'{{"n": {BIG}, "at": "2020-01-01T00:00:00Z"}}\n' * 3)
+    forebay.wait_for("c", late_rows=3)
+    rows = pages(api, "/consumers/c/late-rows", "late_rows", "from", limit=2)
+    assert [json.loads(row["row"])["n"] for row in rows] == [BIG] * 3
+    api.post("/consumers/c/late-rows/drop", {"target": LAKE, "through": rows[1]["id"]})
+    assert api.get("/consumers/c/late-rows")["late_rows"] == rows[2:]
+
+
 def test_a_change_log_is_read_in_pages_with_every_digit(api, forebay):
     kinds = {"n": "bigint", "d": "decimal(30,2)", "s": "string", "l": "array<bigint>", "j": "json"}
     columns = [{"name": name, "type": kind} for name, kind in kinds.items()]
