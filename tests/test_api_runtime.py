@@ -169,6 +169,28 @@ def test_a_change_log_is_read_in_pages_with_every_digit(api, forebay):
     api.get("/consumers/c/changelog/files", 404, target="file:copy.jsonl")
 
 
+def test_a_change_log_is_replayed_from_a_file_into_a_target(api, forebay):
+    api.configure(consumers={"c": typed()})
+    api.start()
+    for count, value in enumerate([1, BIG, 3], 1):
+        forebay.write(f"in/{count}.jsonl", numbered([value]))
+        forebay.wait_for("c", delivered=count)
+    since = api.get("/consumers/c/changelog/files")["files"][1]["file"]
+    path = "/consumers/c/changelog/replay"
+    replay = {"target": LAKE, "since": since, "to": "file:files/again.jsonl", "consumer": "again"}
+    for field, value, status in [
+        ("since", "yesterday", 400),
+        ("to", "nowhere:x", 400),
+        ("to", "file:forebay.toml", 403),
+        ("consumer", "c", 409),
+    ]:
+        assert api.post(path, replay | {field: value}, status)["field"] == field
+    api.post(path, replay)
+    forebay.wait_for("again", delivered=2)
+    written = (forebay.dir / "files/again.jsonl").read_text().splitlines()
+    assert [json.loads(line)["n"] for line in written] == [BIG, 3]
+
+
 def test_a_job_is_drawn_run_cancelled_and_found_in_the_history(api, forebay):
     forebay.write("jobs/report.toml", JOB)
     variables = {name: {"type": "numeric", "defaults": {"dev": 0}} for name in ("n", "wait")}
@@ -212,7 +234,9 @@ def test_metrics_agree_with_the_status_whatever_a_target_is_named(api, forebay):
     api.start()
     forebay.wait_for("c", delivered=2, dead_letters=1)
     text = api.send("GET", "/metrics", bearer(TOKEN)).text
-    samples = {it.name: it for family in text_string_to_metric_families(text) for it in family.samples}
+    samples = {
+        it.name: it for family in text_string_to_metric_families(text) for it in family.samples
+    }
     assert samples["forebay_delivered_total"].labels == {"consumer": "c", "target": name}
     expected = {"received_total": 3, "delivered_total": 2, "dead_letters": 1, "pending": 0}
     assert {key: samples[f"forebay_{key}"].value for key in expected} == expected

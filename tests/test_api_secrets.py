@@ -108,7 +108,9 @@ def test_no_reply_holds_a_secret(forebay, here):
     assert "said" in json.dumps(api.get(f"/runs/{run_id}"))
     forebay.wait_for("lake", dead_letters=1)
     for name in ["amqp", "http", "postgres", "rabbitmq"]:
-        wait_until(lambda name=name: api.get("/overview", consumer=name)["consumers"][0]["last_error"])
+        wait_until(
+            lambda name=name: api.get("/overview", consumer=name)["consumers"][0]["last_error"]
+        )
 
     calls = {
         ("GET", re.sub(r"\{\w+\}", name, path.replace("{id}", some_id)), None)
@@ -128,7 +130,12 @@ def test_no_reply_holds_a_secret(forebay, here):
 
     with ThreadPoolExecutor(16) as pool:
         statuses = dict(pool.map(ask, calls))
-    for path in ["/connections/kafka", "/consumers/lake/dead-letters/0", "/connection-test", "/jobs"]:
+    for path in [
+        "/connections/kafka",
+        "/consumers/lake/dead-letters/0",
+        "/connection-test",
+        "/jobs",
+    ]:
         assert statuses[f"/api/v1{path}"] == 200, path
 
     # An error about the config quotes its line.

@@ -77,7 +77,9 @@ class Api:
 
     @cached_property
     def document(self) -> Json:
-        document: Json = json.loads(self.send("GET", "/api/v1/openapi.json", bearer(self.token)).body)
+        document: Json = json.loads(
+            self.send("GET", "/api/v1/openapi.json", bearer(self.token)).body
+        )
         return document
 
     def operations(self) -> list[tuple[str, str]]:
@@ -85,7 +87,9 @@ class Api:
         paths = self.document["paths"].items()
         return [(method.upper(), path) for path, methods in paths for method in methods]
 
-    def call(self, method: str, path: str, body: Any = None, expect: int = 200, **query: Any) -> Any:
+    def call(
+        self, method: str, path: str, body: Any = None, expect: int = 200, **query: Any
+    ) -> Any:
         """Call a route below /api/v1 with the token, and return its JSON."""
         path = f"/api/v1{path}"
         parameters = urlencode({name: it for name, it in query.items() if it is not None})

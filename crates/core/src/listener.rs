@@ -126,7 +126,7 @@ async fn converse<F, B>(
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(LONGEST_IDLING);
-    builder.max_buf_size(MAX_HEAD_BYTES);
+    builder.max_header_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let stays_silent = async {
         sleep(LONGEST_GREETING).await;

@@ -37,6 +37,7 @@ impl DataFolder {
                 Failure::runtime(format!("cannot remove {}: {error}", dir.display()))
             })?;
         }
+        let _lock = Vault::lock(&env, &dir)?;
         let vault = Vault::open_or_create(&env, &dir, &keys)?;
         if let Some(token) = read(&vault)? {
             return Ok(token);

@@ -14,7 +14,6 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-#[allow(unused_imports)]
 pub use self::consumers::add_consumer;
 use self::edit::Reply;
 use super::{Api, App, Json};

@@ -8,11 +8,13 @@ use forebay_stores::Entry;
 use forebay_stores::changelog::{BatchReader, ChangeLog, LogBatch, Since};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{page_size, require_known};
-use crate::config::{Config, LaneConfig};
+use crate::config::{Config, LaneConfig, Mode};
 use crate::report::changelog::{self, LogFile};
-use crate::server::{Api, ApiError, App, Json, Path, Query, Rows};
+use crate::server::editor::add_consumer;
+use crate::server::{Api, ApiError, App, Done, Json, Path, Query, Rows};
 use crate::wiring;
 
 /// A page of rows ends early once it holds this much.
@@ -23,6 +25,7 @@ pub fn routes(api: &mut Api) {
     api.get("/changelogs", "List the targets that are change logs", list);
     api.get("/consumers/{name}/changelog/files", "List one's files, newest first", files);
     api.get("/consumers/{name}/changelog/rows", "Read the rows of one file", rows);
+    api.post("/consumers/{name}/changelog/replay", "Add a consumer that replays one", replay);
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -81,6 +84,19 @@ struct RowPage {
     rows: Rows,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Replay {
+    /// Default: the consumer's first change log.
+    target: Option<String>,
+    /// A time, or a file's name. Default: the start.
+    since: Option<String>,
+    /// An address, or a table with `address` and options.
+    to: Value,
+    /// The name of the new consumer.
+    consumer: String,
+}
+
 async fn list(State(app): State<App>) -> Result<Json<ChangeLogs>, ApiError> {
     let (config, status, mut changelogs) = (app.config()?, app.node.status(), Vec::new());
     for name in &config.consumer_names {
@@ -89,12 +105,13 @@ async fn list(State(app): State<App>) -> Result<Json<ChangeLogs>, ApiError> {
         let counts = status.consumers.get(name).map_or(&[][..], |it| &it.targets);
         for lane in consumer.lanes {
             if wiring::is_changelog(&config, &lane.address) {
+                let is_encrypted = is_encrypted(&lane);
                 changelogs.push(ChangeLogSummary {
                     consumer: name.clone(),
                     rows: counts.iter().find(|it| it.name == lane.name).map_or(0, |it| it.rows),
                     target: lane.name,
                     mode: lane.mode.name(),
-                    is_encrypted: lane.address.options.table.contains_key("pgp"),
+                    is_encrypted,
                     address: lane.address.shown,
                 });
             }
@@ -188,4 +205,40 @@ fn read_page(mut reader: BatchReader, offset: usize, limit: usize) -> Result<Row
         }
     }
     Ok(RowPage { rows, ..RowPage::default() })
+}
+
+fn is_encrypted(lane: &LaneConfig) -> bool {
+    lane.address.options.table.contains_key("pgp")
+}
+
+/// As a consumer, a replay goes on after a crash, keeps dead letters, and can be watched.
+async fn replay(
+    State(app): State<App>,
+    Path(name): Path<String>,
+    Json(Replay { target, since, to, consumer }): Json<Replay>,
+) -> Result<Json<Done>, ApiError> {
+    let (_, lane) = lane(&app, &name, target.as_deref())?;
+    if is_encrypted(&lane) {
+        return Err(ApiError::invalid(
+            "this change log is encrypted; add a consumer with its `pgp.private_key` to the config",
+        ));
+    }
+    let mut from = json!({"address": lane.address.expose()});
+    if let Some(since) = since.filter(|since| !since.is_empty()) {
+        since.parse::<Since>().map_err(|why| ApiError::invalid(why).field("since"))?;
+        from["since"] = since.into();
+    }
+    let mode = if lane.mode == Mode::Passthrough { lane.mode } else { Mode::Payload };
+    let rest = [("mode".to_owned(), mode.name().into()), ("to".to_owned(), json!([to]))];
+    add_consumer(&app, &consumer, from, rest.into_iter().collect()).await.map_err(|error| {
+        match error.field.as_deref() {
+            Some("name") => error.field("consumer"),
+            Some(field) if field.starts_with("to.0") => {
+                let field = field.replacen("to.0", "to", 1);
+                error.field(field)
+            }
+            _ => error,
+        }
+    })?;
+    Ok(Done::new(format!("`{consumer}` replays {}, and then follows it.", lane.address.shown)))
 }
