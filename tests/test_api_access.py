@@ -21,6 +21,8 @@ from testbed.waiting import PATIENCE_S, wait_until
 STATUS = "/api/v1/status"
 SESSION = "/api/v1/session"
 METRICS_TOKEN, INBOX_TOKEN, OTHER_INBOX_TOKEN = "metrics-token", "inbox-token", "other-token"
+LANE_TOKEN = "lane-token"
+OWN_TOKEN_ROUTES = [("POST", "/inbox/c"), ("POST", "/inbox/other"), ("POST", "/spark/s/lane")]
 JSON = {"Content-Type": "application/json"}
 
 
@@ -31,9 +33,14 @@ def inbox(name, token):
 @pytest.fixture
 def api(forebay):
     api = Api(forebay)
+    lane = {"mode": "payload", "to": [{"address": "spark:lane", "token": LANE_TOKEN}]}
     api.configure(
         {"metrics_token": METRICS_TOKEN, "allowed_hosts": ["forebay.test", "proxy.test:8443"]},
-        consumers={"c": inbox("c", INBOX_TOKEN), "other": inbox("other", OTHER_INBOX_TOKEN)},
+        consumers={
+            "c": inbox("c", INBOX_TOKEN),
+            "other": inbox("other", OTHER_INBOX_TOKEN),
+            "s": inbox("s", "unused") | lane,
+        },
     )
     api.start()
     return api
@@ -46,7 +53,7 @@ def every_route(api):
     documented = [(method, re.sub(r"\{\w+\}", "c", path)) for method, path in api.operations()]
     assert len(documented) > 20
     rest = [("GET", path) for path in ["/", *files, "/nothing", "/api/v1/nothing"]]
-    return [*documented, *rest, ("PATCH", STATUS), ("POST", "/inbox/c"), ("POST", "/inbox/other")]
+    return [*documented, *rest, ("PATCH", STATUS), *OWN_TOKEN_ROUTES]
 
 
 def opened_by(api, headers, query=""):
@@ -78,8 +85,8 @@ def test_each_token_opens_only_its_own_thing(api):
     assert opened_by(api, bearer(METRICS_TOKEN)) == [("GET", "/metrics")]
     assert opened_by(api, bearer(INBOX_TOKEN)) == [("POST", "/inbox/c")]
     assert opened_by(api, {}, f"?token={OTHER_INBOX_TOKEN}") == [("POST", "/inbox/other")]
-    inboxes = {("POST", "/inbox/c"), ("POST", "/inbox/other")}
-    assert set(every_route(api)) - set(opened_by(api, bearer(TOKEN))) == inboxes
+    assert opened_by(api, bearer(LANE_TOKEN)) == [("POST", "/spark/s/lane")]
+    assert set(every_route(api)) - set(opened_by(api, bearer(TOKEN))) == set(OWN_TOKEN_ROUTES)
 
 
 def test_a_session_opens_the_manager_until_it_signs_out(api):
