@@ -49,7 +49,7 @@ def here():
         yield f"{LOOPBACK}:{held.getsockname()[1]}"
 
 
-def connections(here):
+def connections(here, kinds):
     azure = f"Endpoint=sb://{here}/;SharedAccessKeyName=n;SharedAccessKey={MARK}"
     aws = {"endpoint": f"http://{here}", "access_key_id": "id", "secret_access_key": MARK}
     sasl = {"mechanism": "PLAIN", "username": "u", "password": MARK}
@@ -67,7 +67,16 @@ def connections(here):
         "sqs": aws | {"region": "eu-west-1"},
         "store": {"url": "s3://b", "options": aws | {"session_token": ENV, "allow_http": "true"}},
     }
-    return {kind: {"type": kind} | table for kind, table in tables.items()}
+    assert set(kinds) <= set(tables), "add the new type of connection here"
+    return {kind: {"type": kind} | tables[kind] for kind in kinds}
+
+
+def offered_kinds(api):
+    api.configure()
+    running = api.start()
+    kinds = [offer["type"] for offer in api.get("/connection-types")["types"]]
+    running.stop()
+    return kinds
 
 
 def configure(api, here):
@@ -75,8 +84,8 @@ def configure(api, here):
     api.forebay.write("url.txt", f"amqp://u:{MARK}@{here}")
     api.forebay.write("jobs/j.toml", JOB.replace("HERE", here))
     api.forebay.write("in/a.jsonl", '{"n": 1}\n{\n')
-    kinds = connections(here)
-    targets = {kind: f"{kind}:private$/q" if kind == "msmq" else f"{kind}:q" for kind in kinds}
+    kinds = connections(here, offered_kinds(api))
+    targets = {kind: f"{kind}:private$/q" if kind == "msmq" else f"{kind}:out" for kind in kinds}
     targets["spark"] = {"address": "spark:lane", "token": MARK}
     targets["http"] = {"address": f"http://{here}/?key={MARK}", "request_headers": {"X-Key": MARK}}
     targets["lake"] = "changelog:lake"
@@ -100,8 +109,6 @@ def test_no_reply_holds_a_secret(forebay, here):
     api = Api(forebay)
     kinds, consumers = configure(api, here)
     running = api.start()
-    offered = {it["type"] for it in api.get("/connection-types")["types"]}
-    assert offered == {table["type"] for table in kinds.values()}, "add the new type to this test"
     run = {"group": "G", "project": "P", "version": "v", "environment": "e", "job": "J"}
     run_id = api.post("/runs", run)["run_id"]
     wait_until(lambda: api.get(f"/runs/{run_id}")["ended_at"])
