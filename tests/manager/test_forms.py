@@ -93,7 +93,7 @@ def test_schema_watermark_window_engine_and_pgp_are_saved(manager, tmp_path):
         "<log><hit><at>2025-03-01T10:00:00Z</at></hit><hit><at>2025-03-01T11:00:00Z</at></hit></log>"
     )
     manager.press("Parse sample")
-    manager.press("A row for each hit")
+    manager.press("A row for each hit ×2")
     manager.sees("2 rows")
     manager.page.get_by_text("PGP encryption").click()
     manager.field("PGP recipients").fill("files/ops.asc")

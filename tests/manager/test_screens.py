@@ -150,9 +150,9 @@ def test_the_keyboard_alone_gets_from_a_connection_string_to_rows(manager, rabbi
     page.keyboard.type("lake")
     enter(manager.button("Peek at the source"))
     enter(manager.button("Peek anyway"))
-    enter(manager.button("A row for each lines"), key="Space")
+    enter(manager.button("A row for each lines ×2"), key="Space")
     manager.sees("2 rows")
-    expect(manager.button("A row for each lines")).to_be_focused()
+    expect(manager.button("A row for each lines ×2")).to_be_focused()
     enter(page.get_by_role("tab", name="Basics"), key="End")
     enter(manager.field("Batch TTL"), "0")
 

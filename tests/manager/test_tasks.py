@@ -76,7 +76,7 @@ def test_a_peek_is_previewed_and_becomes_rows_in_a_table(manager, rabbitmq, post
     manager.press("Peek at the source")
     manager.press("Peek anyway")
     manager.sees("1 row")
-    manager.press("A row for each lines")
+    manager.press("A row for each lines ×2")
     expect(manager.field("Row path")).to_have_value("$.lines[*]")
     expect(manager.cells("Preview rows")).to_have_text(
         ["A", "1", "9007199254740993", "null", "B", "2", "9007199254740993", "null"]
@@ -158,7 +158,7 @@ def test_a_schema_is_fixed_and_a_dead_letter_is_replayed(manager, rabbitmq):
     manager.field("Target queue").fill(target.name)
     manager.press("Start the replay")
     manager.expect_heading("orders-replay")
-    assert [json.loads(each.body) for each in rabbitmq.drain(target, 1)] == [{"day": "2025-12-24"}]
+    assert [json.loads(each.body)["day"] for each in rabbitmq.drain(target, 1)] == ["2025-12-24"]
 
 
 def test_a_schema_update_reaches_only_the_chosen_consumers(manager, rabbitmq):

@@ -21,8 +21,9 @@ export function plural(value, noun) {
   return `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 }
 
-/** @param {number} sizeBytes */
-export function size(sizeBytes) {
+/** @param {number} exactBytes beyond 2^53 it is still the JSON's text */
+export function size(exactBytes) {
+  const sizeBytes = Number(asText(exactBytes));
   const power = Math.min(4, Math.floor(Math.log2(Math.max(sizeBytes, 1)) / 10));
   const value = sizeBytes / 1024 ** power;
   return `${value.toFixed(power && value < 10 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;

@@ -5,7 +5,7 @@
  * @typedef {{ revision: string, path: string, read_only: boolean, files_root: string, error: string | null }} Config
  * @typedef {{ revision: string, started: string[], restarted: string[], warnings: string[] }} Change
  * @typedef {{ message: string, needs_action: boolean, since: string }} Trouble
- * @typedef {{ subject?: string, ok: boolean, cause: string | null, error: string | null }} TestResult
+ * @typedef {{ subject: string, ok: boolean, cause: string | null, error: string | null }} TestResult
  * @typedef {{ name: string, type: string, path?: string, nullable?: boolean, pattern?: string }} Column
  * @typedef {{ columns: Column[], rows: (string | null)[][] }} Rows
  * @typedef {{ name: string, kind: string, target?: string, used_by: string[], columns: Column[] }} Schema

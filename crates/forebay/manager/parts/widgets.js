@@ -214,7 +214,7 @@ const CAUSES = {
 
 /** @param {TestResult} result */
 export function testResult({ subject, ok, cause, error }) {
-  const what = prose(capital(subject ?? "the connection"));
+  const what = prose(capital(subject));
   if (ok) return notice("good", [what, " works"]);
   const why = CAUSES[cause?.toLowerCase() ?? ""];
   return notice("bad", [what, " failed", why && `: ${why}`], error && prose(capital(error)));

@@ -66,7 +66,8 @@ function testButton(form, saved) {
   const test = async () => {
     form.requireFilled();
     const { name: _, ...settings } = form.draft;
-    form.report(testResult(await api.post("connection-test", { name: saved, settings })));
+    const result = await api.post("connection-test", { name: saved, settings });
+    form.report(testResult({ ...result, subject: "the connection" }));
   };
   return form.button("Test", test, { icon: "bolt" });
 }

@@ -228,12 +228,12 @@ export class PreviewPanel {
           {
             type: "button",
             "aria-pressed": isChosen(),
-            "aria-label": `A row for each ${name}`,
+            "aria-label": `A row for each ${name} ×${count(times)}`,
             disabled: this.#editor.isLocked,
             onclick: () => this.#form.enter("rows", isChosen() ? undefined : rowPath),
           },
           name,
-          h("span", {}, `×${count(times)}`),
+          h("span", {}, ` ×${count(times)}`),
         )
       : h("span", {}, name);
     return h(
