@@ -18,7 +18,7 @@ from testbed.slow_disk import SlowDisk
 
 #: The fixtures of the brokers that are tested with each other. The rest meet RabbitMQ only.
 PAIRED = ["rabbitmq", "pubsub", "kafka", "sqs"]
-BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace", "servicebus"]
+BROKERS = [*PAIRED, "eventhubs", "amqp_rabbitmq", "amqp_artemis", "solace", "servicebus", "msmq"]
 if live.chosen():
     BROKERS = ["live_broker"]
 
@@ -165,6 +165,17 @@ def live_broker(request):
 @pytest.fixture
 def private_live_broker():
     pytest.skip("a live service is never restarted")
+
+
+@pytest.fixture
+def msmq():
+    with closing(resolve_name("testbed.brokers.msmq:MsmqStandIn")()) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def private_msmq(msmq):
+    return msmq
 
 
 @pytest.fixture(params=BROKERS)

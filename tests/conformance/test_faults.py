@@ -128,6 +128,8 @@ def test_a_target_deleted_in_mid_run_pauses_its_lane_until_it_is_back(
 def test_a_source_that_is_missing_is_named_and_picked_up_once_it_exists(
     forebay, broker, consume, name
 ):
+    if broker.traits.pushes:
+        pytest.skip("this broker pushes, so a source has no queue that could be missing")
     queue = broker.create()
     broker.delete(queue)
     consume(queue.source, "file:out.jsonl")

@@ -44,6 +44,8 @@ class Traits:
     #: Whether a redelivery can be recognised with no help from the publisher.
     ids: bool = True
     peek_is_a_delivery: bool = True
+    #: Whether it pushes to a listener, so that a source has no queue to look for or to peek at.
+    pushes: bool = False
     #: Whether the test server keeps messages over a restart. It needs a `private_` fixture.
     durable: bool = False
     #: Options of `create` for a queue that keeps order; None if messages without a key have none.
