@@ -9,6 +9,8 @@ mod connection;
 pub mod engine;
 mod fault;
 mod form;
+#[cfg(feature = "http")]
+pub mod http;
 mod limits;
 mod link;
 #[cfg(feature = "listener")]

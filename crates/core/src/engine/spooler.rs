@@ -109,11 +109,14 @@ impl Spooler {
             }
             self.messages.append(frame, fresh.len() as u64, now.as_micros())?;
         }
+        // A sender that is told of a position sends only what follows it, so the position must
+        // last even when `dedup` left no message to write it with.
+        let must_save = fresh.is_empty() && notes.positions.values().any(Option::is_some);
         notes.ids.iter().for_each(|id| self.ids.insert(*id, now));
         self.state.absorb(notes);
         self.publish();
         self.shared.work.notify();
-        Ok(())
+        if must_save { self.checkpoint() } else { Ok(()) }
     }
 
     /// A misspelt `dedup` would else remove nothing, and say nothing.

@@ -1,12 +1,13 @@
 //! `http`: one request. A 2xx reply is success, and the reply is the task's message.
 
+use forebay_core::http::HttpClient;
+use forebay_core::network;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::tls::TlsSettings;
 use forebay_core::units::Span;
-use forebay_core::{blocking, network};
 use indexmap::IndexMap;
 use reqwest::header::{CONTENT_TYPE, HeaderName, HeaderValue};
-use reqwest::{Client, Method, Request, redirect};
+use reqwest::{Method, Request};
 use serde::Deserialize;
 
 use super::{Context, Done, MAX_MESSAGE_BYTES};
@@ -61,16 +62,11 @@ impl Http {
         let host = format!("HTTP at {}", request.url().host_str().unwrap_or_default());
         // The path and the query may hold a secret.
         let fault = |error: reqwest::Error| network::fault(&host, &error.without_url()).message;
-        // A redirect would take the headers to another host.
-        let client = Client::builder().redirect(redirect::Policy::none());
-        let client = if request.url().scheme() == "https" {
-            let folder = Settings { base_dir: context.job.dir.clone(), ..Settings::default() };
-            let tls = blocking(|| self.tls.resolved(&folder).client_config());
-            client.tls_backend_preconfigured(tls.map_err(|error| error.to_string())?)
-        } else {
-            client.tls_certs_only([])
-        };
-        let mut reply = client.build().map_err(fault)?.execute(request).await.map_err(fault)?;
+        let folder = Settings { base_dir: context.job.dir.clone(), ..Settings::default() };
+        let tls = (request.url().scheme() == "https").then(|| self.tls.resolved(&folder));
+        let client = HttpClient { label: &host, tls: tls.as_ref(), ..HttpClient::default() };
+        let client = client.build().map_err(|fault| fault.message)?;
+        let mut reply = client.execute(request).await.map_err(fault)?;
         let mut body = Vec::new();
         while body.len() < MAX_MESSAGE_BYTES
             && let Some(piece) = reply.chunk().await.map_err(fault)?

@@ -6,6 +6,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use forebay_core::http::HttpClient;
 use forebay_core::settings::{Secret, SettingError};
 use forebay_core::tls::TlsSettings;
 use forebay_core::{Cause, Fault, network};
@@ -145,17 +146,14 @@ impl Registry {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let halt = |why: String| {
-            Fault::halt(format!("cannot set up TLS for {}: {why}", self.name)).because(Cause::Tls)
+        let client = HttpClient {
+            label: &self.name,
+            tls: (self.url.scheme() == "https").then_some(&self.tls),
+            timeout: Some(TIMEOUT),
+            follows_redirects: true,
+            offers_http2: false,
         };
-        let builder = Client::builder().timeout(TIMEOUT);
-        let builder = match self.url.scheme() {
-            "https" => builder.tls_backend_preconfigured(
-                self.tls.client_config().map_err(|it| halt(it.to_string()))?,
-            ),
-            _ => builder.tls_certs_only([]),
-        };
-        let client = builder.build().map_err(|error| halt(error.to_string()))?;
+        let client = client.build()?;
         Ok(self.client.get_or_init(|| client))
     }
 

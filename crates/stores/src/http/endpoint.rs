@@ -9,14 +9,15 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use forebay_core::http::HttpClient;
 use forebay_core::network::{self, Peer};
 use forebay_core::settings::{Secret, SettingError};
 use forebay_core::tls::TlsSettings;
 use forebay_core::units::Span;
-use forebay_core::{Cause, Fault, Rejection, blocking};
+use forebay_core::{Cause, Fault, Rejection};
 use percent_encoding::percent_decode_str;
 use reqwest::header::{HeaderMap, HeaderValue, RETRY_AFTER};
-use reqwest::{Client, Response, redirect};
+use reqwest::{Client, Response};
 use url::Url;
 
 use super::headers::{self, IDEMPOTENCY_KEY};
@@ -74,18 +75,14 @@ impl Endpoint {
     }
 
     pub(super) fn client(&self) -> Result<Client, Fault> {
-        let halt = |error: &dyn std::fmt::Display| {
-            Fault::halt(format!("cannot use TLS with {}: {error}", self.label)).because(Cause::Tls)
+        let client = HttpClient {
+            label: &self.label,
+            tls: Some(&self.tls),
+            timeout: Some(self.timeout),
+            follows_redirects: false,
+            offers_http2: true,
         };
-        let mut tls = blocking(|| self.tls.client_config()).map_err(|error| halt(&error))?;
-        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        // A followed redirect would turn the POST into a GET, or take our headers elsewhere.
-        let client = Client::builder()
-            .tls_backend_preconfigured(tls)
-            .redirect(redirect::Policy::none())
-            .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
-            .timeout(self.timeout);
-        client.build().map_err(|error| halt(&error))
+        client.build()
     }
 
     /// Connects, and sends no request: any could have an effect.
