@@ -25,6 +25,7 @@ ADAPTERS = {
     "amqp": "testbed.brokers.amqp:Amqp",
     "eventhubs": "testbed.brokers.eventhubs:EventHubs",
     "kafka": "testbed.brokers.kafka:Kafka",
+    "msmq": "testbed.brokers.msmq:Msmq",
     "rabbitmq": "testbed.brokers.rabbitmq:RabbitMq",
     "servicebus": "testbed.brokers.servicebus:ServiceBus",
     "solace": "testbed.brokers.amqp:Solace",

@@ -1,0 +1,169 @@
+"""Forebay as the sending end of SRMP, with a stand-in for the receiving queue manager."""
+
+import json
+import ssl
+
+import pytest
+
+from testbed import wait_until
+from testbed.certificates import make_certificates
+from testbed.host import free_port
+from testbed.srmp.manager import ORDER_QUEUE, LocalQueue, QueueManager, post
+from testbed.srmp.writing import Request, in_stream, new_stream
+
+LINES = [str(number).encode() for number in range(5)]
+
+
+@pytest.fixture
+def machine():
+    manager = QueueManager()
+    manager.queues |= {"private$/plain": LocalQueue(), "private$/tx": LocalQueue(True)}
+    yield manager
+    manager.stop()
+    assert manager.broken_rules == []
+
+
+def deliver(forebay, machine, queue, connection=None, **options):
+    """Writes a config that takes `LINES` to a queue of the machine."""
+    forebay.write("in/1.jsonl", b"\n".join(LINES) + b"\n")
+    table = connection or {"url": machine.url, "listen": "127.0.0.1:0"}
+    target = {"address": f"q:private$/{queue}", **options}
+    forebay.config(
+        connections={"q": {"type": "msmq", **table}},
+        consumers={"c": {"from": "file:in", "to": [target]}},
+    )
+
+
+def bodies(machine, queue):
+    return [message.body for message in machine.queues[f"private$/{queue}"].messages]
+
+
+def wait_for_trouble(forebay, text):
+    wait_until(lambda: text in (forebay.lane("c").get("error") or {}).get("message", ""), text)
+
+
+def test_a_transactional_queue_is_recognised_and_gets_a_stream(forebay, machine):
+    deliver(forebay, machine, "tx")
+    forebay.cli("check", "--connect")
+    done = forebay.cli("publish", "q:private$/tx", stdin=b"\n".join(LINES))
+    assert done.stdout == "5 sent, 0 rejected, 0 unsent\n"
+    assert bodies(machine, "tx") == LINES
+
+
+def test_a_stream_is_delivered_only_by_its_receipt_and_repeats_keep_their_ids(forebay, machine):
+    machine.loses_receipts = True
+    deliver(forebay, machine, "tx", receipt_timeout="1s")
+    running = forebay.start()
+    wait_for_trouble(forebay, "sent no receipt for the queue private$/tx")
+    forebay.wait_for("c", delivered=0, pending=5)
+    running.kill()
+    machine.stop()
+    machine.start()
+    machine.loses_receipts = False
+    forebay.start()
+    forebay.wait_for("c", delivered=5)
+    assert sum(request.body == b"0" for request in machine.requests) > 1
+    assert bodies(machine, "tx") == LINES
+
+
+def test_a_new_stream_starts_once_the_last_is_confirmed(forebay, machine):
+    deliver(forebay, machine, "tx")
+    forebay.start()
+    forebay.wait_for("c", delivered=5)
+    forebay.write("in/2.jsonl", "later\n")
+    forebay.wait_for("c", delivered=6)
+    *_, earlier, later = machine.queues["private$/tx"].messages
+    assert later["stream/current"] == "1"
+    assert later["stream/streamId"] != earlier["stream/streamId"]
+
+
+def test_delivery_receipts_show_a_queue_that_discards_in_silence(forebay, machine):
+    machine.queues["private$/plain"].discards = True
+    deliver(forebay, machine, "plain", delivery_receipts=True, receipt_timeout="1s")
+    forebay.start()
+    wait_for_trouble(forebay, "the queue has room")
+    forebay.wait_for("c", delivered=0, pending=5)
+    machine.queues["private$/plain"].discards = False
+    forebay.wait_for("c", delivered=5)
+    assert set(bodies(machine, "plain")) == set(LINES)
+
+
+@pytest.mark.parametrize("queue", ["plain", "tx"])
+def test_a_500_is_tried_again_and_a_message_that_alone_is_refused_is_a_dead_letter(
+    forebay, machine, queue
+):
+    machine.refusals[:] = [500, 400, 400]
+    deliver(forebay, machine, queue)
+    forebay.start()
+    forebay.wait_for("c", delivered=4, dead_letters=1)
+    assert bodies(machine, queue) == LINES[1:]
+    assert "answered 400" in forebay.cli("dead-letters", "list", "c", "--json").stdout
+
+
+def test_only_a_persistent_publisher_sends_durable_messages(forebay, machine):
+    deliver(forebay, machine, "plain")
+    forebay.cli("publish", "q:private$/plain", "--direct", stdin="express")
+    forebay.cli("publish", "q:private$/plain", stdin="durable")
+    assert bodies(machine, "plain") == [b"express", b"durable"]
+    machine.stop()
+    machine.start()
+    assert bodies(machine, "plain") == [b"durable"]
+
+
+def test_a_check_names_a_wrong_kind_of_queue_and_receipts_with_no_way_back(forebay, machine):
+    def failure():
+        done = forebay.cli("check", "--connect", "--json", expect=1)
+        return json.loads(done.stdout)["tests"][-1]["error"]
+
+    deliver(forebay, machine, "plain", transactional=True)
+    assert "`transactional` option matches" in failure()
+    deliver(forebay, machine, "tx", {"url": machine.url})
+    assert "receipts have no way back" in failure()
+    assert bodies(machine, "plain") + bodies(machine, "tx") == []
+
+
+def test_without_probes_only_the_messages_are_posted(forebay, machine):
+    deliver(forebay, machine, "tx", probe=False, transactional=True)
+    forebay.cli("check", "--connect")
+    forebay.run_until_idle()
+    assert [request.body for request in machine.requests] == LINES
+
+
+def test_https_with_client_certificates_works_both_ways_and_refuses_strangers(
+    request, forebay, tmp_path
+):
+    files = make_certificates(tmp_path / "tls")
+    serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=files.ca)
+    serving.load_cert_chain(files.server_cert, files.server_key)
+    serving.verify_mode = ssl.CERT_REQUIRED
+    machine = QueueManager(serving)
+    request.addfinalizer(machine.stop)
+    machine.client_tls, stranger = (ssl.create_default_context(cafile=files.ca) for _ in range(2))
+    machine.client_tls.load_cert_chain(files.client_cert, files.client_key)
+    machine.queues["private$/tx"] = LocalQueue(True)
+
+    listen = f"127.0.0.1:{free_port()}"
+    client = {"ca_file": files.ca, "cert_file": files.client_cert, "key_file": files.client_key}
+    server = {"cert_file": files.server_cert, "key_file": files.server_key}
+    table = {
+        "type": "msmq",
+        "url": machine.url,
+        "tls": {key: str(path) for key, path in client.items()},
+        "listen": listen,
+        "listen_tls": {key: str(path) for key, path in (server | {"client_ca_file": files.ca}).items()},
+        "receipt_hosts": [f"127.0.0.1:{machine.port}"],
+    }
+    consumers = {"c": {"from": "q:private$/in", "to": ["q:private$/tx"]}}
+    forebay.config(connections={"q": table | {"tls": {}}}, consumers=consumers)
+    tests = json.loads(forebay.cli("check", "--connect", "--json", expect=1).stdout)["tests"]
+    assert [test["cause"] for test in tests] == ["tls", None, "tls"]
+
+    forebay.config(connections={"q": table}, consumers=consumers)
+    forebay.start().wait_for_log("listening to")
+    url = f"https://{listen}/msmq/private$/in"
+    assert post(url, Request(url, b"stranger").wire(), stranger) == 0
+    first = in_stream(new_stream(), 1, 0, machine.url_of(ORDER_QUEUE))
+    assert post(url, Request(url, b"known", header=first).wire(), machine.client_tls) == 200
+    forebay.wait_for("c", accepted=1, delivered=1)
+    wait_until(lambda: machine.queues[ORDER_QUEUE].messages, "Forebay's receipt")
+    assert bodies(machine, "tx") == [b"known"]
