@@ -141,7 +141,10 @@ def test_a_malformed_request_gets_400_and_a_log_line_that_says_why(site):
     for why, wire in {
         "neither multipart/related nor text/xml": ("application/json", b"{}"),
         "names no boundary": ("multipart/related", whole),
-        "does not lead to a boundary": (content_type, whole.replace(b"Length: 4\r", b"Length: 3\r")),
+        "does not lead to a boundary": (
+            content_type,
+            whole.replace(b"Length: 4\r", b"Length: 3\r"),
+        ),
         "ends inside a part": (content_type, whole[:200]),
         "is not XML": request.wire(xml.replace("</path>", "</other>")),
         "no DOCTYPE": request.wire(f'<!DOCTYPE a [<!ENTITY b "c">]>{xml}'),

@@ -53,16 +53,26 @@ def test_a_transactional_queue_is_recognised_and_gets_a_stream(forebay, machine)
 def test_a_stream_is_delivered_only_by_its_receipt_and_repeats_keep_their_ids(forebay, machine):
     machine.loses_receipts = True
     deliver(forebay, machine, "tx", receipt_timeout="1s")
-    running = forebay.start()
+    forebay.start()
     wait_for_trouble(forebay, "sent no receipt for the queue private$/tx")
     forebay.wait_for("c", delivered=0, pending=5)
-    running.kill()
     machine.stop()
     machine.start()
     machine.loses_receipts = False
-    forebay.start()
     forebay.wait_for("c", delivered=5)
     assert sum(request.body == b"0" for request in machine.requests) > 1
+    assert bodies(machine, "tx") == LINES
+
+
+def test_a_message_that_met_a_full_machine_arrives_after_a_crash(forebay, machine):
+    machine.refusals[:] = [500] * 1000
+    deliver(forebay, machine, "tx")
+    running = forebay.start()
+    wait_for_trouble(forebay, "answered 500")
+    running.kill()
+    machine.refusals.clear()
+    forebay.start()
+    forebay.wait_for("c", delivered=5)
     assert bodies(machine, "tx") == LINES
 
 
@@ -150,7 +160,9 @@ def test_https_with_client_certificates_works_both_ways_and_refuses_strangers(
         "url": machine.url,
         "tls": {key: str(path) for key, path in client.items()},
         "listen": listen,
-        "listen_tls": {key: str(path) for key, path in (server | {"client_ca_file": files.ca}).items()},
+        "listen_tls": {
+            key: str(path) for key, path in (server | {"client_ca_file": files.ca}).items()
+        },
         "receipt_hosts": [f"127.0.0.1:{machine.port}"],
     }
     consumers = {"c": {"from": "q:private$/in", "to": ["q:private$/tx"]}}

@@ -8,6 +8,8 @@ mod amqp;
 mod connection_string;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(feature = "msmq")]
+mod msmq;
 #[cfg(any(feature = "amqp", feature = "rabbitmq"))]
 mod pace;
 #[cfg(feature = "pubsub")]
@@ -49,6 +51,12 @@ const CONNECTORS: &[Connector] = &[
         kind: "kafka",
         connection: kafka::connection,
         schema: <kafka::KafkaSettings as schemars::JsonSchema>::json_schema,
+    },
+    #[cfg(feature = "msmq")]
+    Connector {
+        kind: "msmq",
+        connection: msmq::connection,
+        schema: <msmq::MsmqSettings as schemars::JsonSchema>::json_schema,
     },
     #[cfg(feature = "pubsub")]
     Connector {

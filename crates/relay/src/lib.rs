@@ -70,7 +70,11 @@ mod tests {
 
     impl Queue for Waiting<'_> {
         fn peek(&mut self) -> Result<Option<Message>, String> {
-            Ok(self.0.borrow().first().map(|&lookup_id| Message { lookup_id, ..Message::default() }))
+            Ok(self
+                .0
+                .borrow()
+                .first()
+                .map(|&lookup_id| Message { lookup_id, ..Message::default() }))
         }
 
         fn remove(&mut self, lookup_id: u64) -> Result<(), String> {

@@ -83,8 +83,17 @@ impl Queue for NativeQueue {
         check(status, "peek at", &self.name)?;
         // SAFETY: each value is read as the type that it was asked for in.
         Ok(Some(unsafe {
-            let [lookup_id, class, priority, app, body_type, sent_at, body_size, extension_size, ..] =
-                values.map(|value| value.Anonymous.Anonymous.Anonymous);
+            let [
+                lookup_id,
+                class,
+                priority,
+                app,
+                body_type,
+                sent_at,
+                body_size,
+                extension_size,
+                ..,
+            ] = values.map(|value| value.Anonymous.Anonymous.Anonymous);
             Message {
                 lookup_id: lookup_id.uhVal,
                 id,

@@ -17,7 +17,7 @@ from testbed.waiting import PATIENCE_S
 
 ORDER_QUEUE = "private$/order_queue$"
 #: For each class of message, the receipt elements that it has. Any other is ignored.
-TYPES = {
+TYPES: dict[str, list[set[str]]] = {
     "0": [set()],
     "2": [{"deliveryReceipt"}],
     "255": [{"streamReceipt"}],
@@ -96,6 +96,9 @@ class QueueManager:
         if "streamReceipt" in elements and message["path/action"] != "MSMQ:QM Ordering Ack":
             return 200
         if self.refusals:
+            # A full machine finds that out only after it has noted the id (3.1.5.1.12).
+            if self.refusals[0] == 500:
+                self._seen_ids.add(message["path/id"])
             return self.refusals.pop(0)
         if message.has("stream") and not self._is_next(message, receipts):
             return 200

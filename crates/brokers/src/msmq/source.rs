@@ -1,0 +1,214 @@
+//! A queue that senders push to.
+//!
+//! A request is told that its message is stored only by the engine's acknowledgement, and so are
+//! its receipts sent. Every other end of the message drops the reply's sender, which is a 503.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use forebay_core::{
+    Ack, Delivery, Durable, Fault, Identity, Incoming, Message, Probe, Receiver, Room, Source,
+    SourceContext,
+};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::sync::DropGuard;
+
+use super::complaints::Complaints;
+use super::envelope::{Envelope, Guid, MessageId};
+use super::listener::{self, Listener};
+use super::receipts::{self, Receipts};
+use super::routes::MAX_REQUEST_BYTES;
+use super::settings::{Listen, Msmq};
+use super::streams::{OutOfOrder, Streams};
+
+const FULLNESS_POLL: Duration = Duration::from_millis(200);
+
+pub(super) struct MsmqSource {
+    pub(super) msmq: Arc<Msmq>,
+    pub(super) listen: Listen,
+    pub(super) queue: String,
+    /// Held between sessions, so that senders get a 503 while the consumer is stopped.
+    pub(super) listener: Mutex<Option<Arc<Listener>>>,
+}
+
+/// The way into one [`Receiver`].
+pub(super) struct Door {
+    msmq: Arc<Msmq>,
+    posts: mpsc::UnboundedSender<Post>,
+    /// Bounds the bytes between here and the disk.
+    allowance: Arc<Semaphore>,
+    pub(super) context: SourceContext,
+}
+
+struct Post {
+    envelope: Envelope,
+    message: Message,
+    /// Set by whoever comes first: the engine to store it, or its request to withdraw it.
+    claimed: Arc<AtomicBool>,
+    reply: Reply,
+}
+
+struct Reply {
+    done: oneshot::Sender<()>,
+    _share: OwnedSemaphorePermit,
+}
+
+impl Door {
+    pub(super) fn is_open(&self) -> bool {
+        !self.posts.is_closed()
+    }
+
+    /// An error says why the sender should try again later.
+    pub(super) async fn store(
+        &self,
+        envelope: Envelope,
+        message: Message,
+        request_bytes: usize,
+    ) -> Result<(), String> {
+        let consumer = &self.context.consumer;
+        let stopped = || format!("the consumer `{consumer}` is stopped, or its spool is full");
+        let full = || format!("the spool of `{consumer}` is full");
+        if let Some(to) = envelope.place.as_ref().and_then(|place| place.receipts_to.as_ref()) {
+            // Without receipts, its sender would hold the stream and repeat it for ever.
+            self.msmq.receipt_url(to).map_err(|why| format!("the stream is refused: {why}"))?;
+        }
+        if self.context.spool_is_full() {
+            return Err(full());
+        }
+        let share = self.allowance.clone().try_acquire_many_owned(request_bytes as u32);
+        let share = share.map_err(|_| format!("too much is being sent to `{consumer}` at once"))?;
+        let (done, mut outcome) = oneshot::channel();
+        let claimed = Arc::new(AtomicBool::new(false));
+        let reply = Reply { done, _share: share };
+        let post = Post { envelope, message, claimed: claimed.clone(), reply };
+        self.posts.send(post).map_err(|_| stopped())?;
+        loop {
+            match timeout(FULLNESS_POLL, &mut outcome).await {
+                Ok(outcome) => return outcome.map_err(|_| stopped()),
+                Err(_) if !self.context.spool_is_full() => {}
+                Err(_) if claimed.swap(true, Ordering::Relaxed) => {}
+                Err(_) => return Err(full()),
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Source for MsmqSource {
+    fn identifies_messages(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, mut context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
+        let listener = listener::shared(&self.listen).await?;
+        let streams = Streams::restore(&std::mem::take(&mut context.positions));
+        let (posts, queue) = mpsc::unbounded_channel();
+        let allowance = Arc::new(Semaphore::new(context.max_in_flight_bytes + MAX_REQUEST_BYTES));
+        let door = Door { msmq: self.msmq.clone(), posts, allowance, context };
+        listener.routes.add_queue(&self.queue, door)?;
+        *self.listener.lock() = Some(listener);
+        let (receipts, _sending) = Receipts::new(self.msmq.clone());
+        let (own, complaints) = (Guid::random(), Complaints::default());
+        Ok(Box::new(Posts { queue, streams, receipts, _sending, own, complaints }))
+    }
+
+    async fn test(&self) -> Result<(), Fault> {
+        listener::test(&self.listen).await
+    }
+
+    async fn peek(&self, _count: usize) -> Result<Vec<Message>, Fault> {
+        Err(Fault::halt("MSMQ pushes its messages, so none can be peeked at; use `--sample FILE`"))
+    }
+}
+
+struct Posts {
+    queue: mpsc::UnboundedReceiver<Post>,
+    streams: Streams,
+    receipts: Arc<Receipts>,
+    _sending: DropGuard,
+    /// Stands for this queue manager in its receipts.
+    own: Guid,
+    complaints: Complaints,
+}
+
+impl Posts {
+    /// The message's identity and the receipts that it is owed; `None` if it is out of order.
+    fn admit(&mut self, envelope: &Envelope) -> Option<(Identity, Vec<Envelope>)> {
+        let Some(place) = &envelope.place else {
+            let identity = match envelope.id {
+                MessageId::NONE => Identity::None,
+                id => Identity::Id(format!("{id} {}", envelope.source)),
+            };
+            return Some((identity, receipts::owed(envelope, None, self.own)));
+        };
+        let why = match self.streams.admit(place, &envelope.to) {
+            Ok(stream) => {
+                let (name, position) = (stream.name.clone(), place.current);
+                let owed = receipts::owed(envelope, Some(stream), self.own);
+                return Some((Identity::Position { stream: name, position }, owed));
+            }
+            Err(OutOfOrder::Gap { last }) => format!("the message after number {last} is missing"),
+            Err(OutOfOrder::UnknownStream) => "its first message is not in this spool".to_owned(),
+        };
+        let stream = place.stream;
+        self.complaints.warn(format!("the MSMQ stream {stream} stays with its sender: {why}"));
+        None
+    }
+}
+
+#[async_trait]
+impl Receiver for Posts {
+    async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
+        let mut next = self.queue.recv().await;
+        if next.is_none() {
+            return Err(Fault::retry("the MSMQ listener closed"));
+        }
+        let (mut messages, mut size_bytes) = (Vec::new(), 0);
+        let mut answers = Answers { replies: vec![], owed: vec![], by: self.receipts.clone() };
+        while let Some(Post { envelope, message, claimed, reply }) = next {
+            if !claimed.swap(true, Ordering::Relaxed) {
+                // One that is out of order is answered too: only a receipt frees it at its sender.
+                answers.replies.push(reply);
+                if let Some((identity, owed)) = self.admit(&envelope) {
+                    size_bytes += message.size_bytes();
+                    messages.push(Incoming::new(message, identity));
+                    answers.owed.extend(owed);
+                }
+            }
+            let has_room = messages.len() < room.messages && size_bytes < room.bytes;
+            next = has_room.then(|| self.queue.try_recv().ok()).flatten();
+        }
+        let ended_streams = self.streams.take_ended();
+        Ok(Delivery { ended_streams, ..Delivery::new(messages, answers) })
+    }
+
+    async fn probe(&mut self) -> Result<Probe, Fault> {
+        Ok(Probe::Idle)
+    }
+
+    async fn close(self: Box<Self>) {
+        let Self { queue, receipts, _sending, .. } = *self;
+        drop(queue);
+        receipts.flush().await;
+    }
+}
+
+struct Answers {
+    replies: Vec<Reply>,
+    owed: Vec<Envelope>,
+    by: Arc<Receipts>,
+}
+
+#[async_trait]
+impl Ack for Answers {
+    async fn ack(self: Box<Self>, _proof: Durable) -> Result<(), Fault> {
+        self.owed.into_iter().for_each(|receipt| self.by.send(receipt));
+        // A sender that has hung up will send the message again.
+        self.replies.into_iter().for_each(|reply| _ = reply.done.send(()));
+        Ok(())
+    }
+}
