@@ -49,7 +49,8 @@
 //! # Features
 //!
 //! The default feature `cli` builds the `forebay` program. An application turns it off, and names
-//! its brokers: `amqp` (also for Solace and Service Bus), `kafka`, `pubsub`, `rabbitmq` or `sqs`.
+//! its brokers: `amqp` (also for Solace and Service Bus), `kafka`, `msmq`, `pubsub`, `rabbitmq`
+//! or `sqs`.
 
 #![warn(missing_docs)]
 
