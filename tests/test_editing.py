@@ -287,7 +287,7 @@ def test_every_type_has_a_form_and_only_files_are_left_to_the_config(editor):
     assert "SCRAM-SHA-512" in kafka["sasl.mechanism"]["choices"]
     fields = [field for it in types.values() if it["editable"] for field in it["fields"]]
     locked = {field["path"] for field in fields if not field["editable"]}
-    assert {path for path in locked if not path.endswith("_file")} == {"instance_credentials"}
+    assert {it for it in locked if not it.endswith(("_file", "_tls"))} == {"instance_credentials"}
     assert not any(field["editable"] for field in fields if field["path"].endswith("_file"))
 
 

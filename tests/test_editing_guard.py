@@ -203,6 +203,9 @@ def test_the_machines_own_credentials_go_to_no_chosen_host(editor, elsewhere):
         (store(elsewhere) | {"instance_credentials": True}, "instance_credentials"),
     ]:
         assert editor.add(CONNECTIONS, "x", settings, 403)["field"] == field
+    keys = {"access_key_id": "id", "secret_access_key": "s"}
+    editor.add(CONNECTIONS, "x", {"type": "sqs", "region": "r", "endpoint": plain} | keys)
+    assert editor.put(f"{CONNECTIONS}/x", 403, **dict.fromkeys(keys))["field"] == "endpoint"
 
 
 def test_programs_libraries_and_files_are_shown_and_edited_in_the_file(editor, here, elsewhere):

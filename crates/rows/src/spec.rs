@@ -104,8 +104,10 @@ pub struct RowSettings {
     metadata: Vec<Metadata>,
     /// The names or globs of the headers to forward.
     headers: Option<Value>,
+    /// Options of the `xml` format.
     #[schemars(with = "Option<crate::xml::XmlSettings>")]
     xml: Option<Map<String, Value>>,
+    /// Where the `avro` format finds the writer's schema.
     #[schemars(with = "Option<crate::avro::AvroSettings>")]
     avro: Option<Map<String, Value>>,
     /// What a message with no body gives in payload mode.

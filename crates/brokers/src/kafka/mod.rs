@@ -48,8 +48,11 @@ pub(crate) struct KafkaSettings {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Sasl {
+    /// How the password is checked.
     mechanism: Mechanism,
+    /// The user or API key.
     username: String,
+    /// The password or API secret.
     password: Secret,
 }
 

@@ -45,7 +45,9 @@ pub(crate) struct SqsSettings {
     region: Option<String>,
     /// The URL of a VPC endpoint or a stand-in.
     endpoint: Option<String>,
+    /// Without keys or a profile, AWS's standard chain finds credentials.
     access_key_id: Option<Secret>,
+    /// Goes with `access_key_id`.
     secret_access_key: Option<Secret>,
     /// Comes with temporary keys.
     session_token: Option<Secret>,

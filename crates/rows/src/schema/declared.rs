@@ -24,6 +24,7 @@ pub struct SchemaSettings {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ColumnSettings {
+    /// The column's name.
     pub name: String,
     /// As in Spark SQL: `bigint`, `decimal(18,2)`, `array<string>`. Also `json`.
     #[serde(rename = "type")]

@@ -16,7 +16,8 @@ use indexmap::IndexSet;
 use schemars::{Schema, SchemaGenerator};
 
 use crate::config::{
-    AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, TRIGGER, under,
+    AckWhen, Address, BUILT_IN, Config, ConsumerConfig, LaneConfig, Mode, TRIGGER, table_path,
+    under,
 };
 use crate::failure::Failure;
 use crate::server::Inbox;
@@ -282,9 +283,10 @@ fn inbox(config: &Config, consumer: &ConsumerConfig) -> Result<Arc<Inbox>, Setti
     let from = &consumer.from;
     let inbox = Inbox::new(&from.name, &from.options).map_err(|error| from.locate(error))?;
     let shares_it = |other: &&String| {
+        let theirs = config.document.resolved(&[table_path(other), vec!["from"]].concat());
         **other != consumer.name
             && config.is_enabled(other)
-            && config.consumer(other).is_ok_and(|other| other.from.shown == from.shown)
+            && theirs.is_ok_and(|it| *it.get("address").unwrap_or(&it) == from.shown)
     };
     let error = if !config.has_server() {
         SettingError::new("an inbox needs the server").help("add a [server] table")

@@ -37,6 +37,10 @@ fn reference() -> String {
         ("## `[consumers.NAME]`", fields_of("Consumer")),
         ("### Beside `address` in any `from`", fields_of_keys(keys::EVERY_SOURCE)),
         ("### Beside `address` in any `to`", fields_of_keys(keys::EVERY_TARGET)),
+        (
+            "### Beside `address` in a `to` that an `engine` writes",
+            fields_of_keys(keys::ENGINE_TARGET),
+        ),
         ("## Each of the `columns` of `[schemas.NAME]`", fields_of("ColumnSettings")),
         ("## `[trigger]`", fields_of("Trigger")),
         ("## `[[projects]]`", fields_of("Project")),

@@ -96,7 +96,7 @@ fn consumer_definitions(generator: &mut SchemaGenerator) -> Map<String, Value> {
         ("Consumer", consumer),
         ("Batch", table(keys::BATCH)),
         ("Source", address(keys::EVERY_SOURCE, |it| it.source)),
-        ("Target", address(keys::EVERY_TARGET, |it| it.target)),
+        ("Target", address(&[keys::EVERY_TARGET, keys::ENGINE_TARGET].concat(), |it| it.target)),
         ("Targets", json!({"type": "array", "minItems": 1, "items": named("Target")})),
         ("SchemaChoice", json!({"anyOf": [{"type": "string"}, named("Schema")]})),
     ];

@@ -85,6 +85,19 @@ pub const EVERY_TARGET: &[Key] = &[
     ("batch", "#Batch", "Replaces the consumer's batch."),
 ];
 
+pub const ENGINE_TARGET: &[Key] = &[
+    (
+        "max_size",
+        "size",
+        "The lane pauses when its rows take this much disk. Default: half the spool.",
+    ),
+    (
+        "replace_checkpoint",
+        "string",
+        "The id of a lost checkpoint, to let a new one take its place.",
+    ),
+];
+
 const AMQP_NODE: &[Key] =
     &[("capabilities", "list", "What to ask of the broker's node, such as `queue` or `topic`.")];
 const MSMQ_TARGET: &[Key] = &[

@@ -117,7 +117,13 @@ impl DataFolder {
 
     /// `None`, with no need of a key, if the consumer has never run.
     pub fn snapshot(&self, consumer: &str) -> Result<Option<Snapshot>, Failure> {
-        if !self.spooled_consumers()?.iter().any(|name| name == consumer) {
+        let is_own_folder = Path::new(consumer).file_name().is_some_and(|it| it == consumer);
+        let has_files =
+            fs::read_dir(self.spool_dir(consumer)).is_ok_and(|mut it| it.next().is_some());
+        // Listing them all is slow with many consumers, but tells why a folder cannot be read.
+        if !(is_own_folder && has_files
+            || self.spooled_consumers()?.iter().any(|it| it == consumer))
+        {
             return Ok(None);
         }
         Ok(Snapshot::open(&Platform::system(), &self.spool_dir(consumer), &self.keys()?)?)

@@ -12,7 +12,7 @@ mod trigger;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub use self::consumers::add_consumer;
 use self::edit::Reply;
@@ -54,6 +54,6 @@ async fn about(State(app): State<App>) -> Reply<ConfigFile> {
     Ok(Json(file))
 }
 
-async fn json_schema() -> Json<Value> {
-    Json(config::json_schema())
+async fn json_schema() -> Json<Map<String, Value>> {
+    Json(config::json_schema().as_object().cloned().unwrap_or_default())
 }

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::edit::{self, Edit, Read, Reply, Revision, Saved, Settings};
 use super::guard::{self, Table};
 use crate::config::Config;
+use crate::report::dead_letter;
 use crate::schemas::{self, Entry};
 use crate::server::{Api, ApiError, App, Json, Path, Query};
 
@@ -111,6 +112,11 @@ async fn update(
             .map_err(beside_choice)?;
         proposal.set(Some(&new))?;
         proposal.trial(schemas::repository)?;
+        // A running lane stores its columns a moment after it has delivered them.
+        let (folder, status) = (edit.turn.folder(), app.node.status());
+        for (name, status) in status.consumers.iter().filter(|it| followers.contains(it.0)) {
+            dead_letter::read(folder, name, status, |lane| lane.delivered).await?;
+        }
         let checked = proposal
             .trial(|it| followers.iter().try_for_each(|name| schemas::check_lanes(it, name)));
         checked.map_err(

@@ -65,7 +65,9 @@ async fn test(State(app): State<App>, Json(body): Json<TriggerTrial>) -> Reply<T
         Some(settings) => proposal.propose(Table::Trigger, settings)?,
         None => proposal.require_old()?,
     }
-    let wired = proposal.trial(|config| wiring::consumer(config, TRIGGER))?;
+    let mut wired = proposal.trial(|config| wiring::consumer(config, TRIGGER))?;
+    // Its one target is the run queue, which is no setting.
+    wired.targets.clear();
     Ok(Json(Tests { tests: checks::test_ends(&wired).await }))
 }
 

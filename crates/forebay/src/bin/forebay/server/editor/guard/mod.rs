@@ -11,7 +11,7 @@ mod rules;
 use forebay_core::settings::SettingError;
 use serde_json::{Map, Value, json};
 
-use self::hosts::Objection;
+use self::hosts::{Objection, check_machine_credentials};
 use self::paths::{Paths, Use};
 pub use self::rules::{Rule, Table};
 use crate::config::{Config, NewSecrets, as_reference, under};
@@ -67,13 +67,13 @@ impl<'a> Guard<'a> {
     ) -> Result<Admitted, ApiError> {
         let mut pass = Pass { table, path: Vec::new(), is_aimed_anew: false, kept: Vec::new() };
         let value = self.walk(&mut pass, old, Some(&without_nulls(new)))?.unwrap_or_default();
-        if pass.is_aimed_anew {
-            let mut objection = pass.kept.into_iter().next();
-            if table == Table::Connection {
-                objection = objection.or(hosts::check_machine_credentials(&value).err());
-            }
-            objection.map_or(Ok(()), |error| Err(refusal(under(&self.outer, error))))?;
+        let mut objection = pass.kept.into_iter().next().filter(|_| pass.is_aimed_anew);
+        // Taking a connection's own keys away would bring in the machine's, with no new aim.
+        let is_as_in_file = |old| !pass.is_aimed_anew && check_machine_credentials(old).is_err();
+        if table == Table::Connection && !old.is_some_and(is_as_in_file) {
+            objection = objection.or(check_machine_credentials(&value).err());
         }
+        objection.map_or(Ok(()), |error| Err(refusal(under(&self.outer, error))))?;
         Ok(Admitted { value, is_aimed_anew: pass.is_aimed_anew })
     }
 

@@ -59,7 +59,8 @@ const SECRET_OPTIONS: &str =
 
 /// How the names of settings end that name a file, a program or a size.
 const SHOWN_ENDINGS: &str = "account cmd cores dir file home jars java location master mechanism \
-    memory packages partitions path paths python submit";
+    memory packages partitions path paths python submit \
+    max url";
 
 fn lists(words: &str, word: &str) -> bool {
     words.split(' ').any(|it| it == word)
