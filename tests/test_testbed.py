@@ -77,6 +77,21 @@ def test_a_stalled_disk_holds_a_sync_until_it_resumes(tmp_path):
     assert (held, process.wait(), disk.syncs) == (True, 0, 1)
 
 
+def test_a_full_disk_cuts_a_write_short_and_a_stepped_clock_is_off(tmp_path):
+    disk = SlowDisk(tmp_path)
+    disk.fill(room_bytes=3)
+    disk.step_clock(-86_400)
+    program = "import time; print(time.time()); f = open('f', 'wb'); f.write(b'abcde'); f.close()"
+    done = subprocess.run(
+        [sys.executable, "-Bc", program],
+        env=os.environ | disk.env,
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert b"No space left" in done.stderr and (tmp_path / "f").read_bytes() == b"abc"
+    assert 86_400 <= time.time() - float(done.stdout) < 87_000
+
+
 def test_a_kafka_client_that_starts_at_a_proxy_stays_behind_it(kafka):
     queue, proxy = kafka.create(), kafka.proxy()
     proxied = type(kafka)({**kafka.settings, "BROKERS": kafka.connection(proxy)["brokers"]})

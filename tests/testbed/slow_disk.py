@@ -1,4 +1,4 @@
-"""A disk whose syncs are slow or stuck, for processes started with `SlowDisk.env`."""
+"""A slow, stuck or full disk and a stepped clock, for processes started with `SlowDisk.env`."""
 
 import mmap
 import subprocess
@@ -8,7 +8,7 @@ from testbed.host import require
 from testbed.waiting import wait_until
 
 # The 64-bit words of the page that is shared with slow_disk.c.
-DELAY_US, STALLED, SYNCS, HELD = range(4)
+DELAY_US, STALLED, SYNCS, HELD, FILLING, ROOM_BYTES, REFUSED, CLOCK_STEP_S = range(8)
 
 
 class SlowDisk:
@@ -16,10 +16,10 @@ class SlowDisk:
         library, control = folder / "slow_disk.so", folder / "slow_disk.control"
         compiler = [require("cc", "install a C compiler"), "-O1", "-Wall", "-Werror", "-fPIC"]
         source = Path(__file__).with_suffix(".c")
-        subprocess.run([*compiler, "-shared", "-o", str(library), str(source)], check=True)
+        subprocess.run([*compiler, "-shared", "-o", str(library), str(source), "-ldl"], check=True)
         control.write_bytes(bytes(mmap.PAGESIZE))
         with control.open("r+b") as file:
-            self._words = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+            self._words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self.env = {"LD_PRELOAD": str(library), "SLOW_DISK_CONTROL": str(control)}
 
     @property
@@ -40,3 +40,20 @@ class SlowDisk:
 
     def resume(self) -> None:
         self._words[STALLED] = 0
+
+    @property
+    def refused(self) -> int:
+        """How many writes have found the disk full."""
+        return self._words[REFUSED]
+
+    def fill(self, room_bytes: int = 0) -> None:
+        """After so many more bytes, every write to a file fails with ENOSPC, until `free`."""
+        self._words[ROOM_BYTES] = room_bytes
+        self._words[FILLING] = 1
+
+    def free(self) -> None:
+        self._words[FILLING] = 0
+
+    def step_clock(self, seconds: int) -> None:
+        """Put the time of day this far from the machine's."""
+        self._words[CLOCK_STEP_S] = seconds
