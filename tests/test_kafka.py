@@ -465,6 +465,19 @@ def test_a_check_tells_refused_credentials_from_a_failure_of_tls(forebay, kafka)
     assert failed_steps(forebay, credentials | tls) == expected
 
 
+def test_an_event_hubs_string_for_one_hub_is_refused_for_another(forebay):
+    text = "Endpoint=sb://127.0.0.1:1/;SharedAccessKeyName=n;SharedAccessKey=k;EntityPath=Orders"
+    connections = {"hubs": {"type": "eventhubs", "connection_string": text}}
+    forebay.config(
+        connections=connections, consumers={"c": {"from": "hubs:orders", "to": ["file:out"]}}
+    )
+    forebay.cli("check")
+    forebay.config(
+        connections=connections, consumers={"c": {"from": "hubs:other", "to": ["file:out"]}}
+    )
+    assert "is for the hub `Orders`, not `other`" in forebay.cli("check", expect=2).stderr
+
+
 def test_event_hubs_logs_in_with_its_connection_string(forebay, kafka):
     text = kafka.settings["CONNECTION_STRING"]
     hubs = {"type": "eventhubs", "connection_string": text, "tls": trusting(kafka)}

@@ -13,12 +13,16 @@ use super::{KafkaConnection, KafkaSettings, Mechanism, Sasl};
 use crate::connection_string::ConnectionString;
 use crate::tls::TlsSettings;
 
+pub(super) const SERVICE: &str = "Event Hubs";
 const KAFKA_PORT: u16 = 9093;
 
 /// What Microsoft recommends for librdkafka. Azure drops a connection that is idle for 240 s, and
-/// one that sends a request of more than 1,046,528 bytes.
-const RECOMMENDED: [(&str, &str); 6] = [
+/// one that sends a request of more than 1,046,528 bytes. It throttles a partition's offset commits
+/// at four a second.
+const RECOMMENDED: [(&str, &str); 8] = [
+    ("auto.commit.interval.ms", "1000"),
     ("enable.idempotence", "false"),
+    ("heartbeat.interval.ms", "3000"),
     ("message.max.bytes", "1000000"),
     ("metadata.max.age.ms", "180000"),
     ("request.timeout.ms", "60000"),
@@ -42,21 +46,22 @@ pub(crate) struct EventHubsSettings {
 pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
     let EventHubsSettings { connection_string, tls, mut options } = settings.parse()?;
     let password = Secret::new(connection_string.expose().trim());
-    let brokers = broker(password.expose()).map_err(|error| error.at("connection_string"))?;
+    let parts = ConnectionString::parse(password.expose())
+        .map_err(|error| error.at("connection_string"))?;
+    let (brokers, only_topic) = (broker(&parts), parts.entity_path);
     for (name, value) in RECOMMENDED {
         options.entry(name.to_owned()).or_insert_with(|| Secret::new(value));
     }
     let sasl = Sasl { mechanism: Mechanism::Plain, username: "$ConnectionString".into(), password };
     let kafka = KafkaSettings { brokers, tls: Some(tls), sasl: Some(sasl), options };
-    let cluster = Arc::new(Cluster::new("Event Hubs", kafka, settings)?);
+    let cluster = Arc::new(Cluster::new(SERVICE, kafka, settings)?);
     // Only the Premium and Dedicated tiers have transactions.
-    Ok(Arc::new(KafkaConnection { cluster, transactions: false }))
+    Ok(Arc::new(KafkaConnection { cluster, transactions: false, only_topic }))
 }
 
 /// The Kafka endpoint's `host:port`.
-fn broker(connection_string: &str) -> Result<String, SettingError> {
-    let ConnectionString { host, port, .. } = ConnectionString::parse(connection_string)?;
-    Ok(format!("{host}:{}", port.unwrap_or(KAFKA_PORT)))
+fn broker(parts: &ConnectionString) -> String {
+    format!("{}:{}", parts.host, parts.port.unwrap_or(KAFKA_PORT))
 }
 
 #[cfg(test)]
@@ -66,6 +71,6 @@ mod tests {
     #[test]
     fn the_kafka_endpoint_is_the_namespace_on_its_own_port() {
         let text = "Endpoint=sb://acme.example/;SharedAccessKeyName=root;SharedAccessKey=hunter2=";
-        assert_eq!(broker(text).unwrap(), "acme.example:9093");
+        assert_eq!(broker(&ConnectionString::parse(text).unwrap()), "acme.example:9093");
     }
 }

@@ -10,6 +10,10 @@ use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use super::cluster::Cluster;
+use super::eventhubs;
+
+const AZURE_REMEDY: &str = "check the connection string, that its policy has Listen or Send, and \
+    that the namespace is not of the Basic tier, which has no Kafka endpoint";
 
 /// Keeps what a client reports on the side. A failed call says only "timed out" or "transport
 /// failure", while the reason, such as a wrong password, comes as an event.
@@ -126,7 +130,22 @@ pub(super) fn of_code(object: &dyn Display, code: Code, reason: &str) -> Fault {
     let unreachable =
         |cause| Fault::retry(format!("cannot reach {object}: {reason}")).because(cause);
     let denied = |remedy| halt(Cause::Permissions, "refused access", remedy);
+    // A topic's name has no spaces, so only the service's own name can match.
+    let on_azure = object.to_string().contains(eventhubs::SERVICE);
     match code {
+        Code::Authentication | Code::SaslAuthenticationFailed if on_azure => {
+            halt(Cause::Credentials, "refused the credentials", AZURE_REMEDY)
+        }
+        Code::TopicAuthorizationFailed if on_azure => denied(AZURE_REMEDY),
+        Code::PolicyViolation if on_azure => Fault::retry(format!(
+            "{object} is throttling: {reason}; if it lasts, add throughput units"
+        )),
+        Code::UnsupportedForMessageFormat | Code::UnsupportedCompressionType => {
+            Fault::halt(format!(
+                "{object} cannot take this format: {reason}; set `compression.type` to `none` or \
+                 `gzip` in `options`"
+            ))
+        }
         Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => {
             halt(Cause::Credentials, "refused the credentials", "check the user and the password")
         }
@@ -166,6 +185,20 @@ mod tests {
 
         let fault = witness.explain_code(&"Kafka", Code::TopicAuthorizationFailed);
         assert_eq!(fault.cause, Some(Cause::Permissions));
+    }
+
+    #[test]
+    fn the_refusals_that_microsoft_documents_for_event_hubs_name_their_remedy() {
+        for (code, kind, remedy) in [
+            (Code::Authentication, FaultKind::Halt, "Basic tier"),
+            (Code::TopicAuthorizationFailed, FaultKind::Halt, "Basic tier"),
+            (Code::PolicyViolation, FaultKind::Retry, "throughput units"),
+            (Code::UnsupportedForMessageFormat, FaultKind::Halt, "`gzip`"),
+        ] {
+            let fault = of_code(&"topic `t` on Event Hubs at a:1", code, "");
+            assert!(fault.kind == kind && fault.message.contains(remedy), "{fault}");
+        }
+        assert!(!of_code(&"Kafka at a:1", Code::Authentication, "").message.contains("Basic"));
     }
 
     #[test]

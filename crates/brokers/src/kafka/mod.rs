@@ -68,19 +68,37 @@ enum Mechanism {
 
 pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
     let cluster = Cluster::new("Kafka", settings.parse()?, settings)?;
-    Ok(Arc::new(KafkaConnection { cluster: Arc::new(cluster), transactions: true }))
+    Ok(Arc::new(KafkaConnection {
+        cluster: Arc::new(cluster),
+        transactions: true,
+        only_topic: None,
+    }))
 }
 
 struct KafkaConnection {
     cluster: Arc<Cluster>,
     /// Whether targets use transactions unless they say otherwise.
     transactions: bool,
+    /// The hub that the connection string is for, if it is not for a whole namespace.
+    only_topic: Option<String>,
+}
+
+impl KafkaConnection {
+    fn topic(&self, name: &str) -> Result<Topic, SettingError> {
+        match &self.only_topic {
+            Some(hub) if !hub.eq_ignore_ascii_case(name) => {
+                let other = format!("the connection string is for the hub `{hub}`, not `{name}`");
+                Err(SettingError::new(other).help("use that hub's string, or the namespace's"))
+            }
+            _ => Topic::new(&self.cluster, name),
+        }
+    }
 }
 
 #[async_trait]
 impl Connection for KafkaConnection {
     fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
-        Ok(Arc::new(KafkaSource::new(Topic::new(&self.cluster, name)?, options)?))
+        Ok(Arc::new(KafkaSource::new(self.topic(name)?, options)?))
     }
 
     fn destination(
@@ -88,7 +106,7 @@ impl Connection for KafkaConnection {
         name: &str,
         options: &Settings,
     ) -> Result<Arc<dyn Destination>, SettingError> {
-        let topic = Topic::new(&self.cluster, name)?;
+        let topic = self.topic(name)?;
         Ok(Arc::new(KafkaDestination::new(topic, options, self.transactions)?))
     }
 
