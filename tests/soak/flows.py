@@ -140,25 +140,25 @@ def flows(rig: Rig) -> list[Flow]:
 
 
 class Jobs:
-    """Requests for a job that inserts a row. It is not idempotent, so none may run twice."""
+    """Requests for a job that appends a line. It is not idempotent, so none may run twice."""
 
-    JOB = """name = "Insert"
+    JOB = """name = "Append"
 components = [
-  { name = "Start", type = "start", next = ["Insert"] },
-  { name = "Insert", type = "sql", connection = "postgres", sql = "INSERT INTO ran VALUES (${n})" },
+  { name = "Start", type = "start", next = ["Append"] },
+  { name = "Append", type = "command", run = ["sh", "-c", "echo $FOREBAY_VAR_n >> ../ran"] },
 ]"""
 
     def __init__(self, rig: Rig) -> None:
         def request(number: int) -> bytes:
             names = {"group": "g", "project": "p", "version": "v", "environment": "e"}
-            return json.dumps(names | {"job": "Insert", "variables": {"n": number}}).encode()
+            return json.dumps(names | {"job": "Append", "variables": {"n": number}}).encode()
 
         self.rig = rig
         self.source = sources.from_broker(rig, rig.kafka, rig.kafka.create(), body=request)
         self.results = {"success": rig.rabbitmq.create(), "failure": rig.rabbitmq.create()}
         self.outcomes: dict[int, set[tuple[str, str]]] = defaultdict(set)
-        rig.forebay.write("jobs/insert.toml", self.JOB)
-        rig.postgres.query("CREATE TABLE ran (n int)")
+        rig.forebay.write("jobs/append.toml", self.JOB)
+        self.ran = rig.forebay.write("ran", "")
 
     def tables(self) -> dict[str, Any]:
         results = {name: {"enabled": True, "to": q.target} for name, q in self.results.items()}
@@ -183,12 +183,12 @@ components = [
 
     def judge(self, status: Json) -> list[Verdict]:
         self.count_results()
-        ran = Counter(row["n"] for row in self.rig.postgres.query("TABLE ran"))
+        ran = Counter(map(int, self.ran.read_text().split()))
         lost = sum(number not in self.outcomes for number in range(self.source.sent))
         verdict = Verdict("kafka to jobs", True, self.source.sent, lost, ran.total() - len(ran))
         succeeded = {n for n, each in self.outcomes.items() if "success" in dict(each)}
         if torn := sum(len(each) > 1 for each in self.outcomes.values()):
             verdict.faults.append(f"{torn} requests have two runs or two outcomes")
         if not succeeded or succeeded - ran.keys():
-            verdict.faults.append("no run succeeded, or one that did left no row")
+            verdict.faults.append("no run succeeded, or one that did left no line")
         return [verdict]
