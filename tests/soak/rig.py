@@ -31,6 +31,7 @@ class Rig(ExitStack):
             rabbitmq, postgres = pool.submit(self._own, RabbitMq), pool.submit(self._own, Postgres)
         self.kafka, self.pubsub = kafka.result(), pubsub.result()
         self.rabbitmq, self.postgres = rabbitmq.result(), postgres.result()
+        self._make_logins_cheap()
         self.servers: dict[str, Endpoint] = {
             each.service_name: each
             for each in (self.kafka, self.pubsub, self.rabbitmq, self.postgres)
@@ -46,6 +47,12 @@ class Rig(ExitStack):
     def _own(self, kind: type[E]) -> E:
         service = self.enter_context(private_service(kind.service_name))
         return self.enter_context(closing(kind(service.settings, service)))
+
+    def _make_logins_cheap(self) -> None:
+        """SCRAM takes a debug build most of a short life, and no kill would meet a commit."""
+        rules = self.postgres.service.folder / "data/pg_hba.conf"
+        rules.write_text(rules.read_text().replace("scram-sha-256", "password"))
+        self.postgres.query("SELECT pg_reload_conf()")
 
     def connections(self) -> dict[str, Any]:
         tables = {name: each.connection(self.proxies[name]) for name, each in self.servers.items()}
