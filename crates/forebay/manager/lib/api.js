@@ -2,7 +2,7 @@
 
 import { parse } from "./json.js";
 
-/** @import { Catalog } from "./types.js" */
+/** @import { Catalog, Connector } from "./types.js" */
 /** @typedef {Record<string, string | number | null | undefined>} Query */
 
 export class ApiError extends Error {
@@ -87,5 +87,6 @@ export async function loadCatalog() {
   const [config, { types, built_in: builtIn }, { connections }] = await Promise.all(
     ["config", "connection-types", "connections"].map((route) => api.get(route)),
   );
+  types.sort((/** @type {Connector} */ a, /** @type {Connector} */ b) => a.title.localeCompare(b.title));
   return { config, types, builtIn, connections };
 }

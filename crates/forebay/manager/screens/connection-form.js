@@ -18,6 +18,7 @@ import {
   testResult,
   toastChange,
 } from "../parts/widgets.js";
+import { titleOf } from "./consumer-card.js";
 
 /** @import { Screen } from "../lib/router.js" */
 /** @import { Catalog, Connector, Field } from "../lib/types.js" */
@@ -236,7 +237,7 @@ export async function editConnection(visit, name) {
     await go(BACK[1]);
   };
   visit.hasUnsavedWork = () => form.isChanged();
-  const users = loaded.used_by.join(", ");
+  const users = loaded.used_by.map(titleOf).join(", ");
   const about = users
     ? `Used by ${users}. Saving restarts those that are running.`
     : "No consumer uses it yet.";

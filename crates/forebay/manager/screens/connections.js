@@ -65,7 +65,7 @@ export async function connections() {
     ["Name", title, "fit"],
     ["Type", ({ type }) => types.find((each) => each.type === type)?.title ?? type],
     ["Where", placeOf, "mono muted wrap"],
-    ["Used by", ({ used_by: names }) => consumerLinks(names)],
+    ["Used by", ({ used_by: names }) => consumerLinks(names), "wrap"],
     ["", actions, "fit"],
   ]);
   const invitation =

@@ -130,15 +130,21 @@ function smoothed(rates) {
   });
 }
 
+/** @param {Consumer} consumer */
+export function rateOf({ rate, history }) {
+  return smoothed(history.rate).at(-1) ?? rate;
+}
+
 /** @param {Consumer} consumer @param {number} [intervalSeconds] given for large charts */
-export function charts({ rate, backlog, history }, intervalSeconds) {
+export function charts(consumer, intervalSeconds) {
+  const { backlog, history } = consumer;
   const shown = (/** @type {number[]} */ values) =>
     intervalSeconds ? values : values.slice(-SMALL_CHART_POINTS);
   return [
     chart({
       kind: "rate",
       label: "Rate",
-      figure: `${roughly(rate)}/s`,
+      figure: `${roughly(rateOf(consumer))}/s`,
       values: shown(smoothed(history.rate)),
       intervalSeconds,
     }),

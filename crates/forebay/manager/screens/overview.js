@@ -3,7 +3,7 @@ import { h, patch } from "../lib/dom.js";
 import { count, duration, plural, roughly } from "../lib/format.js";
 import { checkbox } from "../parts/fields.js";
 import { card, empty, linkButton, notice, page, prose, readOnlyNotice } from "../parts/widgets.js";
-import { consumerCard, consumerLinks, loadTypes, needsAttention } from "./consumer-card.js";
+import { consumerCard, consumerLinks, loadTypes, needsAttention, rateOf } from "./consumer-card.js";
 
 /** @import { Child } from "../lib/dom.js" */
 /** @import { Screen } from "../lib/router.js" */
@@ -23,7 +23,7 @@ function stat(label, figure, detail, kind = "") {
 
 /** @param {Consumer[]} consumers */
 function totals(consumers) {
-  const sum = (/** @type {"rate" | "backlog" | "dead_letters"} */ key) =>
+  const sum = (/** @type {"backlog" | "dead_letters"} */ key) =>
     consumers.reduce((total, each) => total + each[key], 0);
   const running = consumers.filter(({ status }) => status.state === "running").length;
   const waited = (/** @type {Consumer} */ each) => each.oldest_undelivered_seconds ?? -1;
@@ -35,7 +35,7 @@ function totals(consumers) {
     "dl",
     "card stats",
     stat("Running", count(running), `of ${plural(consumers.length, "consumer")}`),
-    stat("Rate", roughly(sum("rate")), "messages a second"),
+    stat("Rate", roughly(consumers.reduce((total, each) => total + rateOf(each), 0)), "messages a second"),
     stat("Backlog", count(sum("backlog")), "not yet delivered"),
     slowest
       ? stat("Oldest undelivered", duration(waited(slowest) * 1000), [

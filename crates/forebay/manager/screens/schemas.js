@@ -71,7 +71,7 @@ export async function schemas() {
     ],
     ["Kind", ({ kind }) => badge(kind === "repository" ? "info" : "plain", capital(kind))],
     ["Columns", ({ columns }) => count(columns.length), "number"],
-    ["Used by", ({ used_by: names }) => consumerLinks(names)],
+    ["Used by", ({ used_by: names }) => consumerLinks(names), "wrap"],
     [
       "",
       (each) =>
