@@ -29,6 +29,9 @@ CONNECTIONS = {
 }
 CONNECTIONS["warehouse"] = CONNECTIONS["warehouse_dev"] = CONNECTIONS["db"]
 PROJECT = {"group": "g", "name": "n", "environments": ["e"], "versions": {"v": "jobs"}}
+#: For the examples that name a schema and leave its columns to the reader.
+ORDER = {"ordered_at": "timestamp", "country": "string", "total": "decimal(18,2)"}
+SCHEMAS = {"order": {"columns": [{"name": name, "type": kind} for name, kind in ORDER.items()]}}
 PLAIN = {"from": "file:in", "to": ["file:out.jsonl"]}
 
 
@@ -129,5 +132,5 @@ def test_an_example_in_the_docs_is_valid(forebay, schema, connections, text):
     Draft7Validator(schema).validate(example)
     example = runnable(example)
     own = connections | example.get("connections", {})
-    forebay.config(**{"server": {}} | example | {"connections": own})
+    forebay.config(**{"server": {}, "schemas": SCHEMAS} | example | {"connections": own})
     forebay.cli("check")
