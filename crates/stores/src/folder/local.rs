@@ -148,8 +148,7 @@ impl Folder for LocalFolder {
     ) -> Result<Option<Revision>, Fault> {
         let swapped = self.at("write", name, |path| {
             Self::make_parents(path)?;
-            let lock = File::create(path.with_extension("lock"))?;
-            lock.try_lock()?;
+            let _lock = Lock::take(&path.with_extension("lock"))?;
             match (if_present(fs::read(path))?, expected) {
                 (None, None) => {}
                 (Some(found), Some(Revision::Content(expected))) if found == *expected => {}
@@ -194,6 +193,23 @@ impl Folder for LocalFolder {
     }
 }
 
+/// Unlocks by hand, since a job's command shares the descriptor between its fork and its exec.
+struct Lock(File);
+
+impl Lock {
+    fn take(path: &Path) -> io::Result<Self> {
+        let file = File::create(path)?;
+        file.try_lock()?;
+        Ok(Self(file))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 struct LocalUpload {
     file: File,
     path: PathBuf,
@@ -209,5 +225,21 @@ impl Upload for LocalUpload {
     async fn finish(self: Box<Self>) -> Result<(), Fault> {
         blocking(|| self.file.sync_data().and_then(|()| LocalFolder::sync_parent(&self.path)))
             .map_err(|error| disk_fault("sync", &self.path, &error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_ends_with_its_owner_although_a_child_shares_the_descriptor() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("head.lock");
+        let lock = Lock::take(&path).unwrap();
+        assert!(Lock::take(&path).is_err());
+        let _inherited = lock.0.try_clone().unwrap();
+        drop(lock);
+        assert!(Lock::take(&path).is_ok());
     }
 }
