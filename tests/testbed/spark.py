@@ -32,8 +32,9 @@ QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
 ENV = {
     "SPARK_HOME": str(HOME),
     "SPARK_LOCAL_IP": LOOPBACK,
-    "PYSPARK_PYTHON": sys.executable,
-    # Spark starts Python often, and gives each ten seconds to import PySpark.
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "PYSPARK_PYTHON": str(Path(__file__).with_name("spark_python.py")),
+    # Spark starts Python often.
     "PYTHONDONTWRITEBYTECODE": "",
     "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode"),
 }
