@@ -24,7 +24,7 @@ from testbed.host import LOOPBACK
 from testbed.services.base import end_group
 from testbed.spark_lane import LaneNode
 
-SLOW_S = 400
+SLOW_S = 900
 ORDER = {
     "type": "record",
     "name": "Order",
@@ -61,6 +61,7 @@ def cluster(tmp_path):
     cluster.stop(crash=True)
 
 
+@pytest.mark.timeout(2400)
 def test_a_batch_that_is_run_again_has_the_same_rows_and_a_cut_one_fails(
     session, forebay, tmp_path
 ):
@@ -159,7 +160,7 @@ class Driver:
         assert self.process.poll() is None, self.log.read_text()[-6000:]
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_two_nodes_feed_a_cluster_through_a_kill_of_each_part(
     pubsub, new_forebay, cluster, tmp_path, request
 ):

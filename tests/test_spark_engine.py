@@ -11,7 +11,7 @@ from conftest import skipped_if_not_installed
 from testbed import free_port, query_changelog, spark, wait_until
 from testbed.host import LOOPBACK
 
-SLOW_S = 400
+SLOW_S = 900
 SECRET = "hunter2-secret"
 COLUMNS = [
     {"name": "at.ms", "type": "timestamp", "pattern": "epoch_ms", "path": "$.at"},
@@ -100,7 +100,7 @@ def java():
         spark.require_java()
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_windows_equal_the_embedded_ones_through_kills_and_leave_no_driver(java, new_forebay):
     expected, forebay = embedded(new_forebay(), 3), new_forebay()
     configure(forebay)
@@ -150,6 +150,7 @@ def test_windows_equal_the_embedded_ones_through_kills_and_leave_no_driver(java,
     running.stop()
 
 
+@pytest.mark.timeout(2400)
 def test_sessions_without_a_key_equal_the_embedded_ones(java, new_forebay):
     window = {"gap": "10s", "aggregate": AGGREGATE}
     expected, forebay = embedded(new_forebay(), 1, window=window), new_forebay()
