@@ -25,6 +25,16 @@ def test_a_check_that_passes_takes_no_message_and_sends_none(forebay, broker, co
     assert (broker.count(source), broker.count(target)) == (1, 0)
 
 
+def test_a_target_that_passes_the_check_confirms_a_message(forebay, broker, consume):
+    """It reads nothing, so it also runs against a live service that can only be written to."""
+    target = broker.create()
+    forebay.write("in/1.jsonl", "")
+    consume("file:in", target.target)
+    assert causes(forebay, expect=0) == ["ok", "ok", "ok"]
+    done = forebay.cli("publish", target.target, stdin="x\n")
+    assert done.stdout == "1 sent, 0 rejected, 0 unsent\n"
+
+
 def test_a_missing_queue_fails_the_check_by_name(forebay, broker, consume):
     source, target = broker.create(), broker.create()
     broker.delete(source)

@@ -23,11 +23,14 @@ def collect(broker, queue, expected):
     """Wait until each body has arrived at least once, and no other has."""
     arrived = set()
 
-    def complete():
+    def has_grown():
+        before = len(arrived)
         arrived.update(message.body for message in broker.drain(queue))
-        return arrived >= set(expected)
+        return len(arrived) > before
 
-    wait_until(complete, f"{len(expected)} different messages")
+    # Patient for as long as messages come, since some brokers take a sync for each.
+    while not arrived >= set(expected):
+        wait_until(has_grown, f"more than {len(arrived)} of {len(expected)} different messages")
     assert arrived == set(expected)
 
 

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from conftest import BROKERS, PAIRED
-from testbed import Message, unique
+from testbed import Message, live, unique
 
 TEXT = '{"city": "Köln 🚂"}\r\n'.encode()
 BINARY = bytes(range(256))
@@ -111,6 +111,8 @@ def awkward_records():
 
 
 def test_what_a_broker_cannot_carry_is_encoded_and_comes_back_exactly(forebay, kafka, broker):
+    if broker.traits.pushes and live.chosen():
+        pytest.skip("a live queue of this broker does not push what it was sent back to Forebay")
     start, middle, end = kafka.create(), broker.create(), kafka.create()
     records = awkward_records()
     kafka.publish(start, [Message(*record) for record in records])

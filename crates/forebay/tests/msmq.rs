@@ -15,8 +15,8 @@ fn answering(status: u16) -> std::io::Result<(Connection, mpsc::Receiver<String>
         loop {
             let mut client = BufReader::new(server.accept()?.0);
             let head = (&mut client).lines().map_while(Result::ok).take_while(|it| !it.is_empty());
-            let length = head.filter_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
-            let (length, mut body) = (length.sum(), String::new());
+            let length = |line: String| line.strip_prefix("content-length: ")?.parse::<u64>().ok();
+            let (length, mut body) = (head.filter_map(length).sum::<u64>(), String::new());
             (&mut client).take(length).read_to_string(&mut body)?;
             let _ = seen.send(body);
             let answer = format!("HTTP/1.1 {status} \r\nconnection: close\r\n\r\n");
