@@ -173,18 +173,23 @@ def test_other_host_names_and_origins_are_refused(api):
         ({"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "script"}, 403),
     ]:
         for credential in (cookie, bearer(TOKEN)):
-            assert api.send("GET", STATUS, credential | headers).status == expected, headers
+            assert api.send("GET", "/api/v1/overview", credential | headers).status == expected
+        assert api.send("GET", STATUS, cookie | headers).status == expected, headers
     foreign = {"Host": "other.test", "Origin": "http://other.test"}
     assert api.send("POST", "/api/v1/consumers/c/stop", cookie | foreign).status == 403
     assert api.send("GET", "/healthz", foreign).status == 200
     assert api.send("POST", "/inbox/c", foreign | bearer(INBOX_TOKEN), b"1").status == 202
 
 
-def test_off_loopback_monitors_may_use_any_host_name(forebay):
+@pytest.mark.parametrize("address", [LOOPBACK, "0.0.0.0"])
+def test_monitors_with_a_token_may_use_any_host_name(forebay, address):
     api = Api(forebay)
-    api.configure({"listen": f"0.0.0.0:{api.port}", "metrics_token": METRICS_TOKEN})
-    assert "unencrypted" in api.start().log
+    api.configure({"listen": f"{address}:{api.port}", "metrics_token": METRICS_TOKEN})
+    assert ("unencrypted" in api.start().log) == (address != LOOPBACK)
     host = {"Host": "node-7.test"}
+    proxied = host | {"Origin": "https://board.test"}
+    assert api.send("GET", STATUS, proxied | bearer(TOKEN)).status == 200
+    assert api.send("GET", STATUS, host | bearer(METRICS_TOKEN)).status == 403
     assert api.send("GET", STATUS, host | bearer(TOKEN)).status == 200
     assert api.send("GET", "/metrics", host | bearer(METRICS_TOKEN)).status == 200
     assert api.send("GET", "/", host).status == 403

@@ -35,7 +35,6 @@ pub struct Gate {
     token: Token,
     metrics_token: Option<Token>,
     hosts: Hosts,
-    is_on_loopback: bool,
     has_tls: bool,
     /// It has the port in it, so that two servers on one host keep their sessions apart.
     cookie_name: String,
@@ -66,7 +65,6 @@ impl Gate {
             token: Token::new(token),
             metrics_token: config.metrics_token.as_ref().map(Token::new),
             hosts: Hosts(config.allowed_hosts.clone()),
-            is_on_loopback: config.listen.ip().is_loopback(),
             has_tls,
             cookie_name: format!("forebay_session_{}", config.listen.port()),
             code: Mutex::default(),
@@ -86,10 +84,11 @@ impl Gate {
         let is_bearer = |token: Option<&Token>| token.is_some_and(|it| it.is_bearer_of(headers));
         let has_token = self.token.is_bearer_of(headers)
             || path == "/metrics" && is_bearer(self.metrics_token.as_ref());
-        // Monitors reach a server on the network by names that it cannot know.
-        if !(has_token && !self.is_on_loopback && matches!(path, "/api/v1/status" | "/metrics")) {
-            self.hosts.check_host(headers)?;
+        // Monitors and their proxies use names that the server cannot know, and no page has a token.
+        if has_token && matches!(path, "/api/v1/status" | "/metrics") {
+            return Ok(());
         }
+        self.hosts.check_host(headers)?;
         self.hosts.check_origin(headers)?;
         let is_admitted = if has_token {
             true
