@@ -204,6 +204,32 @@ def test_a_backlog_or_dead_letters_keep_a_consumer(editor, forebay):
         assert reason in editor.change("DELETE", f"{CONSUMERS}/{name}", 409)["error"]
 
 
+def test_late_rows_keep_a_consumer_and_open_windows_are_told_of(editor, forebay):
+    keys = {
+        "mode": "payload",
+        "schema": {"columns": [{"name": "at", "type": "timestamp"}]},
+        "watermark": {"time": "event", "column": "at", "delay": "1s"},
+        "window": {"size": "1m", "aggregate": {"n": "count(*)"}},
+    }
+    editor.open(consumers={"c": writing("c", **keys)})
+    forebay.write("files/in/a.jsonl", '{"at": "2020-01-02T00:00:00Z"}\n')
+    forebay.wait_for("c", delivered=1)
+    forebay.write("files/in/b.jsonl", '{"at": "2020-01-01T00:00:00Z"}\n')
+    forebay.wait_for("c", late_rows=1)
+    editor.post("/consumers/c/stop")
+    assert "1 late row" in editor.change("DELETE", f"{CONSUMERS}/c", 409)["error"]
+    editor.post("/consumers/c/late-rows/drop", {"target": "file:files/c.jsonl"})
+    assert "1 open window" in editor.change("DELETE", f"{CONSUMERS}/c")["warnings"][0]
+    editor.add(CONSUMERS, "c", writing("c", **keys))
+    forebay.wait_for("c", open_windows=1)
+
+
+def test_a_huge_table_is_refused_before_it_is_read(editor):
+    editor.open()
+    for keys in [{"headers": ["h"] * 20_000}, {"to": PLAIN["to"] * 1001}]:
+        assert "at most" in editor.post("/consumer-check", {"settings": PLAIN | keys}, 400)["error"]
+
+
 def test_a_draft_is_checked_and_tested_without_being_saved(editor, rabbitmq):
     editor.open(connections={"rabbitmq": rabbitmq.connection()})
     before = editor.text
@@ -388,6 +414,15 @@ def test_sighup_starts_stops_and_restarts_only_what_changed(editor, forebay):
     editor.running.process.send_signal(signal.SIGHUP)
     editor.running.wait_for_log("restart Forebay")
     assert editor.state("new") == "running"
+
+
+def test_a_reload_says_that_the_old_token_still_holds(editor):
+    editor.open()
+    editor.write(server={"files_root": "./files"})
+    assert editor.add(CONSUMERS, "c", writing("c"))["warnings"] == []
+    editor.write(server={"token": "another-token"})
+    editor.running.process.send_signal(signal.SIGHUP)
+    editor.running.wait_for_log("old tokens and settings hold")
 
 
 def test_a_reload_starts_no_consumer_that_run_was_told_to_leave_out(editor):

@@ -2,10 +2,13 @@
 
 import json
 import socket
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 
 from testbed import free_port
+from testbed.api import bearer
 
 CONSUMERS, CONNECTIONS = "/config/consumers", "/connections"
 PLAIN = {"from": "file:files/in", "to": ["file:files/out.jsonl"], "enabled": False}
@@ -206,6 +209,51 @@ def test_the_machines_own_credentials_go_to_no_chosen_host(editor, elsewhere):
     keys = {"access_key_id": "id", "secret_access_key": "s"}
     editor.add(CONNECTIONS, "x", {"type": "sqs", "region": "r", "endpoint": plain} | keys)
     assert editor.put(f"{CONNECTIONS}/x", 403, **dict.fromkeys(keys))["field"] == "endpoint"
+
+
+def test_a_key_that_reads_no_does_not_bring_in_the_environments(editor, forebay):
+    forebay.env["AZURE_STORAGE_TOKEN"] = "hunter2"
+    heard = []
+
+    class Store(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(str(self.headers))
+            self.send_error(403)
+
+    editor.open()
+    with HTTPServer(("127.0.0.1", 0), Store) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        options = {"account_name": "a", "endpoint": f"http://127.0.0.1:{server.server_port}"}
+        settings = {"type": "store", "url": "az://c", "options": options | {"access_key": "off0"}}
+        assert not editor.post("/connection-test", {"settings": settings})["ok"]
+        for key in ["access_key", "sas_key"]:
+            body = json.dumps({"settings": settings | {"options": options | {key: "0"}}})
+            headers = bearer(editor.token) | {"Content-Type": "application/json"}
+            editor.send("POST", "/api/v1/connection-test", headers, body)
+        server.shutdown()
+    assert heard
+    assert "hunter2" not in str(heard)
+
+
+def test_a_password_in_a_setting_that_is_otherwise_shown_is_hidden(editor):
+    conf = {"spark.a.url": "jdbc:x://h;password=hunter2", "spark.b.url": "jdbc:y:u/hunter2@h"}
+    editor.open(connections={"big": {"type": "spark", "master": "local[1]", "conf": conf}})
+    assert editor.get(f"{CONNECTIONS}/big")["settings"]["conf"] == dict.fromkeys(conf, HIDDEN)
+
+
+def test_targets_that_look_alike_are_never_taken_for_each_other(editor, here):
+    first, second = (f"http://{here}/{path}?key=hunter2" for path in "ab")
+    slow = {"address": second, "timeout": "9s"}
+    editor.open(
+        consumers={"c": PLAIN | {"to": [first, second]}, "d": PLAIN | {"to": [first, slow]}}
+    )
+    alike = editor.get(f"{CONSUMERS}/c")["settings"]["to"]
+    assert alike[0] == alike[1]
+    refuse_change(editor, CONSUMERS, "c", "to.0", "enter it again", to=alike[1:])
+    editor.put(f"{CONSUMERS}/c", to=[*PLAIN["to"], *alike])
+    assert editor.saved["consumers"]["c"]["to"] == [*PLAIN["to"], first, second]
+    editor.put(f"{CONSUMERS}/d", to=editor.get(f"{CONSUMERS}/d")["settings"]["to"][1:])
+    assert editor.saved["consumers"]["d"]["to"] == [slow]
 
 
 def test_programs_libraries_and_files_are_shown_and_edited_in_the_file(editor, here, elsewhere):

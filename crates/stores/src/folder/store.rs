@@ -198,9 +198,10 @@ fn has_credentials<Key: FromStr + PartialEq>(options: &[(Key, String)], sets: Cr
     let is_set = |name: &&str| {
         let wanted = name.parse::<Key>().ok();
         let value = options.iter().rev().find(|(key, _)| Some(key) == wanted.as_ref());
-        value.is_some_and(|(_, value)| {
-            !["", "0", "n", "no", "off", "false"].contains(&value.to_lowercase().as_str())
-        })
+        // A key that reads "no" is still a key, and must not let the environment's in.
+        let is_switch = name.starts_with("use_") || name.starts_with("skip_");
+        let is_off = |value: &str| ["0", "n", "no", "off", "false"].contains(&value);
+        value.is_some_and(|(_, it)| !(it.is_empty() || is_switch && is_off(&it.to_lowercase())))
     };
     sets.iter().any(|set| set.iter().all(is_set))
 }

@@ -154,6 +154,16 @@ impl Config {
         BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
     }
 
+    /// Changes with the keys of `[server]` that are read only at the start.
+    pub fn server_fingerprint(&self) -> u64 {
+        let mut table = self.document.resolved(&["server"]).unwrap_or_default();
+        if let Some(table) = table.as_object_mut() {
+            table.shift_remove("files_root");
+        }
+        table.sort_all_objects();
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(table.to_string())
+    }
+
     pub fn has_server(&self) -> bool {
         self.document.root.contains_key("server")
     }

@@ -53,6 +53,8 @@ pub struct Node {
     folder: DataFolder,
     /// The consumers that `run` was given, if any. A reload starts no other.
     only: Vec<String>,
+    /// Of the `[server]` that is in force.
+    server_fingerprint: u64,
     slots: Mutex<IndexMap<String, Slot>>,
     runner: Mutex<Option<Arc<Runner>>>,
     turn: tokio::sync::Mutex<()>,
@@ -84,6 +86,7 @@ impl Node {
             config_path: config.document.path().to_owned(),
             folder,
             only: only.to_vec(),
+            server_fingerprint: config.server_fingerprint(),
             slots: Mutex::new(slots),
             runner: Mutex::default(),
             turn: Default::default(),

@@ -30,6 +30,7 @@ pub struct Plan {
     consumers: Vec<(String, Option<Wired>)>,
     edited: Option<String>,
     jobs: Arc<Setup>,
+    changes_server: bool,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -38,7 +39,7 @@ pub struct Changes {
     restarted: Vec<String>,
     stopped: Vec<String>,
     /// Keys that have no effect, and consumers that could not start.
-    warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Node {
@@ -108,11 +109,21 @@ impl Turn<'_> {
             let found = wired.iter().position(|it| it.config.name == *name);
             (name.clone(), found.map(|index| wired.remove(index)))
         });
-        Ok(Plan { consumers: consumers.collect(), edited: edited.map(String::from), jobs })
+        Ok(Plan {
+            consumers: consumers.collect(),
+            edited: edited.map(String::from),
+            jobs,
+            changes_server: config.server_fingerprint() != self.node.server_fingerprint,
+        })
     }
 
     pub async fn apply(&self, plan: Plan) -> Changes {
         let (node, mut changes) = (self.node, Changes::default());
+        if plan.changes_server {
+            let warning =
+                "[server] has changed; its old tokens and settings hold until Forebay restarts";
+            changes.warnings.push(warning.into());
+        }
         let mut removed: Vec<String> = node.slots.lock().keys().cloned().collect();
         removed.retain(|name| plan.consumers.iter().all(|(other, _)| other != name));
         let (mut to_start, mut to_rest) = (Vec::new(), Vec::new());

@@ -2,7 +2,7 @@
 
 use axum::extract::State;
 use forebay_core::blocking;
-use forebay_core::engine::ConsumerState;
+use forebay_core::engine::{ConsumerState, LaneStatus};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -173,7 +173,9 @@ async fn delete(
 ) -> Reply<Saved> {
     let mut edit = begin_stopped(&app, &query.revision, &name).await?;
     let status = blocking(|| edit.turn.folder().stored_status(&name, None));
-    let dead_letters: u64 = status.targets.iter().map(|lane| lane.dead_letters).sum();
+    let total = |count: fn(&LaneStatus) -> u64| status.targets.iter().map(count).sum::<u64>();
+    let (dead_letters, late_rows) = (total(|it| it.dead_letters), total(|it| it.late_rows_kept));
+    let open_windows = total(|it| it.open_windows);
     let obstacle = if status.state == ConsumerState::Halted {
         let why = status.error.map(|it| it.message).unwrap_or_default();
         format!("may have a backlog, but its spool cannot be read: {why}")
@@ -182,9 +184,17 @@ async fn delete(
         format!("has {backlog}; start it to deliver them, or give them up with `forebay lane skip`")
     } else if dead_letters > 0 {
         format!("has {}; replay or drop them first", counted(dead_letters, "dead letter"))
+    } else if late_rows > 0 {
+        format!("has {}; drop them first", counted(late_rows, "late row"))
     } else {
         edit.proposal.set(None)?;
-        return edit.commit(None).await;
+        let mut saved = edit.commit(None).await?;
+        // They are no obstacle, since the last ones may never close.
+        saved.0.changes.warnings.extend((open_windows > 0).then(|| {
+            let windows = counted(open_windows, "open window");
+            format!("`{name}` leaves {windows} undelivered in its spool; add it again to go on")
+        }));
+        return Ok(saved);
     };
     Err(ApiError::conflict(format!("`{name}` {obstacle}")))
 }

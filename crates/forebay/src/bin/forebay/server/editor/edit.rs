@@ -18,13 +18,18 @@ use crate::failure::Failure;
 use crate::node::{Changes, Turn};
 use crate::server::{ApiError, App, Json};
 
+/// Far more than any table needs. Each costs memory many times its text while it is checked.
+const MAX_VALUES: usize = 20_000;
+/// They are compared each with each.
+const MAX_TARGETS: usize = 1000;
+
 pub type Reply<T> = Result<Json<T>, ApiError>;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Saved {
     revision: String,
     #[serde(flatten)]
-    changes: Changes,
+    pub changes: Changes,
 }
 
 /// A reply with the revision of the file that it was read from.
@@ -120,10 +125,14 @@ impl Proposal {
     }
 
     pub fn admit(&mut self, table: Table, settings: Settings) -> Result<Admitted, ApiError> {
-        let old = self.saved.document.get(&self.path);
-        blocking(|| {
-            Guard::new(&self.saved, &mut self.draft.secrets)?.admit(table, old, &settings.into())
-        })
+        let (old, new) = (self.saved.document.get(&self.path), Value::from(settings));
+        if count_values(&new) > MAX_VALUES || new["to"].get(MAX_TARGETS).is_some() {
+            return Err(ApiError::invalid(format!(
+                "a table that is set here has at most {MAX_VALUES} values and {MAX_TARGETS} \
+                 targets; edit the config file"
+            )));
+        }
+        blocking(|| Guard::new(&self.saved, &mut self.draft.secrets)?.admit(table, old, &new))
     }
 
     /// Takes a table that the guard has admitted, or `None` to remove it.
@@ -227,6 +236,14 @@ impl<'a> Edit<'a> {
             proposal.path.join(".").escape_debug()
         );
         Ok(Json(Saved { revision: revision(&config), changes: turn.apply(plan).await }))
+    }
+}
+
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Object(table) => table.values().map(count_values).sum::<usize>(),
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        _ => 0,
     }
 }
 

@@ -135,7 +135,8 @@ impl<'a> Guard<'a> {
         Ok(new.map(|new| if new.is_array() { kept.into_values().collect() } else { kept.into() }))
     }
 
-    /// Gives each old target the place of the new one that it is, so that targets may move.
+    /// Gives each old target the place of the new one that it is, so that targets may move. Those
+    /// that look alike without their secrets are matched only if all of them stay.
     fn same_targets<'v>(
         &self,
         old: Vec<(String, &'v Value)>,
@@ -144,13 +145,21 @@ impl<'a> Guard<'a> {
         let shown = |old| as_table(&show(self.config, Table::Address, old));
         let mut free: Vec<(Value, &Value)> =
             old.into_iter().map(|it| (shown(it.1), it.1)).collect();
-        let mut placed: Vec<(String, &Value)> = Vec::new();
-        for keys in [&["address", "name"][..], &["address"]] {
-            for (place, new) in new {
-                let new = as_table(new);
-                let found = free.iter().position(|it| keys.iter().all(|key| it.0[key] == new[key]));
-                if let Some(found) = found.filter(|_| placed.iter().all(|it| it.0 != *place)) {
+        let mut open: Vec<(&String, Value)> =
+            new.iter().map(|it| (&it.0, as_table(it.1))).collect();
+        let likenesses: [fn(&Value, &Value) -> bool; 3] = [
+            |a, b| a == b,
+            |a, b| a["address"] == b["address"] && a["name"] == b["name"],
+            |a, b| a["address"] == b["address"],
+        ];
+        let mut placed = Vec::new();
+        for is_like in likenesses {
+            for (place, new) in open.clone() {
+                let mut olds = (0..free.len()).filter(|at| is_like(&free[*at].0, &new));
+                let news = open.iter().filter(|it| is_like(&it.1, &new)).count();
+                if let Some(found) = olds.next().filter(|_| olds.count() < news) {
                     placed.push((place.clone(), free.remove(found).1));
+                    open.retain(|it| it.0 != place);
                 }
             }
         }

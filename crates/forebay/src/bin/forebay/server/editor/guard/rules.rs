@@ -137,6 +137,8 @@ impl Rule {
             _ if is_url && text.contains(['@', '?', '#']) => true,
             // Postgres also reads `host=db password=…`.
             Self::Url => !is_url || text.contains(['=', ' ']),
+            // A JDBC URL or a command may have a password among its parameters.
+            Self::FileOnly if text.contains(['=', '@']) => true,
             Self::FileOnly => !lists(SHOWN_ENDINGS, key.rsplit(['.', '_']).next().unwrap_or(key)),
             Self::Aim | Self::HostLabel | Self::Address | Self::Path => false,
         }
