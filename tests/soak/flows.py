@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from soak import lanes, sources
-from soak.lanes import Lane
+from soak.lanes import Lane, Rows
 from soak.rig import Rig
 from soak.sources import Source, is_bad, text_of
 from testbed import wait_until
@@ -48,7 +48,7 @@ class Flow:
         to = [lane.target for lane in self.lanes]
         return self.source.keys | {"mode": "payload", "batch": {"ttl": "100ms"}, "to": to}
 
-    def compare(self, name: str, exactly_once: bool, rows: lanes.Rows) -> Verdict:
+    def compare(self, name: str, exactly_once: bool, rows: Rows) -> Verdict:
         expected = {n: text_of(n) for n in range(self.source.sent) if not is_bad(n)}
         return compare(name, exactly_once, expected, [(row["id"], row["text"]) for row in rows])
 
@@ -93,7 +93,7 @@ class Windows(Flow):
             "window": {"size": self.SIZE_S, "slide": self.SLIDE_S, "aggregate": aggregate},
         }
 
-    def compare(self, name: str, exactly_once: bool, rows: lanes.Rows) -> Verdict:
+    def compare(self, name: str, exactly_once: bool, rows: Rows) -> Verdict:
         watermark = max(n for n in range(self.source.sent) if not is_bad(n))
         expected = {}
         for end in range(self.SLIDE_S, watermark + 1, self.SLIDE_S):

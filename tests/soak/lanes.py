@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain
 from typing import Any
 
-from forebay.spark import ForebayDataSource, SourceError
 from pyspark.sql.streaming.datasource import ReadAllAvailable
 
+from forebay.spark import ForebayDataSource, SourceError
 from soak.rig import TOKEN, Rig
 from testbed import Proxy, read_changelog, unique
 from testbed.brokers import Broker
