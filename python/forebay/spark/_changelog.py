@@ -2,27 +2,24 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
 from datetime import datetime, timezone
-from functools import partial
-from itertools import chain
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Observation
+from pyspark.sql import functions as F
 
 from forebay.spark._node import Json
 
 _VERSION = 1
-_SHARE_IT = "mount the change log's folder at the same path on Forebay's machine and all executors"
 
 
 def write_durably(path: Path, content: object) -> None:
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(content))
-    _sync(draft)
-    draft.replace(path)
+    partial = path.with_suffix(".tmp")
+    partial.write_text(json.dumps(content))
+    _sync(partial)
+    partial.replace(path)
     _sync(path.parent)
 
 
@@ -32,23 +29,6 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _stage(home: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A task's rows as one file. Spark's own writer would show it as `*.parquet` too early."""
-    filled = (batch for batch in batches if batch.num_rows)
-    first = next(filled, None)
-    if first is None:
-        return
-    if not home.is_dir():
-        raise OSError(f"an executor does not see {home}; {_SHARE_IT}")
-    file = home / f"{os.urandom(8).hex()}.staged"
-    with pq.ParquetWriter(file, first.schema, compression="zstd", store_schema=False) as writer:
-        writer.add_key_value_metadata({"forebay.format": str(_VERSION)})
-        for batch in chain([first], filled):
-            writer.write_batch(batch)
-    _sync(file)
-    yield pa.record_batch({"name": [file.name]})
 
 
 class ChangeLog:
@@ -64,6 +44,8 @@ class ChangeLog:
         self._last_batch = 0
         if (self._home / "head").exists():
             self._publish(json.loads((self._home / "head").read_text()))
+        for leftover in self._home.glob("batch-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
         for leftover in self._home.glob("*.staged"):
             leftover.unlink()
 
@@ -73,19 +55,29 @@ class ChangeLog:
             # Spark's state is stored only when the rows are read.
             rows.write.format("noop").mode("append").save()
             return
-        files = rows.mapInArrow(partial(_stage, self._home), "name string").collect()
-        if files:
-            self._commit([self._home / file["name"] for file in files], batch)
+        # Under a name of this writer's, since an earlier driver's tasks may still be running.
+        stage, counted = self._home / f"batch-{batch}-{self._writer}", Observation()
+        rows.observe(counted, F.count(F.lit(1)).alias("rows")).write.parquet(f"file://{stage}")
+        counts = {file: pq.read_metadata(file).num_rows for file in stage.glob("part-*.parquet")}
+        if sum(counts.values()) != counted.get["rows"]:
+            raise OSError(
+                f"executors wrote {counted.get['rows']} rows to {stage}, and this machine sees "
+                f"{sum(counts.values())}; mount the change log's folder at the same path on all"
+            )
+        self._commit(sorted(file for file, count in counts.items() if count), batch)
+        shutil.rmtree(stage, ignore_errors=True)
 
     def _commit(self, files: list[Path], batch: int) -> None:
+        if not files:
+            return
         mark = f"{self._stream}-{batch:012}-0-00000000"
         time = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S%f")[:-3] + "Z"
         moves = []
         for part, file in enumerate(files):
-            if not file.exists():
-                raise OSError(f"this machine does not see {file}; {_SHARE_IT}")
+            staged = file.rename(self._home / f"{self._writer}-{batch}-{part}.staged")
+            _sync(staged)
             name = f"{time}_{mark}_{part}.parquet"
-            moves.append({"staged": str(file.relative_to(self._folder)), "name": name})
+            moves.append({"staged": str(staged.relative_to(self._folder)), "name": name})
         _sync(self._home)
         head = {"version": _VERSION, "writer": self._writer, "mark": mark, "files": moves}
         write_durably(self._home / "head", head)

@@ -20,14 +20,15 @@ _VERSION = 1
 _FIRST_WINDOW_SEQ = 1 << 62
 _DEFAULTS = {
     "spark.log.level": "WARN",
+    "spark.sql.parquet.compression.codec": "zstd",
     "spark.ui.showConsoleProgress": "false",
-    # Each becomes a row group.
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "100000",
 }
-# Without these, Spark would wrap a sum around, or give other rows than the embedded engine.
+# Without these, Spark would wrap a sum around or write other types than the embedded engine.
 _FIXED = {
     "spark.sql.ansi.enabled": "true",
     "spark.sql.session.timeZone": "UTC",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
+    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
     "spark.sql.streaming.noDataMicroBatches.enabled": "true",
 }
 _FUNCTIONS: dict[str, Callable[[Column], Column]] = {
