@@ -86,7 +86,7 @@ def test_a_batch_that_is_run_again_has_the_same_rows_and_a_cut_one_fails(
             raise OSError("the driver stops between the sink's write and the commit")
 
     def run(url=node.url):
-        options = {**node.options, "url": url, "maxMessages": 4, "retrySeconds": 0}
+        options = {**node.options, "url": url, "maxMessages": 4}
         rows = forebay_spark.read(session, **options)
         assert rows.schema["at"].metadata == {"spark.watermarkDelayMs": 60_000}
         writer = rows.writeStream.foreachBatch(sink).trigger(availableNow=True)
