@@ -87,6 +87,8 @@ export async function loadCatalog() {
   const [config, { types, built_in: builtIn }, { connections }] = await Promise.all(
     ["config", "connection-types", "connections"].map((route) => api.get(route)),
   );
-  types.sort((/** @type {Connector} */ a, /** @type {Connector} */ b) => a.title.localeCompare(b.title));
+  types.sort((/** @type {Connector} */ a, /** @type {Connector} */ b) =>
+    a.title.localeCompare(b.title),
+  );
   return { config, types, builtIn, connections };
 }

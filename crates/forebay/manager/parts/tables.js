@@ -34,7 +34,9 @@ export function table(label, items, columns, key) {
     h(
       "tr",
       { "data-key": key?.(item) },
-      columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item))),
+      columns.map(([heading, cell, kind]) =>
+        h("td", { class: heading ? kind : "fit actions" }, cell(item)),
+      ),
     ),
   );
   return scroller(

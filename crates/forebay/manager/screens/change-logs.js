@@ -41,7 +41,7 @@ export async function changeLogs() {
       h("a", { class: "name", href: path`#/change-logs/${consumer}/${target}` }, where),
     );
   const list = table("Change logs", changelogs, [
-    ["Change log", title, "wrap"],
+    ["Change log", title, "fit"],
     ["Consumer", ({ consumer }) => consumerLinks([consumer])],
     ["Mode", ({ mode }) => capital(mode)],
     ["Encryption", (log) => (log.is_encrypted ? badge("info", "PGP") : h("span", "muted", "None"))],
@@ -129,13 +129,9 @@ function rowsViewer({ consumer, target, is_encrypted: isEncrypted }) {
   return { open, element: card({ title: "Rows", about }, body, pager.element) };
 }
 
-/** @type {Screen} */
-export async function changeLog(_visit, consumer, target) {
-  /** @type {{ changelogs: ChangeLog[] }} */
-  const { changelogs } = await api.get("changelogs");
-  const log = changelogs.find((each) => each.consumer === consumer && each.target === target);
-  if (!log) throw new Error(`${consumer} has no change log named ${target}.`);
-  const viewer = rowsViewer(log);
+/** @param {ChangeLog} log @param {ReturnType<typeof rowsViewer>} viewer */
+function fileList(log, viewer) {
+  const { consumer, target } = log;
   const list = h("div");
   /** @param {LogFile} each */
   const actions = ({ file }) => {
@@ -176,6 +172,17 @@ export async function changeLog(_visit, consumer, target) {
     return reply;
   };
   const pager = new Pager("files", load);
+  return { load, content: [list, pager.element] };
+}
+
+/** @type {Screen} */
+export async function changeLog(_visit, consumer, target) {
+  /** @type {{ changelogs: ChangeLog[] }} */
+  const { changelogs } = await api.get("changelogs");
+  const log = changelogs.find((each) => each.consumer === consumer && each.target === target);
+  if (!log) throw new Error(`${consumer} has no change log named ${target}.`);
+  const viewer = rowsViewer(log);
+  const { load, content } = fileList(log, viewer);
   const { files, total, total_bytes: totalBytes } = await load();
   if (files[0]) await viewer.open(files[0].file);
   const about = [`${plural(log.rows, "row")} from `, consumerLinks([consumer])];
@@ -195,8 +202,7 @@ export async function changeLog(_visit, consumer, target) {
               title: "Files",
               about: `${plural(total, "file")}, ${size(totalBytes)}. Newest first.`,
             },
-            list,
-            pager.element,
+            content,
           ),
         ]
       : card(

@@ -35,7 +35,11 @@ function totals(consumers) {
     "dl",
     "card stats",
     stat("Running", count(running), `of ${plural(consumers.length, "consumer")}`),
-    stat("Rate", roughly(consumers.reduce((total, each) => total + rateOf(each), 0)), "messages a second"),
+    stat(
+      "Rate",
+      roughly(consumers.reduce((total, each) => total + rateOf(each), 0)),
+      "messages a second",
+    ),
     stat("Backlog", count(sum("backlog")), "not yet delivered"),
     slowest
       ? stat("Oldest undelivered", duration(waited(slowest) * 1000), [

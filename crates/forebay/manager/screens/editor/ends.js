@@ -107,9 +107,9 @@ export function sourceFields(form, catalog) {
 /** @param {Form} form @param {string} at the path of the table `batch` */
 export function batchFields(form, at) {
   return beside(
-    integer(form, `${at}.messages`, "Batch messages", { placeholder: "5000" }),
-    quantity(form, `${at}.bytes`, "Batch size", { placeholder: "64MiB" }),
-    quantity(form, `${at}.ttl`, "Batch TTL", { placeholder: "10s" }),
+    integer(form, `${at}.messages`, "Batch messages", { placeholder: "e.g. 5000" }),
+    quantity(form, `${at}.bytes`, "Batch size", { placeholder: "e.g. 64MiB" }),
+    quantity(form, `${at}.ttl`, "Batch TTL", { placeholder: "e.g. 10s" }),
   );
 }
 

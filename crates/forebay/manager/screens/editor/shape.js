@@ -46,7 +46,7 @@ function formatOptions(form, format) {
     ),
     beside(
       text(form, "avro.registry", "Registry URL"),
-      text(form, "avro.schema_file", "Schema file", { placeholder: "order.avsc" }),
+      text(form, "avro.schema_file", "Schema file", { placeholder: "e.g. order.avsc" }),
     ),
     beside(
       text(form, "avro.username", "Registry user"),
@@ -75,7 +75,7 @@ function payloadFields(form) {
 function headerNames(form, preview) {
   const typed = list(form, "headers", "Header names", {
     mono: true,
-    placeholder: "trace-id, x-*",
+    placeholder: "e.g. trace-id, x-*",
     hint: "Names or globs, with commas between them.",
   });
   const seen = h("div", "row");

@@ -44,7 +44,7 @@ function watermarkFields(form, preview) {
             hint: "A column of type `timestamp`.",
           }),
         quantity(form, "watermark.delay", "Delay", {
-          placeholder: "10m",
+          placeholder: "e.g. 10m",
           hint: "How long to wait for late rows.",
         }),
       ),
@@ -71,17 +71,17 @@ function windowFields(form) {
       details,
       shape === "fixed" &&
         beside(
-          quantity(form, "window.size", "Size", { required: true, placeholder: "1h" }),
+          quantity(form, "window.size", "Size", { required: true, placeholder: "e.g. 1h" }),
           quantity(form, "window.slide", "Slide", { placeholder: "The size" }),
         ),
       shape === "session" &&
         quantity(form, "window.gap", "Gap", {
           required: true,
-          placeholder: "5m",
+          placeholder: "e.g. 5m",
           hint: "This much silence ends a session.",
         }),
       shape !== "none" && [
-        list(form, "window.by", "Group by", { mono: true, placeholder: "country, city" }),
+        list(form, "window.by", "Group by", { mono: true, placeholder: "e.g. country, city" }),
         pairs(form, "window.aggregate", "Aggregates", {
           noun: "aggregate",
           placeholder: "sum(total)",
