@@ -5,7 +5,7 @@ import { fill, h } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { isTable } from "../lib/json.js";
 import { addConnection } from "../screens/connection-form.js";
-import { describe, group, isHidden, isReference, suggest, text } from "./fields.js";
+import { beside, describe, group, isHidden, isReference, suggest, text } from "./fields.js";
 import { button } from "./widgets.js";
 
 /** @import { Catalog, Connector } from "../lib/types.js" */
@@ -90,6 +90,13 @@ function prefixOptions(catalog, side, chosen) {
   ];
 }
 
+/** @param {Connector | undefined} connector @param {Side} side */
+function nounOf(connector, side) {
+  if (!connector) return side === "source" ? "Queue or topic" : "Table, topic or folder";
+  const [source = "Name", target = source] = NOUNS[connector.type] ?? [];
+  return side === "source" ? source : target;
+}
+
 /** The names that a broker lists, or none. @param {Catalog} catalog @param {string} prefix @param {Side} side @returns {Promise<string[]>} */
 async function listNames(catalog, prefix, side) {
   if (!catalog.connections.some(({ name }) => name === prefix)) return [];
@@ -102,14 +109,23 @@ async function listNames(catalog, prefix, side) {
  * @param {Form} form
  * @param {string} path of the address itself
  * @param {string} label
- * @param {{ catalog: Catalog, side: Side, required?: boolean, unlabelled?: boolean }} options
+ * @param {{ catalog: Catalog, side: Side }} options
  */
-export function address(form, path, label, { catalog, side, required = true, unlabelled = true }) {
+export function address(form, path, label, { catalog, side }) {
   const value = form.get(path);
   if (isTable(value)) return text(form, path, label, { required: true, mono: true });
   const [first, firstName] = split(value);
-  const prefix = h("select", { class: "input", required, "aria-label": `${label} connection` });
-  const name = h("input", { class: "input mono", required, value: firstName, spellcheck: "false" });
+  const prefix = h("select", {
+    class: "input",
+    required: true,
+    "aria-label": `${label} connection`,
+  });
+  const name = h("input", {
+    class: "input mono",
+    required: true,
+    value: firstName,
+    spellcheck: "false",
+  });
   const [nounLabel, listed] = [h("span"), h("span", "muted")];
   let names = Promise.resolve(/** @type {string[]} */ ([]));
   const write = () => {
@@ -118,11 +134,7 @@ export function address(form, path, label, { catalog, side, required = true, unl
   };
   const follow = async () => {
     const chosen = prefix.value;
-    const [
-      source = chosen ? "Name" : "Queue or topic",
-      target = chosen ? source : "Table, topic or folder",
-    ] = NOUNS[connectorOf(catalog, chosen)?.type ?? ""] ?? [];
-    const noun = side === "source" ? source : target;
+    const noun = nounOf(connectorOf(catalog, chosen), side);
     name.ariaLabel = `${label} ${noun === "URL" ? noun : noun.toLowerCase()}`;
     name.placeholder = chosen === "http" ? "https://example.com/hook" : "";
     fill(nounLabel, noun);
@@ -160,21 +172,13 @@ export function address(form, path, label, { catalog, side, required = true, unl
     icon: "plus",
     name: `New connection for ${label.toLowerCase()}`,
   });
-  return group(
-    path.replace(/\.address$/, ""),
-    label,
-    { unlabelled },
-    h(
-      "div",
-      "fields",
-      h("div", "field", h("span", "caption", "Connection"), h("div", "row", prefix, adder)),
-      h(
-        "div",
-        "field",
-        h("span", "caption", nounLabel, listed),
-        name,
-        suggest(name, () => names),
-      ),
-    ),
+  const list = suggest(name, () => names);
+  const left = h(
+    "div",
+    "field",
+    h("span", "caption", "Connection"),
+    h("div", "row", prefix, adder),
   );
+  const right = h("div", "field", h("span", "caption", nounLabel, listed), name, list);
+  return group(path.replace(/\.address$/, ""), label, { unlabelled: true }, beside(left, right));
 }
