@@ -77,7 +77,7 @@ class Manager:
 
     def serve(self, text: str = "", **tables: object) -> Running:
         """Run the node with this config and a `[server]`, and show the sign-in page."""
-        self.api.configure(**tables)
+        self.api.configure(None, **tables)
         config = self.forebay.dir / "forebay.toml"
         config.write_text(config.read_text() + text)
         running = self.api.start()
