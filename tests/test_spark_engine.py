@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from conftest import skipped_if_not_installed
+from forebay.spark import SourceError, _engine
 from testbed import free_port, query_changelog, spark, wait_until
 from testbed.host import LOOPBACK
 
@@ -209,3 +210,16 @@ def test_a_driver_that_cannot_start_is_reported_without_its_secrets(forebay):
     assert error["message"].endswith("exit status: 3: Error: *** is refused, key=unseen")
     running.stop()
     assert SECRET not in running.log
+
+
+def test_a_checkpoint_that_is_behind_the_change_log_is_refused(tmp_path):
+    offsets = tmp_path / "checkpoint/offsets"
+    _engine._require_checkpoint(tmp_path, 0)
+    with pytest.raises(SourceError, match="missing or older"):
+        _engine._require_checkpoint(tmp_path, 1)
+    offsets.mkdir(parents=True)
+    for name in ["9", "10", ".11.crc"]:
+        (offsets / name).touch()
+    _engine._require_checkpoint(tmp_path, 11)
+    with pytest.raises(SourceError, match="missing or older"):
+        _engine._require_checkpoint(tmp_path, 12)

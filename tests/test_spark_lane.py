@@ -339,6 +339,25 @@ def test_a_window_is_worked_out_before_the_lane(forebay):
     ]
 
 
+def test_a_removed_lane_keeps_its_unread_windows(forebay):
+    keys = {
+        "schema": {"columns": [{"name": "at", "type": "timestamp", "pattern": "epoch_s"}]},
+        "watermark": {"column": "at", "idle": "1ms"},
+        "window": {"size": "10s", "aggregate": {"n": "count(*)"}},
+    }
+    node = LaneNode(forebay, **keys)
+    node.start()
+    node.send([{"at": 1}, {"at": 2}])
+    wait_until(lambda: forebay.lane("c")["rows"] == 1)
+    node.running.stop()
+
+    node.configure(**keys, to=["changelog:lake", "changelog:other"])
+    forebay.cli("run", "--until-idle", "100ms", expect=1)
+    node.configure(**keys)
+    node.start()
+    assert [row["n"] for row in Query(node.options).drain()] == [2]
+
+
 def test_the_reader_checks_the_servers_certificate(forebay):
     node, authority = LaneNode(forebay), trustme.CA()
     certificate = authority.issue_cert(LOOPBACK)

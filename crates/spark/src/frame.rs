@@ -12,7 +12,7 @@ use forebay_spool::{Frame, SpoolError};
 
 const VERSION: u8 = 1;
 
-/// `starts` are the rows at which messages start. Windows' rows belong to no message.
+/// `starts` are the rows at which messages start. Each window counts as one.
 pub(crate) fn encode(
     out: &mut Vec<u8>,
     earlier_messages: u64,

@@ -181,7 +181,6 @@ impl Writer for RowWriter {
         let mut staged = blocking(|| held.stage())?;
         lane.wait_for_room(held).await?;
         let empty = || Gathered {
-            is_of_messages: lane.spec.windowing().is_none(),
             time: lane.has_processing_time().then(|| batch.planned_at()),
             ..Gathered::default()
         };
@@ -212,7 +211,6 @@ impl Writer for RowWriter {
 /// The rows of the next frame.
 #[derive(Default)]
 struct Gathered {
-    is_of_messages: bool,
     time: Option<Timestamp>,
     chunks: Vec<RecordBatch>,
     starts: Vec<u32>,
@@ -221,11 +219,10 @@ struct Gathered {
 }
 
 impl Gathered {
+    /// A window counts as a message, or a lane would not know that it holds any.
     fn add(&mut self, rows: Rows) {
-        if self.is_of_messages {
-            let places = (self.row_count..).zip(&rows.places);
-            self.starts.extend(places.filter(|(_, place)| **place == 0).map(|(row, _)| row));
-        }
+        let places = (self.row_count..).zip(&rows.places);
+        self.starts.extend(places.filter(|(_, place)| **place == 0).map(|(row, _)| row));
         self.row_count += rows.batch.num_rows() as u32;
         self.size_bytes += rows.batch.get_array_memory_size();
         self.chunks.push(rows.batch);

@@ -41,7 +41,7 @@ class ChangeLog:
         self._home.mkdir(parents=True, exist_ok=True)
         _sync(self._home.parent)
         self._writer = os.urandom(8).hex()
-        self._last_batch = 0
+        self.last_batch = 0
         if (self._home / "head").exists():
             self._publish(json.loads((self._home / "head").read_text()))
         for leftover in self._home.glob("batch-*"):
@@ -51,7 +51,7 @@ class ChangeLog:
 
     def write(self, rows: DataFrame, batch: int) -> None:
         """`batch` counts from 1."""
-        if batch <= self._last_batch:
+        if batch <= self.last_batch:
             # Spark's state is stored only when the rows are read.
             rows.write.format("noop").mode("append").save()
             return
@@ -90,4 +90,4 @@ class ChangeLog:
             if (self._folder / move["staged"]).exists():
                 (self._folder / move["staged"]).rename(self._folder / move["name"])
         _sync(self._folder)
-        self._last_batch = int(head["mark"].split("-")[2])
+        self.last_batch = int(head["mark"].split("-")[2])

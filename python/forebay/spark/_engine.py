@@ -16,7 +16,7 @@ from forebay.spark._options import Options
 from forebay.spark._source import quoted, read
 
 _VERSION = 1
-# As in the embedded engine, so that a window is never taken for a message.
+# So that a window is never taken for a message, or for one of the embedded engine's.
 _FIRST_WINDOW_SEQ = 1 << 62
 _DEFAULTS = {
     "spark.log.level": "WARN",
@@ -58,6 +58,7 @@ def _run(query: Json) -> None:
     query_id = _remember(home, {"window": window, "time": window and time_column})
     spool = lane["node"].split("-")[0]
     log = ChangeLog(folder, f"{spool}-{query_id}")
+    _require_checkpoint(home, log.last_batch)
 
     def write(rows: DataFrame, number: int) -> None:
         log.write(_numbered(rows, window, spool, number) if window else rows, number + 1)
@@ -86,6 +87,16 @@ def _remember(home: Path, definition: Json) -> str:
             "or give up its open windows by removing the folder"
         )
     return str(stored["id"])
+
+
+def _require_checkpoint(home: Path, written_batches: int) -> None:
+    """Otherwise Spark would number new micro-batches as written ones, and they would be skipped."""
+    names = (file.name for file in home.glob("checkpoint/offsets/*"))
+    if max((int(name) + 1 for name in names if name.isdigit()), default=0) < written_batches:
+        raise SourceError(
+            f"the checkpoint in {home} is missing or older than the change log; put it back, or "
+            "give up its open windows by removing that whole folder"
+        )
 
 
 def _windows(rows: DataFrame, time_column: str, window: Json) -> DataFrame:
