@@ -59,6 +59,11 @@ impl SparkLane {
                 held.claim(&caller, from, end).map(|()| done())?
             }
             Request::Rows { caller, from, to, end } => send(held.read(&caller, from..to, end)?)?,
+            // Spark commits the newest rows before it writes the windows that they closed, and
+            // until then they must stay pending. A later commit frees them.
+            Request::Commit { end, .. } if self.engine.is_some() && end == held.state()?.end => {
+                done()
+            }
             Request::Commit { caller, end } => held.finish(&caller, end, true).map(|()| done())?,
         })
     }
