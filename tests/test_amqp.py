@@ -2,13 +2,16 @@
 
 import json
 import struct
+import threading
 import time
 import uuid
 
 import proton
 import pytest
+from proton.handlers import MessagingHandler
+from proton.reactor import Container
 
-from testbed import wait_until
+from testbed import free_port, wait_until
 
 LAKE = {"address": "changelog:lake", "batch": {"ttl": "200ms"}}
 DOCUMENT = '{"id": 7, "city": "Köln"}'.encode()
@@ -242,3 +245,65 @@ def test_a_solace_topic_gives_what_is_published_while_it_is_listened_to(forebay,
     solace.publish(topic, ["during"])
     forebay.wait_for("c", delivered=1)
     assert (forebay.dir / "out.jsonl").read_text() == "during\n"
+
+
+class RefusingBroker(MessagingHandler):
+    """Gives each reason once, as Solace does, then accepts. It leaves settling to the sender."""
+
+    def __init__(self, *reasons):
+        super().__init__(auto_accept=False, auto_settle=False)
+        self.reasons, self.accepted, self.settled = list(reasons), [], 0
+        self.port, self.stopping = free_port(), False
+        self.container = Container(self)
+        self.container.listen(f"127.0.0.1:{self.port}")
+        self.thread = threading.Thread(target=self.container.run, daemon=True)
+
+    def __enter__(self):
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping = True
+        self.thread.join()
+
+    def on_start(self, _):
+        if self.stopping:
+            self.container.stop()
+        else:
+            self.container.schedule(0.05, self)
+
+    on_timer_task = on_start
+
+    def on_link_opening(self, event):
+        event.link.target.copy(event.link.remote_target)
+        event.link.rcv_settle_mode = proton.Link.RCV_SECOND
+
+    def on_message(self, event):
+        if self.reasons:
+            info = {proton.symbol("solace.response_text"): self.reasons.pop(0)}
+            refusal = proton.Condition("amqp:not-allowed", "SMF AD ack response error", info)
+            event.delivery.local.condition = refusal
+            event.delivery.update(proton.Delivery.REJECTED)
+        else:
+            self.accepted.append(bytes(event.message.body))
+            event.delivery.update(proton.Delivery.ACCEPTED)
+
+    def on_settled(self, event):
+        self.settled += 1
+        event.delivery.settle()
+
+
+@pytest.mark.parametrize(
+    ("reason", "accepted"), [("Document Is Too Large", []), ("Spool Over Quota", [b"x"])]
+)
+def test_a_refusal_is_judged_by_the_reason_in_its_info_and_is_settled(forebay, reason, accepted):
+    with RefusingBroker(reason) as broker:
+        forebay.write("in/1.jsonl", "x\n")
+        connection = {"type": "solace", "url": f"amqp://127.0.0.1:{broker.port}"}
+        configure(forebay, connection, "file:in", "solace:queue://q")
+        running = forebay.start()
+        forebay.wait_for("c", delivered=len(accepted), dead_letters=1 - len(accepted))
+        wait_until(lambda: broker.settled > 0, "a delivery to be settled")
+        running.stop()
+    assert broker.accepted == accepted
+    assert reason in running.log + forebay.cli("dead-letters", "list", "c", "--json").stdout

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fe2o3_amqp_types::definitions::{Error, ErrorCondition};
-use fe2o3_amqp_types::primitives::Symbol;
+use fe2o3_amqp_types::primitives::{Symbol, Value};
 use forebay_core::{Cause, Fault};
 
 /// What Microsoft asks of a client that is told "busy" and given no figure.
@@ -33,7 +33,16 @@ impl From<Error> for Refusal {
             ErrorCondition::LinkError(known) => known.into(),
             ErrorCondition::Custom(name) => name.clone(),
         };
-        Self { condition: condition.0, text: error.description.unwrap_or_default() }
+        // A description may be the same for every refusal, as Solace's is, with the reason in `info`.
+        let details = error.info.iter().flat_map(|info| info.iter());
+        let details = details.filter_map(|(name, value)| match value {
+            Value::String(text) | Value::Symbol(Symbol(text)) => {
+                Some(format!("{}: {text}", name.0))
+            }
+            _ => None,
+        });
+        let parts: Vec<_> = error.description.into_iter().chain(details).collect();
+        Self { condition: condition.0, text: parts.join("; ") }
     }
 }
 
@@ -46,10 +55,18 @@ impl Refusal {
             | "amqp:link:message-size-exceeded"
             | "com.microsoft:argument-error"
             | "com.microsoft:argument-out-of-range" => true,
-            // Service Bus, of a message without a session or with two different keys.
-            "amqp:not-allowed" => self.text.contains("SessionId"),
+            // Service Bus, of a message without a session or with two different keys; and Solace.
+            "amqp:not-allowed" => {
+                self.text.contains("SessionId")
+                    || self.mentions("document is too large")
+                    || self.mentions("message too long")
+            }
             _ => false,
         }
+    }
+
+    fn mentions(&self, lowercase: &str) -> bool {
+        self.text.to_lowercase().contains(lowercase)
     }
 
     /// The figure in "Please wait 2 seconds and try again".
@@ -92,7 +109,9 @@ impl Place {
             "com.microsoft:server-busy" => {
                 Fault::retry(said).after(refusal.wait().unwrap_or(BUSY_WAIT))
             }
-            "amqp:not-allowed" if text.to_lowercase().contains("session") => {
+            // Solace, of a full queue.
+            "amqp:not-allowed" if refusal.mentions("spool over quota") => Fault::retry(said),
+            "amqp:not-allowed" if refusal.mentions("session") => {
                 halt("set `sessions = true` on a source that has sessions, and on no other")
             }
             "amqp:not-allowed" | "amqp:not-implemented" | "amqp:precondition-failed" => {

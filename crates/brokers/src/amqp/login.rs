@@ -106,10 +106,13 @@ impl Login<'_> {
         self.send(SASL, &init).await?;
         match self.next::<SaslOutcome>().await?.code {
             SaslCode::Ok => Ok(()),
-            SaslCode::SysTemp => {
+            SaslCode::Sys | SaslCode::SysTemp => {
                 Err(Fault::retry(format!("{} cannot check logins now", peer.label)))
             }
-            _ => Err(refused("refused the login; check the user and password in `url`")),
+            SaslCode::SysPerm => Err(refused("cannot check logins; see the broker's log")),
+            SaslCode::Auth => {
+                Err(refused("refused the login; check the user and password in `url`"))
+            }
         }
     }
 

@@ -72,7 +72,7 @@ pub(super) struct Broker {
 impl Broker {
     /// A broker that is entered anonymously.
     pub fn new(flavour: Flavour, host: &str, port: u16) -> Self {
-        // Service Bus refuses a shorter heartbeat, and names its tier's size when a link attaches.
+        // Service Bus gets its .NET client's heartbeat, and names its size when a link attaches.
         let (heartbeat_s, max_message_bytes) = match flavour {
             Flavour::Plain => (15, 16 << 20),
             Flavour::Solace => (15, 10_000_000),

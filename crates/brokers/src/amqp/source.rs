@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use fe2o3_amqp_types::definitions::SenderSettleMode;
 use fe2o3_amqp_types::messaging::{DistributionMode, Target};
 use forebay_core::{
     Ack, Delivery, Durable, Fault, Message, Probe, Receiver, Room, Source, SourceContext,
@@ -31,7 +32,11 @@ impl Source for AmqpSource {
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
         let session = Session::open(&self.0.broker, &self.0.address).await?;
         let attach = session::receiver(self.0.as_source(), Target::default());
-        session.attach(Purpose::Consume, attach).await?;
+        let (_, remote) = session.attach(Purpose::Consume, attach).await?;
+        if matches!(remote.snd_settle_mode, SenderSettleMode::Settled) {
+            let did = "settles messages as it sends them, so a stop or a crash can lose some";
+            tracing::warn!("{}; read a queue instead", session.place.says(did));
+        }
         Ok(Box::new(Intake::new(session, context)))
     }
 

@@ -280,9 +280,9 @@ impl State {
         let at = flow.handle.as_ref().and_then(|handle| self.position(handle.0));
         if let Some(link) =
             at.map(|at| &mut self.links[at]).filter(|it| it.purpose == Purpose::Send)
+            && let Some(granted) = flow.link_credit
         {
-            link.credit =
-                left(flow.delivery_count, flow.link_credit.unwrap_or(0), link.delivery_count);
+            link.credit = left(flow.delivery_count, granted, link.delivery_count);
         }
         self.send_backlog();
         if flow.echo {

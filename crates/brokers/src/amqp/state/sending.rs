@@ -1,5 +1,6 @@
 //! Sending within the broker's credit, session window and frame size.
 
+use fe2o3_amqp_types::definitions::Role;
 use fe2o3_amqp_types::messaging::DeliveryState;
 use fe2o3_amqp_types::performatives::{Disposition, Transfer};
 
@@ -89,6 +90,10 @@ impl State {
             if let Some(outcome) = self.outcomes.get_mut(&id) {
                 outcome.get_or_insert_with(|| disposition.state.clone());
             }
+        }
+        // A broker that settles second remembers each delivery until we have settled it.
+        if !disposition.settled {
+            self.send(&Disposition { role: Role::Sender, settled: true, ..disposition.clone() });
         }
     }
 
