@@ -8,8 +8,8 @@ from pathlib import Path
 import pyspark
 
 from bench.harness import Measurement, Trial
-from testbed import maven
-from testbed.host import CHECKOUT, LOOPBACK
+from testbed import maven, spark
+from testbed.host import CHECKOUT
 
 
 def kafka_jars() -> list[Path]:
@@ -22,15 +22,10 @@ def kafka_jars() -> list[Path]:
 
 def measure(trial: Trial, module: str, *args: object) -> Measurement:
     """The query's own time and CPU, without the start of Spark, and the JVM's peak memory."""
-    home = Path(pyspark.__file__).parent
-    env = {
-        "SPARK_HOME": str(home),
-        "SPARK_LOCAL_IP": LOOPBACK,
-        "PYSPARK_PYTHON": sys.executable,
-        "PYTHONPATH": f"{CHECKOUT}:{CHECKOUT / 'python'}",
-    }
+    paths = [str(CHECKOUT), str(CHECKOUT / "python")]
+    env = {**spark.ENV, "PYSPARK_PYTHON": sys.executable, "PYTHONPATH": ":".join(paths)}
     command: list[str | Path] = [
-        home / "bin/spark-submit",
+        spark.SUBMIT,
         *["--master", "local[*]", "--driver-class-path", ":".join(map(str, kafka_jars()))],
         # The collector with the most throughput for its CPU.
         *["--driver-java-options", "-XX:+UseParallelGC"],
