@@ -38,11 +38,16 @@ impl Consumer {
         let end_seq = messages.log().end_seq();
         let live =
             lanes.iter().map(|it| LiveLane::new(&it.state, it.dead_log.log().clone(), end_seq));
-        let live = Live {
+        let mut live = Live {
             source_phase: SourcePhase::Connecting,
             lanes: live.collect(),
             ..Live::default()
         };
+        // A lane that has left the config has no task to find this, and its damage halts no other.
+        for (live, lane) in live.lanes.iter_mut().zip(&lanes).skip(spec.lanes.len()) {
+            let oldest = lane.state.oldest_pending_at(messages.log());
+            live.status.oldest_pending_at = oldest.unwrap_or_default();
+        }
         let shared = Arc::new(Shared {
             spec,
             platform,

@@ -71,10 +71,7 @@ impl Snapshot {
         let mut targets = Vec::new();
         for StoredLane { state, .. } in &self.lanes {
             let mut status = LaneStatus::of(state, end_seq, LanePhase::Stopped);
-            if let Some(seq) = state.holds_from_seq() {
-                let frame = self.messages.reader(seq).frame()?;
-                status.oldest_pending_at = frame.map(|it| Timestamp::from_micros(it.time_micros()));
-            }
+            status.oldest_pending_at = state.oldest_pending_at(&self.messages)?;
             targets.push(status);
         }
         let logs = self.lanes.iter().map(|lane| &lane.dead_log).chain([&self.messages]);
@@ -134,5 +131,15 @@ impl Snapshot {
     fn lane(&self, name: &str) -> Result<&StoredLane, AdminError> {
         let lane = self.lanes.iter().find(|lane| lane.state.name == name);
         lane.ok_or_else(|| AdminError::no_such_lane(name, self.lane_names()))
+    }
+}
+
+impl LaneState {
+    pub(super) fn oldest_pending_at(
+        &self,
+        messages: &Log,
+    ) -> Result<Option<Timestamp>, SpoolError> {
+        let Some(seq) = self.holds_from_seq() else { return Ok(None) };
+        Ok(messages.reader(seq).frame()?.map(|frame| Timestamp::from_micros(frame.time_micros())))
     }
 }

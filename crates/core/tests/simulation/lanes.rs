@@ -119,6 +119,7 @@ fn a_removed_target_keeps_its_backlog_until_it_returns_or_is_skipped() {
         rig.broker.publish(5);
         let lane = rig.drain().targets.remove(1);
         assert_eq!((lane.name.as_str(), lane.state, lane.pending), ("lake", LanePhase::Removed, 5));
+        assert!(lane.oldest_pending_at.is_some());
         if returns {
             rig.spec.lanes.push(spec);
         } else {
