@@ -160,6 +160,8 @@ def test_sessions_without_a_key_equal_the_embedded_ones(java, new_forebay):
     forebay.cli("run", "--until-idle", "300ms", timeout=SLOW_S)
     assert len(windows(expected)) > 5
     assert windows(forebay) == windows(expected)
+    listed = forebay.cli("changelog", "cat", "my lake").stdout
+    assert len(listed.splitlines()) == len(windows(expected))
 
 
 def test_check_says_that_spark_does_not_keep_late_rows(forebay):

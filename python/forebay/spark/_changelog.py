@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from forebay.spark._node import Json
 
 _VERSION = 1
+_VERSION_KEY = "forebay.format"
 
 
 def write_durably(path: Path, content: object) -> None:
@@ -57,6 +58,9 @@ class ChangeLog:
             return
         # Under a name of this writer's, since an earlier driver's tasks may still be running.
         stage, counted = self._home / f"batch-{batch}-{self._writer}", Observation()
+        # Spark's writer cannot label a file, so the format's version goes on the first column.
+        first, *others = (rows[number] for number in range(len(rows.columns)))
+        rows = rows.select(first.alias(rows.columns[0], metadata={_VERSION_KEY: _VERSION}), *others)
         rows.observe(counted, F.count(F.lit(1)).alias("rows")).write.parquet(f"file://{stage}")
         counts = {file: pq.read_metadata(file).num_rows for file in stage.glob("part-*.parquet")}
         if sum(counts.values()) != counted.get["rows"]:

@@ -15,6 +15,7 @@ use arrow_select::filter::filter_record_batch;
 use arrow_select::interleave::interleave_record_batch;
 use forebay_core::{Fault, Mark, Timestamp, blocking};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::ChunkReader;
 
 use super::head::{stream_of, unsettled_batches};
@@ -25,6 +26,7 @@ use crate::folder::{Entry, Folder, disk_fault};
 
 const CHUNK_BYTES: i64 = 1 << 20;
 const CHUNK_ROWS: usize = 2048;
+const SPARK_SCHEMA_KEY: &str = "org.apache.spark.sql.parquet.row.metadata";
 
 #[derive(Clone)]
 pub struct ChangeLog {
@@ -193,14 +195,22 @@ struct OpenFile {
     next_row: usize,
 }
 
+/// Spark's writer cannot label a file, so its engine labels the first column.
+fn format_version(file: &FileMetaData) -> Option<u32> {
+    let label = |key| file.key_value_metadata()?.iter().find(|it| it.key == key)?.value.as_ref();
+    if let Some(version) = label(VERSION_KEY) {
+        return version.parse().ok();
+    }
+    let schema: serde_json::Value = serde_json::from_str(label(SPARK_SCHEMA_KEY)?).ok()?;
+    schema["fields"][0]["metadata"][VERSION_KEY].as_u64()?.try_into().ok()
+}
+
 impl OpenFile {
     fn new(content: impl ChunkReader + 'static, place: String) -> Result<Self, Fault> {
         let builder = ParquetRecordBatchReaderBuilder::try_new(content)
             .map_err(|error| damaged(&place, error))?;
         let metadata = builder.metadata();
-        let mut labels = metadata.file_metadata().key_value_metadata().into_iter().flatten();
-        let version = labels.find(|it| it.key == VERSION_KEY).and_then(|it| it.value.as_ref());
-        match version.and_then(|version| version.parse::<u32>().ok()) {
+        match format_version(metadata.file_metadata()) {
             Some(version) if version > FORMAT_VERSION => return Err(newer_format(&place, version)),
             Some(_) => {}
             None => return Err(damaged(&place, "it has no format version")),
