@@ -122,7 +122,9 @@ def test_kills_neither_lose_nor_double_a_window_or_a_late_row(forebay, postgres)
 
     forebay.kill_repeatedly(traffic, times=12)
     deliver(forebay)
-    assert list(forebay.data_dir.rglob("windows-*")), "no base was ever written"
+    base = next(forebay.data_dir.rglob("windows-*.state"))
+    half_written = f"{base.name.rpartition('-')[0]}-{0:016x}.state.tmp"
+    base.with_name(half_written).write_bytes(b"FB")
     deliver(forebay, [row(10**9)])
 
     expected = sorted((*window, total) for window, total in sums.items())

@@ -28,7 +28,9 @@ pub(super) fn base_document(lane: LaneId, id: u64) -> String {
     format!("{BASE_PREFIX}{lane}-{id:016x}.state")
 }
 
+/// Also of one that a crash left half written. Each has a new name, so none would replace it.
 pub(super) fn is_base_of(name: &str, lane: LaneId) -> bool {
+    let name = name.trim_end_matches(".tmp");
     name.starts_with(&format!("{BASE_PREFIX}{lane}-")) && name.ends_with(".state")
 }
 
