@@ -15,6 +15,8 @@ from testbed.slow_disk import SlowDisk
 
 
 def test_each_vendor_client_reads_back_what_it_published(broker):
+    if broker.traits.pushes:
+        pytest.skip("this broker pushes what it is given, so there is nothing to read back")
     queue = broker.create(fifo=True) if broker.type == "sqs" else broker.create()
     sent = [Message(f"é{n}".encode(), "key", {"n": str(n)}) for n in range(12)]
     broker.publish(queue, sent)
