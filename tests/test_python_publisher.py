@@ -78,6 +78,32 @@ def test_the_vendors_client_reads_what_was_published(package, request, service, 
     assert (message.body, message.headers) == ("Łódź".encode(), {"trace": "1"})
 
 
+def test_kafka_records_with_and_without_headers_get_the_same_partitions_and_values(package, kafka):
+    values = [None, b"", b"null", *(b"%d" % number for number in range(20))]
+    sent = list(zip(values, values[1:], strict=False))
+
+    def published(headers):
+        topic, connection = kafka.create(partitions=5), package.Connection(**kafka.connection())
+        with connection.persistent_publisher(topic.name).build() as publisher:
+            for body, key in sent:
+                publisher.publish(body, key=key, headers=headers)
+        records = [message.native for message in kafka.drain(topic, len(sent))]
+        return {(record.value(), record.key()): record.partition() for record in records}
+
+    plain = published({})
+    assert set(plain) == set(sent) and plain == published({"h": "1"})
+
+
+def test_kafka_rejects_one_large_message_among_small_ones(package, kafka):
+    topic, receipts = kafka.create(config={"max.message.bytes": "100000"}), []
+    builder = package.Connection(**kafka.connection()).persistent_publisher(topic.name)
+    with builder.on_receipt(receipts.append).build(grace=PATIENCE_S) as publisher:
+        for number, body in enumerate([b"a", b"x" * 200_000, b"c"]):
+            publisher.publish(body, context=number)
+    assert [receipt.context for receipt in receipts if receipt.error] == [1]
+    assert bodies(kafka, topic, 2) == [b"a", b"c"]
+
+
 def test_reject_takes_its_capacity_and_hands_the_next_message_back(package, rabbitmq, proxied):
     queue, builder, proxy = proxied
     receipts, ready = [], threading.Event()
