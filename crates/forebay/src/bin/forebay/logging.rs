@@ -37,7 +37,9 @@ pub fn start(level: LevelFilter, format: Format) {
         Format::Text => lines.with_writer(|| Log).boxed(),
         Format::Json => lines.json().flatten_event(true).with_writer(|| Log).boxed(),
     };
-    tracing_subscriber::registry().with(ours).with(chosen).with(lines).init();
+    // Not `init`, which would pass rdkafka's traces of each record through these filters.
+    let subscriber = tracing_subscriber::registry().with(ours).with(chosen).with(lines);
+    tracing::subscriber::set_global_default(subscriber).expect("logging starts once");
 }
 
 struct Log;
