@@ -11,9 +11,6 @@ use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 
-/// Leaves the choice to the partitioner.
-const ANY_PARTITION: i32 = -1;
-
 /// Operations of Kafka's access rules, with the protocol's numbers.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Access {
@@ -154,50 +151,6 @@ pub(super) fn failed_for_another(record: &BorrowedMessage<'_>) -> bool {
         let text = sys::rd_kafka_message_produce_errstr(record.ptr());
         !text.is_null() && CStr::from_ptr(text).to_string_lossy().contains("was part of a batch")
     }
-}
-
-/// Queues records that have only a key and a body, with one look-up of the topic, one lock and one
-/// reading of the clock for all. Tickets count from `first_ticket`. Gives the index and code of
-/// each record that was refused; a cause other than its size refuses all that follow too.
-pub(super) fn produce_plain<'a, C: ClientContext>(
-    producer: &Client<C>,
-    topic: &str,
-    records: impl Iterator<Item = [Option<&'a [u8]>; 2]>,
-    first_ticket: usize,
-) -> Vec<(usize, Code)> {
-    let raw = |bytes: Option<&[u8]>| {
-        bytes.map_or((ptr::null_mut(), 0), |bytes| (bytes.as_ptr().cast_mut().cast(), bytes.len()))
-    };
-    let records = (first_ticket..).zip(records).map(|(ticket, [key, body])| {
-        let ((key, key_len), (payload, len)) = (raw(key), raw(body));
-        sys::rd_kafka_message_t {
-            // Stays if the call cannot be made.
-            err: sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR__FAIL,
-            rkt: ptr::null_mut(),
-            partition: ANY_PARTITION,
-            payload,
-            len,
-            key,
-            key_len,
-            offset: 0,
-            _private: ptr::without_provenance_mut(ticket),
-        }
-    });
-    let mut records: Vec<_> = records.collect();
-    if let (Ok(name), Ok(count)) = (CString::new(topic), c_int::try_from(records.len())) {
-        // SAFETY: the client is alive. The call copies each key and body, which outlive it, and
-        // writes only the records' `err`.
-        unsafe {
-            let topic =
-                sys::rd_kafka_topic_new(producer.native_ptr(), name.as_ptr(), ptr::null_mut());
-            if let Some(topic) = Owned::new(topic, sys::rd_kafka_topic_destroy) {
-                let (flags, records) = (sys::RD_KAFKA_MSG_F_COPY, records.as_mut_ptr());
-                sys::rd_kafka_produce_batch(topic.0, ANY_PARTITION, flags, records, count);
-            }
-        }
-    }
-    let codes = records.iter().map(|record| succeeded(record.err).err()).enumerate();
-    codes.filter_map(|(index, code)| Some((index, code?))).collect()
 }
 
 /// Fails the messages that a producer has not sent yet. The crate's `purge` waits for the brokers'

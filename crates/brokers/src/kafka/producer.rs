@@ -147,10 +147,24 @@ impl Producer {
         };
         reports.sends.lock().insert(first, send);
 
-        for (index, code) in self.enqueue(messages, first) {
-            let code = if code == Code::MessageSizeTooLarge { KNOWN_TOO_LARGE } else { code };
-            let size_bytes = record::size_bytes(&messages[index].message);
-            reports.answer(first + index, Some((code, size_bytes)));
+        // No message may overtake one that will be sent again.
+        let mut stopped_by = reports.failed.load(Ordering::Relaxed).then_some(Code::PurgeQueue);
+        let hopeless_bytes = reports.outlet.hopeless_bytes();
+        for (ticket, Outgoing { message, .. }) in (first..).zip(messages) {
+            let code = stopped_by.or_else(|| {
+                if hopeless_bytes.is_some_and(|least| record::size_bytes(message) >= least) {
+                    return Some(KNOWN_TOO_LARGE);
+                }
+                let record = record::of_message(&reports.outlet.topic.name, message, ticket);
+                let (error, _) = self.client.send(record).err()?;
+                Some(error.rdkafka_error_code().unwrap_or(Code::Fail))
+            });
+            if let Some(code) = code {
+                let too_large = matches!(code, KNOWN_TOO_LARGE | Code::MessageSizeTooLarge);
+                stopped_by = (!too_large).then_some(code);
+                let code = if too_large { KNOWN_TOO_LARGE } else { code };
+                reports.answer(ticket, Some((code, record::size_bytes(message))));
+            }
         }
         let client = Arc::clone(&self.client);
         Box::pin(async move {
@@ -167,36 +181,6 @@ impl Producer {
                 }
             }
         })
-    }
-
-    /// Gives the index and code of each message that librdkafka did not take.
-    fn enqueue(&self, messages: &[Outgoing], first_ticket: usize) -> Vec<(usize, Code)> {
-        let reports = self.client.context();
-        let (topic, hopeless_bytes) = (&reports.outlet.topic.name, reports.outlet.hopeless_bytes());
-        // No message may overtake one that will be sent again.
-        let mut stopped_by = reports.failed.load(Ordering::Relaxed).then_some(Code::PurgeQueue);
-        let messages = messages.iter().map(|outgoing| &outgoing.message);
-        if stopped_by.is_none()
-            && hopeless_bytes.is_none()
-            && messages.clone().all(record::is_plain)
-        {
-            let records = messages.map(|message| [message.key.as_deref(), message.body.as_deref()]);
-            return native::produce_plain(self.client.client(), topic, records, first_ticket);
-        }
-        let refusals = messages.enumerate().filter_map(|(index, message)| {
-            let code = stopped_by.or_else(|| {
-                if hopeless_bytes.is_some_and(|least| record::size_bytes(message) >= least) {
-                    return Some(KNOWN_TOO_LARGE);
-                }
-                let record = record::of_message(topic, message, first_ticket + index);
-                let (error, _) = self.client.send(record).err()?;
-                Some(error.rdkafka_error_code().unwrap_or(Code::Fail))
-            })?;
-            let too_large = matches!(code, KNOWN_TOO_LARGE | Code::MessageSizeTooLarge);
-            stopped_by = (!too_large).then_some(code);
-            Some((index, code))
-        });
-        refusals.collect()
     }
 
     /// Makes a call that blocks. librdkafka does not always keep to the call's own time limit.

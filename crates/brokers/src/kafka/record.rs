@@ -81,11 +81,6 @@ pub(super) fn of_message<'a>(
     }
 }
 
-/// Whether its record is only a key and a body, which librdkafka can take many at a time.
-pub(super) fn is_plain(message: &Message) -> bool {
-    message.headers.is_empty() && message.published_at.is_none()
-}
-
 /// The bytes of a message that go into its record.
 pub(super) fn size_bytes(message: &Message) -> usize {
     let header_bytes = |header: &Header| match &header.value {
