@@ -6,10 +6,9 @@ import sys
 from bench import kafka, orders
 from bench.harness import FOREBAY, Bench, Comparison, Goal, Measurement, Trial, check_equal
 from testbed import maven
-from testbed.services.kafka import VERSION
 
 CONNECT, OUTPUT = "Kafka Connect", "out.jsonl"
-ARTIFACTS = [f"org.apache.kafka:connect-runtime:{VERSION}", "org.apache.kafka:connect-file:4.3.0"]
+ARTIFACTS = [f"org.apache.kafka:connect-{name}:4.3.0" for name in ["runtime", "file"]]
 GOALS = [Goal("rate", CONNECT, 2), Goal("cpu", CONNECT, 0.33)]
 
 
