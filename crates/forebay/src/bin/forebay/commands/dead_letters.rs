@@ -4,31 +4,20 @@ use std::path::Path;
 
 use clap::Subcommand;
 use forebay_core::Value;
-use forebay_core::engine::{DeadLetter, LaneStatus, Snapshot};
-use serde_json::json;
+use forebay_core::engine::{DeadLetter, Snapshot};
 
 use super::admin;
+use super::scope::{ListArgs, Listing, Scope};
 use crate::config::Config;
 use crate::failure::Failure;
-use crate::node::{self, DataFolder, Letters, Operation, Request};
-use crate::output::{self, Table, escape, grouped, shorten};
-use crate::report::dead_letter::{self, Stored, Summary, Whole};
-
-const TABLE_ROWS: usize = 50;
+use crate::node::{Letters, Operation, Request};
+use crate::output::{self, escape, shorten};
+use crate::report::dead_letter::{Summary, Whole};
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
     /// List them, oldest first
-    List {
-        #[command(flatten)]
-        scope: Scope,
-        /// The most to list [default: 50, or all with --json]
-        #[arg(long)]
-        limit: Option<usize>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    List(ListArgs),
     /// Show one, with its reason and the original message
     Show {
         #[command(flatten)]
@@ -61,19 +50,11 @@ pub enum DeadLetters {
     },
 }
 
-#[derive(clap::Args)]
-pub struct Scope {
-    pub(super) consumer: String,
-    /// Only this target's; needed beside an ID when several targets have some
-    #[arg(long)]
-    pub(super) lane: Option<String>,
-}
-
 impl DeadLetters {
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         let config = Config::load(config_path)?;
         let (scope, operation) = match self {
-            Self::List { scope, limit, json } => return list(&config, &scope, limit, json).await,
+            Self::List(args) => return list(&config, args).await,
             Self::Show { scope, id, json, body } => {
                 let (lane, letter) = find(&config, &scope, id).await?;
                 return match (json, body) {
@@ -83,11 +64,11 @@ impl DeadLetters {
                 };
             }
             Self::Replay { scope, ids } => {
-                let letters = scope.letters(&config, ids).await?;
+                let letters = letters(&config, &scope, ids).await?;
                 (scope, Operation::Replay(letters))
             }
             Self::Drop { scope, ids, .. } => {
-                let letters = scope.letters(&config, ids).await?;
+                let letters = letters(&config, &scope, ids).await?;
                 (scope, Operation::Drop(letters))
             }
         };
@@ -95,100 +76,36 @@ impl DeadLetters {
     }
 }
 
-impl Scope {
-    /// What is stored, and how many of what `count` counts each lane in scope has.
-    pub(super) async fn read(
-        &self,
-        config: &Config,
-        count: fn(&LaneStatus) -> u64,
-    ) -> Result<Option<Stored>, Failure> {
-        let Some(reported) = node::status(config).await?.consumers.shift_remove(&self.consumer)
-        else {
-            return config.require_consumer(&self.consumer).map(|()| None);
-        };
-        let folder = DataFolder::of(config);
-        let mut stored = dead_letter::read(&folder, &self.consumer, &reported, count).await?;
-        if let Some(((snapshot, counts), lane)) = stored.as_mut().zip(self.lane.as_ref()) {
-            drop(snapshot.dead_letters(lane, 0..0)?);
-            counts.retain(|(name, _)| name == lane);
-        }
-        Ok(stored)
-    }
-
-    /// The one lane that an id can belong to.
-    async fn only_lane(&self, config: &Config) -> Result<(Snapshot, String), Failure> {
-        let none = || Failure::usage(format!("`{}` has no such dead letter", self.consumer));
-        let (snapshot, counts) =
-            self.read(config, |lane| lane.dead_letters).await?.ok_or_else(none)?;
-        let lanes = counts.into_iter().filter(|(_, count)| *count > 0);
-        let mut lanes: Vec<String> = lanes.map(|(lane, _)| lane).collect();
-        if lanes.len() > 1 {
-            let lanes = lanes.join("`, `");
-            return Err(Failure::usage(format!(
-                "each lane has its own ids; add --lane with one of `{lanes}`"
-            )));
-        }
-        Ok((snapshot, lanes.pop().ok_or_else(none)?))
-    }
-
-    async fn letters(&self, config: &Config, ids: Vec<u64>) -> Result<Letters, Failure> {
-        if ids.is_empty() {
-            return Ok(self.lane.clone().map_or(Letters::All, Letters::OfLane));
-        }
-        Ok(Letters::WithIds { lane: self.only_lane(config).await?.1, ids })
-    }
+/// The one lane that an id can belong to.
+async fn only_lane(config: &Config, scope: &Scope) -> Result<(Snapshot, String), Failure> {
+    let found = scope.only_lane(config, |lane| lane.dead_letters, "ids").await?;
+    found.ok_or_else(|| Failure::usage(format!("`{}` has no such dead letter", scope.consumer)))
 }
 
-async fn list(
-    config: &Config,
-    scope: &Scope,
-    limit: Option<usize>,
-    json: bool,
-) -> Result<(), Failure> {
-    let limit = limit.unwrap_or(if json { usize::MAX } else { TABLE_ROWS });
-    let (mut lanes, mut total) = (Vec::new(), 0);
-    if let Some((snapshot, counts)) = scope.read(config, |lane| lane.dead_letters).await? {
-        for (lane, count) in counts {
-            lanes
-                .push(snapshot.dead_letters(&lane, 0..u64::MAX)?.map(move |it| (lane.clone(), it)));
-            total += count;
-        }
+async fn letters(config: &Config, scope: &Scope, ids: Vec<u64>) -> Result<Letters, Failure> {
+    if ids.is_empty() {
+        return Ok(scope.lane.clone().map_or(Letters::All, Letters::OfLane));
     }
-    let letters = lanes.into_iter().flatten().take(limit);
-    if json {
-        // A letter at a time, since there may be millions.
-        output::bytes(format!("{{\"total\":{total},\"dead_letters\":[").as_bytes())?;
-        for (index, (lane, letter)) in letters.enumerate() {
-            output::line(format_args!(
-                "{}{}",
-                if index == 0 { "" } else { "," },
-                json!(Summary::of(&lane, &letter?))
-            ))?;
-        }
-        return output::line("]}");
-    }
-    let mut table = Table::new(["ID", "LANE", "FAILED AT", "REASON"]);
-    for (lane, letter) in letters {
-        let DeadLetter { id, failed_at, rejection, .. } = letter?;
-        table.row([
-            id.to_string(),
-            lane,
-            format!("{failed_at:.19}Z"),
-            shorten(&rejection.reason, 120).into(),
-        ]);
-    }
-    output::line(table)?;
-    if total > limit as u64 {
-        output::note(format_args!(
-            "These are the first of {}; --limit shows more.",
-            grouped(total)
-        ));
-    }
-    Ok(())
+    Ok(Letters::WithIds { lane: only_lane(config, scope).await?.1, ids })
+}
+
+async fn list(config: &Config, args: ListArgs) -> Result<(), Failure> {
+    let listing = Listing {
+        count: |lane| lane.dead_letters,
+        open: Snapshot::dead_letters,
+        json_key: "dead_letters",
+        json: |lane, letter| serde_json::to_string(&Summary::of(lane, letter)),
+        headings: ["FAILED AT", "REASON"],
+        cells: |letter| {
+            let reason = shorten(&letter.rejection.reason, 120).into_owned();
+            [format!("{:.19}Z", letter.failed_at), reason]
+        },
+    };
+    args.print(config, listing).await
 }
 
 async fn find(config: &Config, scope: &Scope, id: u64) -> Result<(String, DeadLetter), Failure> {
-    let (snapshot, lane) = scope.only_lane(config).await?;
+    let (snapshot, lane) = only_lane(config, scope).await?;
     match snapshot.dead_letters(&lane, id..id.saturating_add(1))?.next() {
         Some(letter) => Ok((lane, letter?)),
         None => Err(Failure::usage(format!(

@@ -8,28 +8,18 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::admin;
-use super::dead_letters::Scope;
+use super::scope::{ListArgs, Listing, Scope};
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::node::{Operation, Request};
-use crate::output::{self, Table, counted, grouped, shorten};
+use crate::output::{self, counted, shorten};
 
-const TABLE_ROWS: usize = 50;
 const OUTPUT_BYTES: usize = 64 << 10;
 
 #[derive(Subcommand)]
 pub enum LateRows {
     /// List them with their reasons, oldest first
-    List {
-        #[command(flatten)]
-        scope: Scope,
-        /// The most to list [default: 50, or all with --json]
-        #[arg(long)]
-        limit: Option<usize>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    List(ListArgs),
     /// Print one target's, a row of JSON a line
     Export {
         #[command(flatten)]
@@ -52,7 +42,7 @@ impl LateRows {
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
         let config = Config::load(config_path)?;
         match self {
-            Self::List { scope, limit, json } => list(&config, &scope, limit, json).await,
+            Self::List(args) => list(&config, args).await,
             Self::Export { scope } => export(&config, &scope).await,
             Self::Drop { scope, through, .. } => {
                 let lane = match through {
@@ -69,18 +59,7 @@ impl LateRows {
 
 /// The one lane in scope that has late rows, if any has.
 async fn only_lane(config: &Config, scope: &Scope) -> Result<Option<(Snapshot, String)>, Failure> {
-    let Some((snapshot, counts)) = scope.read(config, |lane| lane.late_rows_kept).await? else {
-        return Ok(None);
-    };
-    let lanes = counts.into_iter().filter(|(_, count)| *count > 0);
-    let mut lanes: Vec<String> = lanes.map(|(lane, _)| lane).collect();
-    if lanes.len() > 1 {
-        return Err(Failure::usage(format!(
-            "each lane has its own late rows; add --lane with one of `{}`",
-            lanes.join("`, `")
-        )));
-    }
-    Ok(lanes.pop().map(|lane| (snapshot, lane)))
+    scope.only_lane(config, |lane| lane.late_rows_kept, "late rows").await
 }
 
 fn json_of(row: &DeadLetter) -> &[u8] {
@@ -125,46 +104,17 @@ fn listed(lane: &str, row: &DeadLetter) -> serde_json::Result<String> {
     serde_json::to_string(&Listed { id: row.id, lane, reason, received_at, row: json })
 }
 
-async fn list(
-    config: &Config,
-    scope: &Scope,
-    limit: Option<usize>,
-    json: bool,
-) -> Result<(), Failure> {
-    let limit = limit.unwrap_or(if json { usize::MAX } else { TABLE_ROWS });
-    let (mut lanes, mut total) = (Vec::new(), 0);
-    if let Some((snapshot, counts)) = scope.read(config, |lane| lane.late_rows_kept).await? {
-        for (lane, count) in counts {
-            lanes.push(snapshot.late_rows(&lane, 0..u64::MAX)?.map(move |it| (lane.clone(), it)));
-            total += count;
-        }
-    }
-    let rows = lanes.into_iter().flatten().take(limit);
-    if json {
-        output::bytes(format!("{{\"total\":{total},\"late_rows\":[").as_bytes())?;
-        for (index, (lane, row)) in rows.enumerate() {
-            let row = listed(&lane, &row?).map_err(Failure::runtime)?;
-            output::line(format_args!("{}{row}", if index == 0 { "" } else { "," }))?;
-        }
-        return output::line("]}");
-    }
-    let mut table = Table::new(["ID", "LANE", "REASON", "ROW"]);
-    for (lane, row) in rows {
-        let row = row?;
-        let (reason, json) = (&row.rejection.reason, String::from_utf8_lossy(json_of(&row)));
-        table.row([
-            row.id.to_string(),
-            lane,
-            shorten(reason, 100).into(),
-            shorten(&json, 80).into(),
-        ]);
-    }
-    output::line(table)?;
-    if total > limit as u64 {
-        output::note(format_args!(
-            "These are the first of {}; --limit shows more.",
-            grouped(total)
-        ));
-    }
-    Ok(())
+async fn list(config: &Config, args: ListArgs) -> Result<(), Failure> {
+    let listing = Listing {
+        count: |lane| lane.late_rows_kept,
+        open: Snapshot::late_rows,
+        json_key: "late_rows",
+        json: listed,
+        headings: ["REASON", "ROW"],
+        cells: |row| {
+            let json = String::from_utf8_lossy(json_of(row));
+            [shorten(&row.rejection.reason, 100).into_owned(), shorten(&json, 80).into_owned()]
+        },
+    };
+    args.print(config, listing).await
 }

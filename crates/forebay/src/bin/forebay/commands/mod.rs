@@ -16,6 +16,7 @@ mod publish;
 mod run;
 mod sample;
 mod schema;
+mod scope;
 mod signals;
 mod status;
 mod token;

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use forebay_core::Timestamp;
 
 use super::admin;
-use super::dead_letters::Scope;
+use super::scope::Scope;
 use crate::failure::Failure;
 use crate::node::{Operation, Request};
 
