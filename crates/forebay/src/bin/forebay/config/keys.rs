@@ -85,12 +85,14 @@ pub const EVERY_TARGET: &[Key] = &[
     ("batch", "#Batch", "Replaces the consumer's batch."),
 ];
 
+const HELD_ROWS_SIZE: Key = (
+    "max_size",
+    "size",
+    "The lane pauses when its rows take this much disk. Default: half the spool.",
+);
+
 pub const ENGINE_TARGET: &[Key] = &[
-    (
-        "max_size",
-        "size",
-        "The lane pauses when its rows take this much disk. Default: half the spool.",
-    ),
+    HELD_ROWS_SIZE,
     (
         "replace_checkpoint",
         "string",
@@ -181,14 +183,7 @@ pub const BUILT_IN_ENDS: &[Ends] = &[
         kind: "spark",
         title: "Spark query",
         source: None,
-        target: Some(&[
-            ("token!", "string", "What the query has to present."),
-            (
-                "max_size",
-                "size",
-                "The lane pauses when its rows take this much disk. Default: half the spool.",
-            ),
-        ]),
+        target: Some(&[("token!", "string", "What the query has to present."), HELD_ROWS_SIZE]),
     },
 ];
 

@@ -1,15 +1,42 @@
 //! Text files as editors really save them.
 
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Utf8,
+    Utf16Le,
+    Utf16Be,
+    Utf32,
+}
+
+impl Encoding {
+    /// What a byte-order mark at the start of `bytes` says, and the bytes after it.
+    pub fn of_mark(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        match bytes {
+            [0xEF, 0xBB, 0xBF, rest @ ..] => Some((Self::Utf8, rest)),
+            [0xFF, 0xFE, 0, 0, rest @ ..] | [0, 0, 0xFE, 0xFF, rest @ ..] => {
+                Some((Self::Utf32, rest))
+            }
+            [0xFF, 0xFE, rest @ ..] => Some((Self::Utf16Le, rest)),
+            [0xFE, 0xFF, rest @ ..] => Some((Self::Utf16Be, rest)),
+            _ => None,
+        }
+    }
+}
+
 /// Decodes UTF-8 or UTF-16, with or without a byte-order mark, and ends every line with `\n`.
 /// The error completes a sentence that starts with the file's name.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let text = match bytes {
-        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => {
-            return Err("is saved as UTF-32; save it as UTF-8".into());
-        }
-        [0xFF, 0xFE, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+    let encoding = match (Encoding::of_mark(bytes), bytes) {
+        (Some((marked, _)), _) => marked,
+        (None, [1..=255, 0, ..]) => Encoding::Utf16Le,
+        (None, [0, 1..=255, ..]) => Encoding::Utf16Be,
+        (None, _) => Encoding::Utf8,
+    };
+    let text = match encoding {
+        Encoding::Utf32 => return Err("is saved as UTF-32; save it as UTF-8".into()),
+        Encoding::Utf16Le => utf16(bytes, u16::from_le_bytes)?,
+        Encoding::Utf16Be => utf16(bytes, u16::from_be_bytes)?,
+        Encoding::Utf8 => String::from_utf8(bytes.to_vec()).map_err(|error| {
             let valid = &bytes[..error.utf8_error().valid_up_to()];
             let line = 1 + valid.iter().filter(|byte| **byte == b'\n').count();
             format!("has a character on line {line} that is not UTF-8; save the file as UTF-8")

@@ -8,10 +8,12 @@ use std::path::Path;
 use forebay_core::Limits;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 
+use crate::config::Encoding;
 use crate::failure::Failure;
 
 const BUFFER_BYTES: usize = 256 << 10;
-const UTF8_MARK: &[u8] = b"\xEF\xBB\xBF";
+/// A line may exceed the broker's limit by a byte-order mark and a CR, which are not sent.
+const UNSENT_BYTES: usize = 4;
 
 pub struct Lines {
     input: BufReader<Box<dyn AsyncRead + Unpin + Send>>,
@@ -57,7 +59,9 @@ impl Lines {
             let Some((mut body, is_whole)) = line.map_err(Failure::runtime)? else { break };
             if number == 1 {
                 self.check_start(&body)?;
-                body.drain(..if body.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 });
+                if let Some((_, unmarked)) = Encoding::of_mark(&body) {
+                    body = unmarked.to_vec();
+                }
             }
             if !is_whole {
                 let Limits { broker, max_message_bytes, .. } = self.limits;
@@ -74,7 +78,7 @@ impl Lines {
 
     /// A line without its end, and whether that is all of it.
     async fn read_line(&mut self) -> io::Result<Option<(Vec<u8>, bool)>> {
-        let max_bytes = self.limits.max_message_bytes.saturating_add(UTF8_MARK.len() + 1);
+        let max_bytes = self.limits.max_message_bytes.saturating_add(UNSENT_BYTES);
         let (mut line, mut is_whole) = (Vec::new(), true);
         loop {
             let buffer = self.input.fill_buf().await?;
@@ -96,12 +100,15 @@ impl Lines {
 
     /// Refuses files that would be cut into nonsense at each LF byte.
     fn check_start(&self, first_line: &[u8]) -> Result<(), Failure> {
+        let is_wide = match Encoding::of_mark(first_line) {
+            Some((encoding, _)) => !matches!(encoding, Encoding::Utf8),
+            // Two characters must agree, since a binary body may well have one zero here.
+            None => {
+                matches!(first_line, [1..=127, 0, 1..=127, 0, ..] | [0, 1..=127, 0, 1..=127, ..])
+            }
+        };
         let (kind, remedy) = match first_line {
-            [0xFF, 0xFE, ..]
-            | [0xFE, 0xFF, ..]
-            | [0, 0, 0xFE, 0xFF, ..]
-            | [1..=127, 0, 1..=127, 0, ..]
-            | [0, 1..=127, 0, 1..=127, ..] => ("UTF-16 or UTF-32", "convert it to UTF-8"),
+            _ if is_wide => ("UTF-16 or UTF-32", "convert it to UTF-8"),
             [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [b'P', b'K', 3, 4, ..] => {
                 ("compressed", "unpack it first")
             }

@@ -16,8 +16,9 @@ use forebay_core::units::Span;
 use forebay_core::{Assurance, Message};
 use indicatif::ProgressBar;
 use serde::Serialize;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
+use super::signals;
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::output::{self, grouped};
@@ -111,9 +112,8 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let publisher = Publisher::start(destination, assurance, args.back_pressure, listeners).await?;
     let session = Session { publisher, rejections };
 
-    let listen = |kind| signal(kind).map_err(Failure::runtime);
-    let (mut interrupt, mut terminate) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupt = signals::listen(SignalKind::interrupt())?;
+    let mut terminate = signals::listen(SignalKind::terminate())?;
     output::note(format_args!("publishing to {}", args.address));
     let interrupted = || (Err(Failure::runtime("interrupted")), GRACE_AFTER_SIGNAL);
     let (ending, grace) = tokio::select! {
