@@ -416,6 +416,17 @@ def test_sighup_starts_stops_and_restarts_only_what_changed(editor, forebay):
     assert editor.state("new") == "running"
 
 
+def test_sighup_restarts_a_consumer_whose_schema_file_changed(editor, forebay):
+    schema = {"type": "record", "name": "r", "fields": [{"name": "a", "type": "int"}]}
+    forebay.write("r.avsc", json.dumps(schema))
+    avro = writing("a", mode="payload", format="avro", avro={"schema_file": "r.avsc"})
+    editor.open(consumers={"avro": avro, "same": writing("s")})
+    forebay.write("r.avsc", json.dumps(schema).replace("int", "long"))
+    editor.running.process.send_signal(signal.SIGHUP)
+    editor.running.wait_for_log("reloaded the config")
+    assert 'restarted ["avro"]' in editor.running.log
+
+
 def test_a_reload_says_that_the_old_token_still_holds(editor):
     editor.open()
     editor.write(server={"files_root": "./files"})

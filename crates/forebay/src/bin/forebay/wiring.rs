@@ -107,6 +107,8 @@ impl Wired {
 
 pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
     let consumer = config.consumer(name)?;
+    // Before any file is read, so that the next reload sees a change that is made meanwhile.
+    let fingerprint = config.fingerprint(&consumer);
     let setup = (name == TRIGGER).then(|| job_setup::setup(config, true)).transpose()?;
     let trigger = setup.map(|setup| Arc::new(Trigger::new(setup)));
     let wire = || {
@@ -125,7 +127,7 @@ pub fn consumer(config: &Config, name: &str) -> Result<Wired, Failure> {
     };
     let (source, inbox, targets, spark) = wire().map_err(|error| config.explain(error))?;
     Ok(Wired {
-        fingerprint: config.fingerprint(&consumer),
+        fingerprint,
         config: consumer,
         source,
         inbox,

@@ -7,6 +7,7 @@ mod address;
 mod consumer;
 mod document;
 mod draft;
+mod fingerprint;
 mod json_schema;
 pub mod keys;
 mod layout;
@@ -17,7 +18,6 @@ mod server;
 mod text;
 mod trigger;
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 
 use forebay_core::settings::{self, Secret, SettingError, Settings};
@@ -137,32 +137,6 @@ impl Config {
             Ok(root)
         });
         root.map_err(|error| self.explain(error))
-    }
-
-    /// Changes with anything that the consumer is made from, the values of references included.
-    pub fn fingerprint(&self, consumer: &ConsumerConfig) -> u64 {
-        let resolved = |path: &[&str]| self.document.resolved(path).unwrap_or_default();
-        let mut table = resolved(&table_path(&consumer.name));
-        if let Some(name) = table["schema"].as_str() {
-            table["schema"] = resolved(&["schemas", name]);
-        }
-        let addresses = consumer.lanes.iter().map(|lane| &lane.address).chain([&consumer.from]);
-        let connections = addresses.map(|it| it.prefix.as_str()).chain(table["engine"].as_str());
-        let connections: Vec<Value> =
-            connections.map(|it| resolved(&["connections", it])).collect();
-        // As text, since the order of keys may decide that of columns.
-        let text = format!("{table}{}", Value::from(connections));
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
-    }
-
-    /// Changes with the keys of `[server]` that are read only at the start.
-    pub fn server_fingerprint(&self) -> u64 {
-        let mut table = self.document.resolved(&["server"]).unwrap_or_default();
-        if let Some(table) = table.as_object_mut() {
-            table.shift_remove("files_root");
-        }
-        table.sort_all_objects();
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(table.to_string())
     }
 
     pub fn has_server(&self) -> bool {

@@ -120,8 +120,8 @@ impl Turn<'_> {
     pub async fn apply(&self, plan: Plan) -> Changes {
         let (node, mut changes) = (self.node, Changes::default());
         if plan.changes_server {
-            let warning =
-                "[server] has changed; its old tokens and settings hold until Forebay restarts";
+            let warning = "[server] or its certificate has changed; its old tokens and settings \
+                           hold until Forebay restarts";
             changes.warnings.push(warning.into());
         }
         let mut removed: Vec<String> = node.slots.lock().keys().cloned().collect();
