@@ -74,6 +74,9 @@ def test_a_wrong_or_missing_key_changes_no_file(forebay, backlog):
         before = snapshot(forebay.dir)
         for command in ["run", "spool verify c", "spool repair c", "spool fork c", "key rotate"]:
             assert cause in forebay.cli(*command.split(), expect=1).stderr, command
+        status = forebay.cli("status", expect=1)
+        assert "halted" in status.stdout
+        assert cause in status.stderr
         assert snapshot(forebay.dir) == before
     key_file.write_text(key)
     deliver(forebay)

@@ -21,10 +21,17 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
-    let status = node::status(&Config::load(config_path)?).await?;
-    if args.json {
-        return output::json(&status);
+    let config = Config::load(config_path)?;
+    let status = node::status(&config).await?;
+    let printed = if args.json { output::json(&status) } else { print(&status) };
+    let is_any_halted = status.consumers.values().any(|it| it.state == ConsumerState::Halted);
+    if is_any_halted || status.jobs.is_some_and(|jobs| jobs.error.is_some()) {
+        node::require_fitting_key(&config).await?;
     }
+    printed
+}
+
+fn print(status: &Status) -> Result<(), Failure> {
     let mut table = Table::new([
         "CONSUMER",
         "TARGET",
@@ -35,7 +42,7 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
         "DEAD",
         "OLDEST",
     ]);
-    for (name, consumer, lane) in lanes(&status) {
+    for (name, consumer, lane) in lanes(status) {
         let numbers = [lane.accepted, lane.delivered, lane.pending, lane.dead_letters].map(grouped);
         let oldest = lane.oldest_pending_at.filter(|_| lane.pending > 0).map(age);
         let words = [name, &lane.name, lane_state(consumer, lane)].map(str::to_owned);

@@ -29,6 +29,12 @@ impl DataFolder {
         })
     }
 
+    /// Refuses a key that fits none of the spools that there are.
+    pub(super) fn fitting_keys(&self) -> Result<Keyring, Failure> {
+        // No consumer has this name.
+        self.keys_for("")
+    }
+
     /// Refuses to start a new spool under a key that fits none of the others.
     pub(super) fn keys_for(&self, consumer: &str) -> Result<Keyring, Failure> {
         let (keys, spooled) = (self.keys()?, self.spooled_consumers()?);

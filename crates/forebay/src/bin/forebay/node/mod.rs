@@ -32,7 +32,7 @@ pub use self::folder::{Access, DataFolder};
 pub use self::jobs::{JobCall, explain as explain_ledger};
 pub use self::operation::{Letters, Operation, Place};
 pub use self::reload::{Changes, Turn};
-pub use self::request::{Outcome, Request, status};
+pub use self::request::{Outcome, Request, require_fitting_key, status};
 pub use self::token::random_token;
 use crate::config::Config;
 use crate::failure::Failure;

@@ -133,6 +133,15 @@ pub async fn status(config: &Config) -> Result<Status, Failure> {
     Ok(status)
 }
 
+/// Fails if the key is missing or fits nothing that is stored, unless a live `run` has its own.
+pub async fn require_fitting_key(config: &Config) -> Result<(), Failure> {
+    let folder = DataFolder::of(config);
+    if Channel::connect(&folder.dir).await?.is_some() {
+        return Ok(());
+    }
+    folder.fitting_keys().map(drop)
+}
+
 impl Node {
     /// Answers commands until it is dropped.
     pub async fn serve(self: Arc<Self>, listener: Listener) {

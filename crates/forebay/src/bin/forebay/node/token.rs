@@ -29,8 +29,7 @@ impl DataFolder {
 
     /// The caller holds the folder's lock.
     pub fn token_or_create(&self) -> Result<Secret, Failure> {
-        // No consumer has this name, so the key must fit the spools that there are.
-        let (env, dir, keys) = (Env::system(), self.token_dir(), self.keys_for("")?);
+        let (env, dir, keys) = (Env::system(), self.token_dir(), self.fitting_keys()?);
         if let Err(SpoolError::WrongKey { .. }) = Vault::open(&env, &dir, &keys) {
             tracing::warn!("the server's token was stored under another key, and is replaced");
             std::fs::remove_dir_all(&dir).map_err(|error| {
