@@ -45,6 +45,13 @@ def test_the_trees_paths_and_the_inferred_schema_work_as_settings(editor):
     assert "consumers" not in editor.saved
 
 
+def test_too_many_values_are_refused_unread_and_those_in_a_sample_do_not_count(editor):
+    editor.open()
+    many = [0] * 600_000
+    assert "send fewer" in preview(editor, 413, messages=many)["error"]
+    assert preview(editor, mode="message", sample=f'"{many}')["row_count"] == 1
+
+
 def test_digits_are_kept_and_faults_are_told(editor):
     editor.open()
     reply = preview(editor, sample=ORDER)

@@ -20,6 +20,8 @@ use super::ApiError;
 
 const LONGEST_UPLOAD: Duration = Duration::from_secs(60);
 const LONGEST_DISCARD: Duration = Duration::from_secs(2);
+/// As many as 1 MiB of JSON can hold. Once parsed, a value takes many times the room of its text.
+const MAX_VALUES: usize = 1 << 19;
 
 pub struct Json<T>(pub T);
 pub struct Path<T>(pub T);
@@ -59,11 +61,30 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
         }
         let bytes =
             timeout(LONGEST_UPLOAD, read_body(request)).await.map_err(|_| incomplete())??;
+        if count_values(&bytes) > MAX_VALUES {
+            let reason = format!("the body has over {MAX_VALUES} JSON values; send fewer");
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
+        }
         let value = serde_json::from_slice(&bytes)
             .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))?;
         // This reader names the field at fault, and quotes no value that may be a secret.
         Ok(Self(settings::parse(&value)?))
     }
+}
+
+/// About how many values the JSON holds, by its commas and brackets, and without building any.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_in_string, mut is_escaped) = (0, false, false);
+    for byte in json {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 async fn read_body(request: Request) -> Result<Vec<u8>, ApiError> {
