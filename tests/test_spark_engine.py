@@ -171,6 +171,14 @@ def test_check_says_that_spark_does_not_keep_late_rows(forebay):
     assert "late rows" not in forebay.cli("check").stderr
 
 
+def test_a_fork_says_that_sparks_open_windows_are_left_behind(forebay):
+    configure(forebay, engine=None)
+    forebay.run_until_idle(idle="200ms")
+    assert "never be delivered" not in forebay.cli("spool", "fork", "c").stderr
+    configure(forebay)
+    assert "never be delivered" in forebay.cli("spool", "fork", "c").stderr
+
+
 def test_check_names_all_that_spark_cannot_do(forebay):
     configure(
         forebay,

@@ -53,14 +53,22 @@ pub enum Key {
 
 impl Spool {
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
-        let (consumer, operation, is_verify) = match self {
-            Self::Verify { consumer } => (consumer, Operation::Verify, true),
-            Self::Repair { consumer } => (consumer, Operation::Repair, false),
-            Self::Fork { consumer } => (consumer, Operation::Fork, false),
+        let (consumer, operation) = match &self {
+            Self::Verify { consumer } => (consumer, Operation::Verify),
+            Self::Repair { consumer } => (consumer, Operation::Repair),
+            Self::Fork { consumer } => (consumer, Operation::Fork),
         };
-        let request = Request::Operate(consumer.clone(), operation);
-        let outcome = request.carry_out(&Config::load(config_path)?).await?;
+        let config = Config::load(config_path)?;
+        let outcome = Request::Operate(consumer.clone(), operation).carry_out(&config).await?;
         let printed = print(&outcome);
+        let has = |key: &str| config.document.get(&["consumers", consumer.as_str(), key]).is_some();
+        if matches!(self, Self::Fork { .. }) && has("engine") && has("window") {
+            output::note(format_args!(
+                "warning: Spark starts a new checkpoint for `{consumer}`. The windows that are open \
+                 in the old one, under _forebay/ in the change log, will never be delivered."
+            ));
+        }
+        let is_verify = matches!(self, Self::Verify { .. });
         match outcome {
             Outcome::Inspected(report) if is_verify && !report.findings.is_empty() => {
                 Err(Failure::runtime(format!(
