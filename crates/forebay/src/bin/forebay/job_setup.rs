@@ -145,7 +145,7 @@ impl Connections {
             let kind = config.document.get(&["connections", name, "type"]).and_then(Value::as_str);
             let serves = match kind {
                 Some("postgres") => Some(Need::Database),
-                Some("store") => None,
+                Some("store" | "spark") => None,
                 _ => Some(Need::Broker),
             };
             (name.clone(), (serves, wiring::service(config, name).map_err(|it| it.to_string())))
