@@ -126,6 +126,28 @@ def test_busy_screens_are_accessible_and_keep_markup_and_digits(manager, rabbitm
     check(manager)
 
 
+def test_late_rows_are_shown_with_their_digits(manager):
+    columns = [{"name": "n", "type": "bigint"}, {"name": "at", "type": "timestamp"}]
+    consumer = {
+        "from": "file:in",
+        "mode": "payload",
+        "schema": {"columns": columns},
+        "watermark": {"column": "at"},
+        "window": {"size": "1m", "aggregate": {"total": "sum(n)"}},
+        "batch": {"ttl": 0},
+        "to": ["changelog:lake"],
+    }
+    manager.forebay.write("in/a.jsonl", '{"n": 1, "at": "2020-01-02T00:00:00Z"}\n')
+    manager.start(consumers={"c": consumer})
+    manager.forebay.wait_for("c", delivered=1)
+    manager.forebay.write("in/b.jsonl", '{"n": 9007199254740993, "at": "2020-01-01T00:00:00Z"}\n')
+    manager.forebay.wait_for("c", late_rows=1)
+    manager.open("/consumers/c", "c")
+    manager.press("Show 1 late rows")
+    expect(manager.cells("Late rows").last).to_contain_text("9007199254740993")
+    check(manager)
+
+
 def test_the_keyboard_alone_gets_from_a_connection_string_to_rows(manager, rabbitmq):
     queue = rabbitmq.create()
     rabbitmq.publish(queue, ['{"lines": [{"sku": "A"}, {"sku": "B"}]}'])

@@ -15,6 +15,8 @@ import { badge, button, linkButton, notice, prose, toast } from "../parts/widget
 /** @typedef {Map<string, string>} Types connections' types by name */
 
 const TRIGGER = "_trigger";
+/** Stands among a connection's users for the projects and their job files. */
+const JOBS = "_jobs";
 const MOST_LINKS = 4;
 const SMALL_CHART_POINTS = 30;
 
@@ -28,6 +30,7 @@ export async function loadTypes() {
 
 /** @param {string} name */
 export function titleOf(name) {
+  if (name === JOBS) return "Jobs";
   return name === TRIGGER ? "Job trigger" : name;
 }
 
@@ -43,7 +46,7 @@ export function consumerLinks(names) {
     .slice(0, MOST_LINKS)
     .map((name, index) => [
       index > 0 && ", ",
-      h("a", { href: path`#/consumers/${name}` }, titleOf(name)),
+      h("a", { href: name === JOBS ? "#/jobs" : path`#/consumers/${name}` }, titleOf(name)),
     ]);
   return [links, names.length > MOST_LINKS && ` and ${names.length - MOST_LINKS} more`];
 }

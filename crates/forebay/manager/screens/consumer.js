@@ -5,7 +5,7 @@ import { h, patch } from "../lib/dom.js";
 import { capital, count, dateTime, plural, size } from "../lib/format.js";
 import { go } from "../lib/router.js";
 import { ask, openDialog } from "../parts/dialog.js";
-import { rowsTable, table } from "../parts/tables.js";
+import { table } from "../parts/tables.js";
 import { button, card, facts, page, prose, section, toastChange } from "../parts/widgets.js";
 import { badges, charts, controls, flow, lastError, loadTypes, titleOf } from "./consumer-card.js";
 
@@ -14,11 +14,16 @@ import { badges, charts, controls, flow, lastError, loadTypes, titleOf } from ".
 
 /** @param {string} name @param {Lane} lane */
 async function showLateRows(name, lane) {
-  const rows = await api.get(path`consumers/${name}/late-rows`, { target: lane.name });
-  const about = "These rows came after their window had closed, and are in no total.";
+  /** @type {{ late_rows: { reason: string, row: string }[], total: number }} */
+  const reply = await api.get(path`consumers/${name}/late-rows`, { target: lane.name });
+  const about = `These rows are in no total. Oldest first: ${count(reply.late_rows.length)} of the ${count(reply.total)} that are kept.`;
+  const rows = table("Late rows", reply.late_rows, [
+    ["Reason", ({ reason }) => prose(reason), "wrap"],
+    ["Row", ({ row }) => row, "mono wrap"],
+  ]);
   const content = (/** @type {() => void} */ close) => [
     h("p", "muted", about),
-    card(null, rowsTable("Late rows", rows)),
+    card(null, rows),
     h("footer", "row", button("Close", close)),
   ];
   openDialog(`Late rows of ${lane.name}`, content, "wide");
