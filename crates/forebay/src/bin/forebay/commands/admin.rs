@@ -64,8 +64,8 @@ impl Spool {
         let has = |key: &str| config.document.get(&["consumers", consumer.as_str(), key]).is_some();
         if matches!(self, Self::Fork { .. }) && has("engine") && has("window") {
             output::note(format_args!(
-                "warning: Spark starts a new checkpoint for `{consumer}`. The windows that are open \
-                 in the old one, under _forebay/ in the change log, will never be delivered."
+                "warning: Spark starts a new checkpoint for `{consumer}`. The windows that are \
+                 open in the old one, under the change log's _forebay/, will never be delivered."
             ));
         }
         let is_verify = matches!(self, Self::Verify { .. });
