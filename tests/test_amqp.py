@@ -307,3 +307,44 @@ def test_a_refusal_is_judged_by_the_reason_in_its_info_and_is_settled(forebay, r
         running.stop()
     assert broker.accepted == accepted
     assert reason in running.log + forebay.cli("dead-letters", "list", "c", "--json").stdout
+
+
+class DetachingBroker(RefusingBroker):
+    """Detaches the link, with this condition, at every message that starts with `bad`."""
+
+    def __init__(self, condition):
+        super().__init__()
+        self.condition, self.detached = condition, 0
+
+    def on_message(self, event):
+        if bytes(event.message.body).startswith(b"bad"):
+            event.link.condition = proton.Condition(self.condition, "not this one")
+            event.link.close()
+            self.detached += 1
+        else:
+            super().on_message(event)
+
+
+def send_to(forebay, broker, lines):
+    forebay.write("in/1.jsonl", lines)
+    connection = {"type": "amqp", "url": f"amqp://127.0.0.1:{broker.port}"}
+    configure(forebay, connection, "file:in", "amqp:q")
+    return forebay.start()
+
+
+@pytest.mark.parametrize("condition", ["amqp:link:message-size-exceeded", "amqp:decode-error"])
+def test_only_the_messages_that_a_link_is_detached_over_are_dead_letters(forebay, condition):
+    with DetachingBroker(condition) as broker:
+        running = send_to(forebay, broker, "0\n1\nbad\nbad too\n2\n3\nbad last\n")
+        forebay.wait_for("c", delivered=4, dead_letters=3)
+        running.stop()
+    assert list(dict.fromkeys(broker.accepted)) == numbered(4)
+    assert condition in forebay.cli("dead-letters", "list", "c", "--json").stdout
+
+
+def test_a_detach_that_may_be_about_the_address_makes_no_dead_letter(forebay):
+    with DetachingBroker("amqp:invalid-field") as broker:
+        running = send_to(forebay, broker, "bad\n")
+        wait_until(lambda: broker.detached >= 3, "the message to be tried again")
+        forebay.wait_for("c", delivered=0, dead_letters=0, pending=1)
+        running.stop()

@@ -1,14 +1,18 @@
 //! Publishing. A direct message is sent settled; a persistent one has succeeded once accepted.
+//!
+//! A broker may refuse a message by detaching the link, which names no delivery. The next link
+//! then sends the unanswered ones alone, and only a message that was alone is blamed.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use fe2o3_amqp_types::messaging::{DeliveryState, Rejected};
 use forebay_core::{
     Assurance, Confirmation, Destination, Fault, Limits, Link, Outgoing, Rejection, SendError,
 };
-use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::faults::{Place, Refusal};
@@ -22,33 +26,45 @@ const BATCH_FORMAT: u32 = 0x8001_3700;
 /// What every tier of Service Bus takes in one batch.
 const MAX_BATCH_BYTES: usize = 256 << 10;
 
-pub(super) struct AmqpDestination(pub Node);
+pub(super) struct AmqpDestination {
+    node: Node,
+    /// How many deliveries were unanswered when a link was detached over one of them.
+    suspects: Arc<AtomicUsize>,
+}
+
+impl AmqpDestination {
+    pub fn new(node: Node) -> Self {
+        Self { node, suspects: Arc::default() }
+    }
+}
 
 #[async_trait]
 impl Destination for AmqpDestination {
     fn limits(&self) -> Limits {
-        message::limits(&self.0.broker)
+        message::limits(&self.node.broker)
     }
 
     async fn open(&self, assurance: Assurance) -> Result<Box<dyn Link>, Fault> {
-        let session = Session::open(&self.0.broker, &self.0.address).await?;
-        let attach = session::sender(self.0.as_target(), assurance == Assurance::Direct);
+        let session = Session::open(&self.node.broker, &self.node.address).await?;
+        let attach = session::sender(self.node.as_target(), assurance == Assurance::Direct);
         let (link, remote) = session.attach(Purpose::Send, attach).await?;
         let their_limit = remote.max_message_size.filter(|bytes| *bytes > 0);
         Ok(Box::new(Sender {
             session,
             link,
-            flavour: self.0.broker.flavour,
+            flavour: self.node.broker.flavour,
             assurance,
             max_payload_bytes: their_limit.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX),
             payload: Vec::new(),
             stopped_by: None,
+            left_to_send_alone: self.suspects.swap(0, Relaxed),
+            suspects: self.suspects.clone(),
         }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
-        let session = Session::open(&self.0.broker, &self.0.address).await?;
-        let attach = session::sender(self.0.as_target(), false);
+        let session = Session::open(&self.node.broker, &self.node.address).await?;
+        let attach = session::sender(self.node.as_target(), false);
         let outcome = session.try_link(Purpose::Send, attach).await;
         session.close().await;
         outcome
@@ -64,6 +80,8 @@ struct Sender {
     payload: Vec<u8>,
     /// Once a message could not be sent, no later one may be.
     stopped_by: Option<Fault>,
+    left_to_send_alone: usize,
+    suspects: Arc<AtomicUsize>,
 }
 
 enum Progress {
@@ -84,6 +102,21 @@ impl Sender {
         self.payload.clear();
         message::encode(&mut self.payload, outgoing, self.flavour, self.assurance);
         self.transfer(0).await
+    }
+
+    /// Waits for the message's outcome, so that a detach can be about no other.
+    async fn send_alone(&mut self, outgoing: &Outgoing) -> Result<Progress, Fault> {
+        let started = self.start(outgoing).await?;
+        let result = match confirmed(self.session.wire.clone(), vec![started]).await.remove(0) {
+            Err(SendError::Fault(fault)) => {
+                let refusal = self.session.with(|state| state.detached_over_a_message(self.link));
+                Err(rejected(&self.session.place, &refusal.ok_or(fault)?))
+            }
+            result => result,
+        };
+        // A detach that follows a rejection must not be laid on the next message.
+        self.left_to_send_alone = if result.is_ok() { self.left_to_send_alone - 1 } else { 0 };
+        Ok(Progress::Ended(result))
     }
 
     async fn transfer(&self, format: u32) -> Result<Progress, Fault> {
@@ -123,6 +156,10 @@ impl Sender {
             (self.flavour, self.assurance) == (Flavour::ServiceBus, Assurance::Persistent);
         let (mut groups, mut group_of) = (Vec::new(), HashMap::new());
         for (at, outgoing) in messages.iter().enumerate() {
+            if self.left_to_send_alone > 0 {
+                all[at] = Some(self.send_alone(outgoing).await?);
+                continue;
+            }
             let Some(key) = outgoing.message.key.as_ref().filter(|_| batches) else {
                 all[at] = Some(self.start(outgoing).await?);
                 continue;
@@ -191,7 +228,17 @@ impl Link for Sender {
         if self.assurance == Assurance::Direct {
             self.session.until(|state| state.is_flushed().then_some(())).await?;
         }
-        Ok(confirmed(self.session.wire.clone(), all.into_iter().flatten().collect()).boxed())
+        let (wire, link, suspects) = (self.session.wire.clone(), self.link, self.suspects.clone());
+        let started: Vec<Progress> = all.into_iter().flatten().collect();
+        Ok(Box::pin(async move {
+            let results = confirmed(wire.clone(), started).await;
+            wire.with(|state| {
+                if state.detached_over_a_message(link).is_some() {
+                    suspects.store(state.unanswered_count(), Relaxed);
+                }
+            });
+            results
+        }))
     }
 
     async fn close(self: Box<Self>) {
@@ -232,11 +279,15 @@ fn result_of(place: &Place, outcome: Option<DeliveryState>) -> Result<(), SendEr
             if !refusal.is_about_the_message() {
                 return Err(SendError::Fault(place.fault(&refusal)));
             }
-            let said = format!("refused the message: {} ({})", refusal.text, refusal.condition);
-            return Err(SendError::Rejected(Rejection::new(place.says(&said))));
+            return Err(rejected(place, &refusal));
         }
         Some(DeliveryState::Rejected(_)) => "refused a message, as it does when a queue is full",
         _ => "did not keep a message, as when no queue is bound to the address",
     };
     Err(SendError::Fault(Fault::retry(place.says(did))))
+}
+
+fn rejected(place: &Place, refusal: &Refusal) -> SendError {
+    let said = format!("refused the message: {} ({})", refusal.text, refusal.condition);
+    SendError::Rejected(Rejection::new(place.says(&said)))
 }

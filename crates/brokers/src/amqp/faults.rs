@@ -50,9 +50,7 @@ impl Refusal {
     /// Whether sending the same message again can never succeed.
     pub fn is_about_the_message(&self) -> bool {
         match self.condition.as_str() {
-            "amqp:decode-error"
-            | "amqp:invalid-field"
-            | "amqp:link:message-size-exceeded"
+            "amqp:invalid-field"
             | "com.microsoft:argument-error"
             | "com.microsoft:argument-out-of-range" => true,
             // Service Bus, of a message without a session or with two different keys; and Solace.
@@ -61,8 +59,13 @@ impl Refusal {
                     || self.mentions("document is too large")
                     || self.mentions("message too long")
             }
-            _ => false,
+            _ => self.can_only_be_about_a_message(),
         }
+    }
+
+    /// In a `detach`, any other condition may be about the address, and so about every message.
+    pub fn can_only_be_about_a_message(&self) -> bool {
+        matches!(self.condition.as_str(), "amqp:decode-error" | "amqp:link:message-size-exceeded")
     }
 
     fn mentions(&self, lowercase: &str) -> bool {

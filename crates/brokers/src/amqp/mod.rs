@@ -53,7 +53,7 @@ impl Connection for Amqp {
         name: &str,
         options: &Settings,
     ) -> Result<Arc<dyn Destination>, SettingError> {
-        Ok(Arc::new(AmqpDestination(Node::new(&self.0, name, options)?)))
+        Ok(Arc::new(AmqpDestination::new(Node::new(&self.0, name, options)?)))
     }
 
     async fn test(&self) -> Result<(), Fault> {

@@ -46,7 +46,8 @@ struct Progress {
     mark: Option<Mark>,
     /// By position in the batch's messages, whose order is the same at every reading.
     ended: Vec<bool>,
-    confirmed: u64,
+    /// How many the broker has confirmed or rejected.
+    answered: u64,
     rejections: Vec<(u64, Rejection)>,
 }
 
@@ -65,13 +66,11 @@ impl Ledger for &Mutex<Progress> {
         let mut progress = self.lock();
         for ((outgoing, position), result) in parcel.messages.iter().zip(parcel.tags).zip(results) {
             match result {
-                Ok(()) => {
-                    progress.ended[position] = true;
-                    progress.confirmed += 1;
-                }
+                Ok(()) => progress.ended[position] = true,
                 Err(SendError::Rejected(reason)) => progress.reject(position, outgoing, reason),
-                Err(SendError::Fault(_)) => {}
+                Err(SendError::Fault(_)) => continue,
             }
+            progress.answered += 1;
         }
     }
 }
@@ -111,12 +110,12 @@ impl Writer for BrokerWriter {
             *progress.lock() = Progress { mark: Some(batch.mark()), ..Progress::default() };
         }
         loop {
-            let confirmed_before = progress.lock().confirmed;
+            let answered_before = progress.lock().answered;
             match self.attempt(batch).await {
-                // The lane's growing waits are for a broker that takes nothing.
+                // The lane's growing waits are for a broker that answers nothing.
                 Err(fault)
                     if fault.kind == FaultKind::Retry
-                        && progress.lock().confirmed > confirmed_before =>
+                        && progress.lock().answered > answered_before =>
                 {
                     tracing::debug!("sending the rest of a batch again: {fault}");
                     sleep(BREATHER.max(fault.retry_after.unwrap_or_default())).await;

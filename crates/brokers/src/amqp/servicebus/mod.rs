@@ -114,7 +114,7 @@ impl Connection for ServiceBus {
             let error = SettingError::new("a subscription cannot be sent to");
             return Err(error.help("name its topic"));
         }
-        Ok(Arc::new(AmqpDestination(self.node(name)?)))
+        Ok(Arc::new(AmqpDestination::new(self.node(name)?)))
     }
 
     async fn test(&self) -> Result<(), Fault> {

@@ -5,6 +5,7 @@ use fe2o3_amqp_types::messaging::DeliveryState;
 use fe2o3_amqp_types::performatives::{Disposition, Transfer};
 
 use super::{LinkId, Phase, State, covered, is_final};
+use crate::amqp::faults::Refusal;
 use crate::amqp::frames::{self, AMQP};
 
 /// No message is started while this much waits for the socket.
@@ -101,5 +102,14 @@ impl State {
     pub fn take_outcome(&mut self, id: u32) -> Option<Option<DeliveryState>> {
         self.outcomes.get(&id)?.as_ref()?;
         self.outcomes.remove(&id).flatten()
+    }
+
+    pub fn unanswered_count(&self) -> usize {
+        self.outcomes.values().filter(|outcome| outcome.is_none()).count()
+    }
+
+    /// The broker's reason, if it detached the link over a message. It does not say which one.
+    pub fn detached_over_a_message(&mut self, link: LinkId) -> Option<Refusal> {
+        self.link(link)?.ended.clone().filter(Refusal::can_only_be_about_a_message)
     }
 }
