@@ -38,12 +38,16 @@ impl JobKey {
     }
 }
 
+fn queue_of(run: &Run) -> (JobKey, bool) {
+    (JobKey::of(&run.request), run.is_manual)
+}
+
 #[derive(Default)]
 pub(super) struct Book {
     /// By the order of their arrival.
     runs: BTreeMap<u64, Open>,
     order_of: HashMap<String, u64>,
-    /// Runs without an ending, by job and by whether they are manual.
+    /// Runs without an ending, by job and by whether they are manual. No queue is empty.
     queues: HashMap<(JobKey, bool), BTreeSet<u64>>,
     /// Runs with an ending, by whether it is a success.
     unreported: [BTreeSet<u64>; 2],
@@ -113,7 +117,9 @@ impl Book {
         let (set, size_bytes) = self.place_of(&open.run);
         set.remove(&order);
         *size_bytes -= open.run.size_bytes();
-        self.queues.retain(|_, queue| !queue.is_empty());
+        if set.is_empty() && open.run.ending.is_none() {
+            self.queues.remove(&queue_of(&open.run));
+        }
         Some(open)
     }
 
@@ -122,10 +128,7 @@ impl Book {
             Some(it) => {
                 (&mut self.unreported[usize::from(it.error.is_none())], &mut self.unreported_bytes)
             }
-            None => {
-                let queue = self.queues.entry((JobKey::of(&run.request), run.is_manual));
-                (queue.or_default(), &mut self.queued_bytes)
-            }
+            None => (self.queues.entry(queue_of(run)).or_default(), &mut self.queued_bytes),
         }
     }
 
@@ -171,5 +174,24 @@ impl Book {
         }
         status.waiting.retain(|_, count| *count > 0);
         status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    #[test]
+    fn a_queue_goes_with_its_last_run_and_not_with_an_earlier_result() {
+        let queued = |id: &str| Event::Queued(Run::manual(id.into(), testing::request()).into());
+        let finished = |id: &str| Event::Finished { id: id.into(), ending: Ending::failure("no") };
+        let mut book = Book::default();
+        for event in [queued("a"), queued("b"), finished("a"), Event::Reported { id: "a".into() }] {
+            book.apply(event, 0);
+        }
+        assert_eq!(book.next(|_| true, |_| true).unwrap().id, "b");
+        book.apply(finished("b"), 1);
+        assert_eq!((book.queues.len(), book.queued_bytes), (0, 0));
     }
 }
