@@ -59,6 +59,17 @@ pub enum SendError {
     Rejected(Rejection),
 }
 
+impl SendError {
+    pub fn first_fault<'a>(
+        mut results: impl Iterator<Item = &'a Result<(), Self>>,
+    ) -> Option<Fault> {
+        results.find_map(|result| match result {
+            Err(Self::Fault(fault)) => Some(fault.clone()),
+            _ => None,
+        })
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outgoing {
     pub message: Message,

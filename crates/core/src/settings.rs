@@ -32,6 +32,12 @@ impl Settings {
         parse(&Value::Object(self.table.clone()))
     }
 
+    /// For a part that has no keys.
+    pub fn require_empty(&self) -> Result<(), SettingError> {
+        let unknown = |key: &String| Err(SettingError::unknown("key", key, &[]).at(key));
+        self.table.keys().next().map_or(Ok(()), unknown)
+    }
+
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         self.base_dir.join(path)
     }
@@ -195,6 +201,13 @@ mod tests {
             error(json!({"endpont": "x"})),
             "endpont: unknown key `endpont`; did you mean `endpoint`?"
         );
+    }
+
+    #[test]
+    fn a_part_without_keys_names_the_one_that_it_was_given() {
+        assert_eq!(Settings::default().require_empty(), Ok(()));
+        let error = Settings::from_json(json!({"a": 1})).require_empty().unwrap_err();
+        assert_eq!(error.to_string(), "a: unknown key `a`; no key is known here");
     }
 
     #[test]

@@ -120,9 +120,8 @@ impl MsmqDestination {
         let sender = Guid::random();
         let stream = StreamId { sender, ordinal: 1 };
         let out_of_order = Place { stream, current: 2, previous: 1, receipts_to: None };
-        let days_ago = |days: i64| {
-            Timestamp::from_micros(Timestamp::now().as_micros() - days * 86_400_000_000)
-        };
+        let days_ago =
+            |days: u64| Timestamp::now().saturating_sub(Duration::from_secs(days * 86_400));
         let envelope = Envelope {
             label: "Forebay probe".to_owned(),
             class: CLASS_REPORT,

@@ -38,9 +38,7 @@ pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, Set
 #[async_trait]
 impl Connection for MsmqConnection {
     fn source(&self, name: &str, options: &Settings) -> Result<Arc<dyn Source>, SettingError> {
-        if let Some(key) = options.table.keys().next() {
-            return Err(SettingError::unknown("key", key, &[]).at(key));
-        }
+        options.require_empty()?;
         let Some(listen) = self.0.listen.clone() else {
             return Err(SettingError::new("this MSMQ connection cannot receive").help(
                 "give it `listen` and have senders address it, or use the relay to drain a queue",

@@ -14,7 +14,6 @@ use forebay_core::{
 };
 use futures::FutureExt;
 use futures::future::Shared;
-use serde::Deserialize;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tonic::Code;
@@ -27,10 +26,6 @@ use super::settings::Project;
 const MAX_MESSAGES_A_REQUEST: usize = 1000;
 const MAX_OPEN_REQUESTS: usize = 64;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoOptions {}
-
 pub(super) struct PubSubDestination {
     project: Arc<Project>,
     topic: String,
@@ -42,7 +37,7 @@ impl PubSubDestination {
         name: &str,
         options: &Settings,
     ) -> Result<Self, SettingError> {
-        let NoOptions {} = options.parse()?;
+        options.require_empty()?;
         Ok(Self { topic: project.resource("topics", name)?, project })
     }
 
@@ -152,10 +147,7 @@ fn link_closed() -> Fault {
 
 fn first_fault(answer: &Result<Results, oneshot::error::RecvError>) -> Option<Fault> {
     let Ok(results) = answer else { return Some(link_closed()) };
-    results.iter().find_map(|result| match result {
-        Err(SendError::Fault(fault)) => Some(fault.clone()),
-        _ => None,
-    })
+    SendError::first_fault(results.iter())
 }
 
 /// One invalid message, such as one that breaks the topic's schema, fails its whole request. So a

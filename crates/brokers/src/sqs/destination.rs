@@ -58,17 +58,10 @@ impl Link for SqsLink {
             for (index, result) in answers {
                 results[index] = result;
             }
-            self.stopped_by = first_fault(results.iter()).filter(|_| self.fifo);
+            self.stopped_by = SendError::first_fault(results.iter()).filter(|_| self.fifo);
         }
         Ok(Box::pin(std::future::ready(results)))
     }
-}
-
-fn first_fault<'a>(mut results: impl Iterator<Item = &'a Result<(), SendError>>) -> Option<Fault> {
-    results.find_map(|result| match result {
-        Err(SendError::Fault(fault)) => Some(fault.clone()),
-        _ => None,
-    })
 }
 
 /// Runs of requests. Those of one run go one after another.
@@ -123,7 +116,7 @@ impl SqsLink {
                 }
                 Err(error) => answers.extend(request.iter().map(|&at| (at, Err(error.clone())))),
             }
-            fault = first_fault(answers[known..].iter().map(|(_, result)| result));
+            fault = SendError::first_fault(answers[known..].iter().map(|(_, result)| result));
         }
         answers
     }

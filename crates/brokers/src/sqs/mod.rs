@@ -202,13 +202,9 @@ struct Address {
     url: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoOptions {}
-
 impl Address {
     fn new(account: &Arc<Account>, text: &str, options: &Settings) -> Result<Self, SettingError> {
-        options.parse::<NoOptions>()?;
+        options.require_empty()?;
         let url = web_url(text).map(|_| text.to_owned());
         let name = url.as_ref().and_then(|url| url.rsplit('/').next()).unwrap_or(text);
         let stem = name.strip_suffix(".fifo").unwrap_or(name);

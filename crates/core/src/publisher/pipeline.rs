@@ -127,10 +127,7 @@ impl<L: Ledger> Window<L> {
             let fault = Fault::halt("the connector miscounted its confirmations; report this bug");
             results = vec![Err(SendError::Fault(fault)); parcel.tags.len()];
         }
-        let fault = results.iter().find_map(|result| match result {
-            Err(SendError::Fault(fault)) => Some(fault.clone()),
-            _ => None,
-        });
+        let fault = SendError::first_fault(results.iter());
         self.ledger.settle(parcel, results);
         Some(fault.map_or(Ok(()), Err))
     }

@@ -124,8 +124,7 @@ impl Ledger {
             self.vault.write_document(BOOKMARK, &encode(&bookmark))?;
             self.bookmark = bookmark;
         }
-        let keep_micros = i64::try_from(keep.as_micros()).unwrap_or(i64::MAX);
-        let expired = Timestamp::now().as_micros().saturating_sub(keep_micros);
+        let expired = Timestamp::now().saturating_sub(keep).as_micros();
         while log.release_oldest(self.bookmark.first_frame, Some(expired))? {}
         Ok(())
     }

@@ -46,10 +46,6 @@ struct SourceOptions {
     sessions: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoOptions {}
-
 pub(crate) fn connection(settings: &Settings) -> Result<Arc<dyn Connection>, SettingError> {
     let table: ServiceBusSettings = settings.parse()?;
     let ConnectionString { host, port, credential, entity_path, is_emulator } =
@@ -109,7 +105,7 @@ impl Connection for ServiceBus {
         name: &str,
         options: &Settings,
     ) -> Result<Arc<dyn Destination>, SettingError> {
-        let NoOptions {} = options.parse()?;
+        options.require_empty()?;
         if name.to_lowercase().contains("/subscriptions/") {
             let error = SettingError::new("a subscription cannot be sent to");
             return Err(error.help("name its topic"));
