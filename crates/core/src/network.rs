@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Cause, Fault};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
@@ -13,6 +12,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use crate::tls::TlsSettings;
+use crate::{Cause, Fault};
 
 /// A connection to a host, with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}

@@ -41,7 +41,7 @@ impl Default for Screen {
 }
 
 impl Screen {
-    pub fn apply(&self, message: &mut Message) -> Result<(), Rejection> {
+    pub(crate) fn apply(&self, message: &mut Message) -> Result<(), Rejection> {
         if let Some(body) = &message.body {
             if body.len() > self.max_message_bytes {
                 return Err(self.too_large(&format!("is {} bytes, which is", body.len())));

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::settings::{SettingError, Settings};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use schemars::JsonSchema;
 use serde::Deserialize;
+
+use crate::settings::{SettingError, Settings};
 
 /// PEM files for TLS.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]

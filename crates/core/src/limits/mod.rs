@@ -93,7 +93,7 @@ impl Limits {
 
     /// Makes the message fit, or says which limit it breaks and leaves it as it was.
     ///
-    /// Properties that are not [`forwarded`](Self::forwards) stay on it, for the link to ignore.
+    /// Properties that are not forwarded stay on it, for the link to ignore.
     pub fn adapt(&self, message: &mut Message) -> Result<(), Rejection> {
         if let Some(encoded) = self.adapted(message)? {
             *message = encoded;
@@ -109,7 +109,7 @@ impl Limits {
     }
 
     /// Whether this property reaches the broker, in a field or in the note.
-    pub fn forwards(&self, property: &Header) -> bool {
+    pub(crate) fn forwards(&self, property: &Header) -> bool {
         (self.takes_property)(property) || CONTENT_PROPERTIES.contains(&property.name.as_str())
     }
 
