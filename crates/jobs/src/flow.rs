@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::action::{Context, Done};
 use crate::catalog::Resolved;
 use crate::component::{Component, Step, When};
-use crate::run::{now_ms, tail};
+use crate::run::{masked, now_ms, tail};
 use crate::variable::Variables;
 use crate::{Ending, Job, Task, TaskKind};
 
@@ -181,8 +181,7 @@ impl<'a> Flow<'a> {
     }
 
     fn end(&self, task: Option<usize>, place: Place, done: Done) -> Result<bool, String> {
-        let message =
-            place.job.secrets.iter().fold(done.message, |text, it| text.replace(it, "***"));
+        let message = masked(done.message, &place.job.secrets);
         let record = &mut *self.record.lock();
         record.row_count += done.row_count;
         if let Some(task) = task.map(|index| &mut record.tasks[index]) {

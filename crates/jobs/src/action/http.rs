@@ -11,6 +11,7 @@ use reqwest::{Method, Request};
 use serde::Deserialize;
 
 use super::{Context, Done, MAX_MESSAGE_BYTES};
+use crate::run::CUT;
 use crate::template::{Body, Template};
 use crate::variable::Variables;
 
@@ -73,7 +74,10 @@ impl Http {
         {
             body.extend_from_slice(&piece[..piece.len().min(MAX_MESSAGE_BYTES - body.len())]);
         }
-        let message = format!("{}\n{}", reply.status(), String::from_utf8_lossy(&body));
+        let mut message = format!("{}\n{}", reply.status(), String::from_utf8_lossy(&body));
+        if body.len() == MAX_MESSAGE_BYTES {
+            message = message.trim_end_matches(char::REPLACEMENT_CHARACTER).to_owned() + CUT;
+        }
         Ok(Done { succeeded: reply.status().is_success(), ..Done::success(message.trim_end()) })
     }
 }
