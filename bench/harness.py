@@ -123,12 +123,12 @@ class Trial:
         (self.dir / "forebay.toml").write_text(toml.document(config))
         return self.measure([self.binary, "run"], until)
 
-    def forebay_until_idle(self, messages: int, **config: object) -> Measurement:
+    def forebay_until_idle(self, messages: int, idle: str = IDLE, **config: object) -> Measurement:
         """Measure `forebay run --until-idle`, for a target that holds back its last batch."""
         (self.dir / "forebay.toml").write_text(toml.document(config))
         total = Measurement(0)
         for _ in range(MOST_STARTS):
-            total = total.then(self.measure([self.binary, "run", "--until-idle", IDLE, "--json"]))
+            total = total.then(self.measure([self.binary, "run", "--until-idle", idle, "--json"]))
             (consumer,) = check_counts(json.loads(self.stdout))["consumers"].values()
             (lane,) = consumer["targets"]
             if lane["delivered"] >= messages:

@@ -20,7 +20,8 @@ def compare(bench: Bench) -> Comparison:
     def forebay(trial: Trial, queue: Queue) -> Measurement:
         connections = {broker.type: broker.connection()}
         consumers = consumer(queue.source)
-        return trial.forebay_until_idle(count, connections=connections, consumers=consumers)
+        # The emulator pauses for longer than the usual wait, and the goal is on CPU alone.
+        return trial.forebay_until_idle(count, "2s", connections=connections, consumers=consumers)
 
     def google(trial: Trial, queue: Queue) -> Measurement:
         host = broker.url.removeprefix("http://")
