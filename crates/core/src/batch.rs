@@ -29,7 +29,14 @@ pub struct Record {
 pub(crate) type Frames = Box<dyn Iterator<Item = Result<Vec<Record>, Fault>> + Send>;
 
 /// Starts reading the same records again each time that it is called.
-pub(crate) type Feed = Arc<dyn Fn() -> Frames + Send + Sync>;
+pub(crate) type Feed = Arc<dyn Fn(Detail) -> Frames + Send + Sync>;
+
+/// How much of each message a reader needs. It may be given more.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Detail {
+    Whole,
+    Body,
+}
 
 #[derive(Clone)]
 pub struct Batch {
@@ -68,7 +75,7 @@ impl Batch {
             state: Bytes::new(),
             windows: WindowState::default(),
             late_row_keeper: Arc::new(|_, _| Ok(())),
-            feed: Arc::new(move || Box::new(std::iter::once(Ok(records.clone())))),
+            feed: Arc::new(move |_| Box::new(std::iter::once(Ok(records.clone())))),
             screen: Screen::default(),
             screened: Arc::default(),
         }
@@ -119,8 +126,18 @@ impl Batch {
     /// Reads the batch from its start. Messages that fail the [`Screen`] are left out, and the
     /// lane makes their dead letters.
     pub fn read(&self) -> Chunks {
+        self.chunks(Detail::Whole)
+    }
+
+    /// Like [`read`](Self::read), but a message may lack all but its body, which spares it every
+    /// allocation.
+    pub fn read_bodies(&self) -> Chunks {
+        self.chunks(Detail::Body)
+    }
+
+    fn chunks(&self, detail: Detail) -> Chunks {
         Chunks {
-            frames: (self.feed)(),
+            frames: (self.feed)(detail),
             unread: VecDeque::new(),
             stored_count: 0,
             batch: self.clone(),
@@ -153,7 +170,7 @@ impl Chunks {
                 };
                 self.unread = frame?.into();
                 self.stored_count += self.unread.len() as u64;
-                chunk.reserve(self.unread.len());
+                chunk.reserve(self.unread.len().min(CHUNK_BYTES / size_of::<Record>()));
                 continue;
             };
             let verdict = match record.defect.take() {

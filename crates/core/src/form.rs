@@ -7,6 +7,11 @@ use crate::{Batch, Chunks, Fault, Origin, Outcome, Outgoing, SpoolId};
 /// [`Passthrough`], or a JSON message for each row.
 pub trait MessageForm: Send + Sync {
     fn read(&self, batch: &Batch) -> Box<dyn MessageStream>;
+
+    /// For a target that takes nothing but the bodies. The rest may be left out.
+    fn read_bodies(&self, batch: &Batch) -> Box<dyn MessageStream> {
+        self.read(batch)
+    }
 }
 
 #[async_trait]
@@ -25,6 +30,10 @@ pub struct Passthrough;
 impl MessageForm for Passthrough {
     fn read(&self, batch: &Batch) -> Box<dyn MessageStream> {
         Box::new(Unchanged { chunks: batch.read(), spool: batch.mark().spool })
+    }
+
+    fn read_bodies(&self, batch: &Batch) -> Box<dyn MessageStream> {
+        Box::new(Unchanged { chunks: batch.read_bodies(), spool: batch.mark().spool })
     }
 }
 

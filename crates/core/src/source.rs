@@ -100,14 +100,6 @@ pub trait Ack: Send {
 #[derive(Debug)]
 pub struct Durable(pub(crate) ());
 
-impl Durable {
-    /// For tests of a connector that run without the engine.
-    #[doc(hidden)]
-    pub fn assumed_for_test() -> Self {
-        Self(())
-    }
-}
-
 #[derive(Debug, Clone)]
 pub struct Incoming {
     pub message: Message,

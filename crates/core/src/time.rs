@@ -43,6 +43,7 @@ impl Timestamp {
     }
 
     /// The time `span` before this one, or the earliest that there is.
+    #[doc(hidden)]
     #[must_use]
     pub fn saturating_sub(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(micros(span)))

@@ -54,6 +54,8 @@ pub struct Decoder {
     is_pinned: bool,
     /// Whether the rows go to a change log or table, whose columns cannot change their types.
     is_table: bool,
+    /// Whether more of a message is needed than its body.
+    reads_whole: bool,
     /// `None` until the stored schema has been read.
     columns: Option<Columns>,
     left_out: BTreeMap<u64, Rejection>,
@@ -71,8 +73,10 @@ struct Columns {
 }
 
 /// One reading of the batch.
+#[derive(Default)]
 struct Pass {
-    chunks: Chunks,
+    /// `None` until the first is read.
+    chunks: Option<Chunks>,
     /// Read, and not yet made rows.
     records: Vec<Record>,
     /// Set once it has been announced.
@@ -82,20 +86,6 @@ struct Pass {
     /// Whether any message was not rejected.
     has_accepted: bool,
     outcome: Outcome,
-}
-
-impl Pass {
-    fn new(batch: &Batch) -> Self {
-        let (chunks, outcome) = (batch.read(), Outcome::default());
-        Self {
-            chunks,
-            records: Vec::new(),
-            schema: None,
-            ready: None,
-            has_accepted: false,
-            outcome,
-        }
-    }
 }
 
 /// What the leading records of a pass gave.
@@ -111,7 +101,8 @@ struct Chunk {
 impl Decoder {
     pub(crate) fn new(spec: RowSpec, batch: Batch) -> Self {
         Self {
-            pass: Pass::new(&batch),
+            pass: Pass::default(),
+            reads_whole: !spec.0.parts.is_empty(),
             spec,
             batch,
             with_origin: false,
@@ -147,7 +138,7 @@ impl Decoder {
 
     /// For rows that leave as messages, which cannot be taken back and keep no types.
     pub(crate) fn for_messages(mut self) -> Self {
-        self.is_table = false;
+        (self.is_table, self.reads_whole) = (false, true);
         self.settled()
     }
 
@@ -158,7 +149,7 @@ impl Decoder {
 
     /// Goes back to the batch's first message. A [`Step::Start`] precedes any more rows.
     pub fn start_over(&mut self) {
-        self.pass = Pass::new(&self.batch);
+        self.pass = Pass::default();
         self.stage.iter_mut().for_each(|stage| stage.start_over());
     }
 
@@ -250,7 +241,9 @@ impl Decoder {
     }
 
     async fn read_more(&mut self, columns: &mut Columns) -> Result<bool, Fault> {
-        let Some(records) = self.pass.chunks.next().transpose()? else { return Ok(false) };
+        let read = if self.reads_whole { Batch::read } else { Batch::read_bodies };
+        let chunks = self.pass.chunks.get_or_insert_with(|| read(&self.batch));
+        let Some(records) = chunks.next().transpose()? else { return Ok(false) };
         if let Some(payload) = &mut columns.payload {
             payload.prepare(&records).await?;
         }

@@ -6,6 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::buffer::spare_capacity;
+
 use crate::SpoolError;
 use crate::error::{During, if_found};
 
@@ -28,8 +30,8 @@ pub trait Disk: Send + Sync {
 
 pub trait DiskFile: Send + Sync {
     fn size_bytes(&self) -> io::Result<u64>;
-    /// Fills the buffer, or fails with `UnexpectedEof`.
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Gives exactly this many bytes, or fails with `UnexpectedEof`.
+    fn read_at(&self, size_bytes: usize, offset: u64) -> io::Result<Vec<u8>>;
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn truncate(&self, size_bytes: u64) -> io::Result<()>;
     /// Grows the file with zeros whose blocks are taken now.
@@ -98,10 +100,8 @@ impl Env {
     }
 
     pub(crate) fn read_whole(&self, path: &Path) -> Result<Option<Vec<u8>>, SpoolError> {
-        let read = self.disk.open(path, false).and_then(|file| {
-            let mut bytes = vec![0; file.size_bytes()? as usize];
-            file.read_at(&mut bytes, 0).map(|()| bytes)
-        });
+        let file = self.disk.open(path, false);
+        let read = file.and_then(|file| file.read_at(file.size_bytes()? as usize, 0));
         if_found(read.during("read", path))
     }
 
@@ -194,8 +194,18 @@ impl DiskFile for File {
         Ok(self.metadata()?.len())
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.read_exact_at(buffer, offset)
+    /// The standard library can read only into a buffer that was zeroed first.
+    fn read_at(&self, size_bytes: usize, offset: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(size_bytes);
+        while bytes.len() < size_bytes {
+            let from = offset + bytes.len() as u64;
+            let read = || rustix::io::pread(self, spare_capacity(&mut bytes), from);
+            if rustix::io::retry_on_intr(read)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(size_bytes);
+        Ok(bytes)
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

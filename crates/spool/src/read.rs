@@ -128,10 +128,16 @@ impl Frame {
 
     pub fn payload(&self) -> Result<Bytes, SpoolError> {
         let (file, key) = &*self.place.segment;
-        let sealed = file.sealed_payload(self.place.offset, &self.header)?;
-        let sealed = sealed.ok_or_else(|| self.damaged("its checksum does not match"))?;
-        key.open_frame(&self.header, sealed)
-            .ok_or_else(|| self.damaged("it was altered, or is another spool's"))
+        let (offset, header) = (self.place.offset, &self.header);
+        let sealed = file.unchecked_payload(offset, header)?;
+        if let Some(payload) = sealed.and_then(|sealed| key.open_frame(header, sealed)) {
+            return Ok(payload);
+        }
+        // The cipher's tag finds any damage, so the checksum is needed only to name it.
+        Err(self.damaged(match file.sealed_payload(offset, header)? {
+            None => "its checksum does not match",
+            Some(_) => "it was altered, or is another spool's",
+        }))
     }
 
     /// For a reader that finds a version in the payload which it does not know.

@@ -144,10 +144,9 @@ impl SegmentFile {
     }
 
     pub(crate) fn read(&self, offset: u64, length: u64) -> Result<Option<Vec<u8>>, SpoolError> {
-        let mut bytes = vec![0; length as usize];
-        match self.file.read_at(&mut bytes, offset) {
+        match self.file.read_at(length as usize, offset) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
-            other => other.during("read", &self.path).map(|()| Some(bytes)),
+            other => other.during("read", &self.path).map(Some),
         }
     }
 
@@ -156,12 +155,20 @@ impl SegmentFile {
         Ok(bytes.and_then(|bytes| FrameHeader::parse(&bytes)))
     }
 
+    pub(crate) fn unchecked_payload(
+        &self,
+        offset: u64,
+        header: &FrameHeader,
+    ) -> Result<Option<Vec<u8>>, SpoolError> {
+        self.read(offset + FRAME_HEADER_BYTES as u64, header.sealed_bytes.into())
+    }
+
     pub(crate) fn sealed_payload(
         &self,
         offset: u64,
         header: &FrameHeader,
     ) -> Result<Option<Vec<u8>>, SpoolError> {
-        let sealed = self.read(offset + FRAME_HEADER_BYTES as u64, header.sealed_bytes.into())?;
+        let sealed = self.unchecked_payload(offset, header)?;
         Ok(sealed.filter(|sealed| crc32fast::hash(sealed) == header.sealed_checksum))
     }
 

@@ -5,7 +5,7 @@
 //! completed rather than cut.
 
 use std::fs::{File, OpenOptions, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,18 +17,13 @@ use forebay_core::{
     TargetTraits, Writer, blocking,
 };
 use serde::{Deserialize, Serialize};
-use tempfile::SpooledTempFile;
 
 use crate::folder::{LocalFolder, disk_fault};
 use crate::lines::line_of;
 
 const INTENT_VERSION: u32 = 1;
-const IN_MEMORY_BYTES: usize = 8 << 20;
+const IN_MEMORY_BYTES: usize = 16 << 20;
 const BLOCK_BYTES: usize = 256 << 10;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoOptions {}
 
 /// The target `file:PATH`.
 pub fn file_target(
@@ -36,7 +31,7 @@ pub fn file_target(
     options: &Settings,
     form: Arc<dyn MessageForm>,
 ) -> Result<Arc<dyn Target>, SettingError> {
-    let NoOptions {} = options.parse()?;
+    options.require_empty()?;
     if path.is_empty() || path.ends_with('/') {
         return Err(SettingError::new("a `file:` target needs the name of a file")
             .help("write it like file:out/orders.jsonl"));
@@ -60,7 +55,14 @@ impl Target for FileTarget {
 
     async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
         let target = self.clone();
-        Ok(Box::new(FileWriter { target, last_mark: lane.last_mark, torn_at: None, ready: None }))
+        let last_mark = lane.last_mark;
+        Ok(Box::new(FileWriter {
+            target,
+            last_mark,
+            torn_at: None,
+            ready: None,
+            last_size_bytes: 0,
+        }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -97,35 +99,74 @@ impl Intent {
 
     fn is_in(&self, mut file: &File) -> io::Result<bool> {
         file.seek(SeekFrom::Start(self.offset))?;
-        let mut found = Lines::new(io::sink());
+        let mut found = Measure::default();
         io::copy(&mut file.take(self.size_bytes), &mut found)?;
         Ok(found.size_bytes == self.size_bytes && found.crc.finalize() == self.crc32)
     }
 }
 
-/// Measures what passes through it.
-struct Lines<W> {
-    inner: W,
+/// The size and checksum of what is written to it.
+#[derive(Default)]
+struct Measure {
     size_bytes: u64,
     crc: crc32fast::Hasher,
 }
 
-impl<W> Lines<W> {
-    fn new(inner: W) -> Self {
-        Self { inner, size_bytes: 0, crc: crc32fast::Hasher::new() }
-    }
-}
-
-impl<W: Write> Write for Lines<W> {
+impl Write for Measure {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = self.inner.write(bytes)?;
-        self.crc.update(&bytes[..count]);
-        self.size_bytes += count as u64;
-        Ok(count)
+        self.crc.update(bytes);
+        self.size_bytes += bytes.len() as u64;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.inner.flush()
+        Ok(())
+    }
+}
+
+trait Staged: BufRead + Seek + Send {}
+
+impl<T: BufRead + Seek + Send> Staged for T {}
+
+/// A batch's lines: in memory, or in a nameless file once they are too many.
+struct Lines {
+    buffer: Vec<u8>,
+    /// How much of the buffer is measured.
+    measured_bytes: usize,
+    measure: Measure,
+    overflow: Option<File>,
+}
+
+impl Lines {
+    fn new(expected_bytes: usize) -> Self {
+        let buffer = Vec::with_capacity(expected_bytes);
+        Self { buffer, measured_bytes: 0, measure: Measure::default(), overflow: None }
+    }
+
+    fn push(&mut self, line: &[u8]) {
+        self.buffer.extend_from_slice(line);
+        self.buffer.push(b'\n');
+    }
+
+    /// Measures the new lines while the CPU's cache has them.
+    fn end_chunk(&mut self, overflow_folder: &Path) -> io::Result<()> {
+        self.measure.write_all(&self.buffer[self.measured_bytes..])?;
+        if self.overflow.is_none() && self.buffer.len() > IN_MEMORY_BYTES {
+            self.overflow = Some(tempfile::tempfile_in(overflow_folder)?);
+        }
+        if let Some(file) = &mut self.overflow {
+            file.write_all(&self.buffer)?;
+            self.buffer.clear();
+        }
+        self.measured_bytes = self.buffer.len();
+        Ok(())
+    }
+
+    fn finish(self) -> (Box<dyn Staged>, Measure) {
+        match self.overflow {
+            Some(file) => (Box::new(BufReader::with_capacity(BLOCK_BYTES, file)), self.measure),
+            None => (Box::new(Cursor::new(self.buffer)), self.measure),
+        }
     }
 }
 
@@ -135,13 +176,14 @@ struct FileWriter {
     /// Where the pending batch started, when not all of it is in the file.
     torn_at: Option<u64>,
     ready: Option<Ready>,
+    last_size_bytes: usize,
 }
 
 /// A prepared batch. It holds the file's lock, which keeps other lanes from moving the end.
 struct Ready {
     file: File,
     /// Positioned at the first byte that the file lacks.
-    lines: SpooledTempFile,
+    lines: Box<dyn Staged>,
     /// The file's size as it was found; `None` for a pipe or a terminal.
     end: Option<u64>,
     needs_line_break: bool,
@@ -183,7 +225,7 @@ impl Ready {
     /// Returns it with the offset at which the batch starts.
     fn new(
         mut file: File,
-        mut lines: SpooledTempFile,
+        mut lines: Box<dyn Staged>,
         torn_at: Option<u64>,
     ) -> io::Result<(Self, u64)> {
         let end = Some(file.metadata()?).filter(|it| it.is_file()).map(|it| it.len());
@@ -213,7 +255,11 @@ impl Ready {
         if self.needs_line_break {
             self.file.write_all(b"\n")?;
         }
-        io::copy(&mut BufReader::with_capacity(BLOCK_BYTES, self.lines), &mut self.file)?;
+        while let block @ [_, ..] = self.lines.fill_buf()? {
+            self.file.write_all(block)?;
+            let size_bytes = block.len();
+            self.lines.consume(size_bytes);
+        }
         self.end.map_or(Ok(()), |_| self.file.sync_data())
     }
 }
@@ -240,32 +286,29 @@ impl Writer for FileWriter {
         let path = &self.target.path;
         let fault = |error| disk_fault("write", path, &error);
         let beside = path.ancestors().skip(1).find(|it| it.is_dir()).unwrap_or(Path::new("."));
-        let mut lines = Lines::new(SpooledTempFile::new_in(IN_MEMORY_BYTES, beside));
-        let (mut stream, mut rejections) = (self.target.form.read(batch), Vec::new());
-        let mut block = Vec::new();
+        // A buffer that has to grow is copied, and a batch tends to be as large as the last.
+        let mut lines = Lines::new(self.last_size_bytes + self.last_size_bytes / 16);
+        let (mut stream, mut rejections) = (self.target.form.read_bodies(batch), Vec::new());
         while let Some(chunk) = stream.next().await? {
-            block.clear();
             for outgoing in &chunk {
                 match line_of(&outgoing.message) {
-                    Ok(line) => {
-                        block.extend_from_slice(line);
-                        block.push(b'\n');
-                    }
+                    Ok(line) => lines.push(line),
                     Err(rejection) => {
                         rejections.extend(outgoing.origin.map(|origin| (origin.seq, rejection)));
                     }
                 }
             }
-            lines.write_all(&block).map_err(fault)?;
+            lines.end_chunk(beside).map_err(fault)?;
         }
         let mut outcome = stream.finish();
         outcome.rejections.extend(rejections);
         self.ready = None;
-        let Lines { inner, size_bytes, crc } = lines;
+        let (lines, Measure { size_bytes, crc }) = lines.finish();
+        self.last_size_bytes = size_bytes.min(IN_MEMORY_BYTES as u64) as usize;
         if size_bytes > 0 {
             let file = open_locked(path).await.map_err(fault)?;
             let (ready, offset) =
-                blocking(|| Ready::new(file, inner, self.torn_at)).map_err(fault)?;
+                blocking(|| Ready::new(file, lines, self.torn_at)).map_err(fault)?;
             let intent =
                 Intent { version: INTENT_VERSION, offset, size_bytes, crc32: crc.finalize() };
             outcome.intent = serde_json::to_vec(&intent).expect("numbers are JSON");
@@ -327,6 +370,20 @@ mod tests {
     async fn bytes_that_are_not_ours_are_neither_cut_nor_joined_to_a_line() {
         assert_eq!(after_a_crash("", "theirs").await, format!("theirs\n{LINES}"));
         assert_eq!(after_a_crash("theirs", "\non").await, format!("theirs\n{LINES}"));
+    }
+
+    #[tokio::test]
+    async fn a_batch_too_large_for_memory_arrives_whole_and_is_recognised() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out.jsonl");
+        let bodies = ["a", "b", "c"].map(|letter| letter.repeat(IN_MEMORY_BYTES * 2 / 3));
+        let batch = Batch::in_memory(batch().mark(), bodies.clone().map(Message::new).into());
+        let mut first = writer(&path).await;
+        let intent = first.prepare(&batch).await.unwrap().intent;
+        first.commit().await.unwrap();
+        assert!(std::fs::read_to_string(&path).unwrap() == bodies.join("\n") + "\n");
+        let pending = Pending { mark: batch.mark(), intent };
+        assert_eq!(writer(&path).await.recover(Some(&pending)).await.unwrap(), Some(pending.mark));
     }
 
     #[test]

@@ -15,7 +15,6 @@ use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Consumer};
-use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::arrival::Arrival;
@@ -28,10 +27,6 @@ const CONSUMER_TAG: &str = "forebay";
 /// How long a peek waits for a message that the queue says it has.
 const PEEK_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoOptions {}
-
 pub(super) struct RabbitMqSource {
     broker: Arc<Broker>,
     queue: ShortString,
@@ -39,7 +34,7 @@ pub(super) struct RabbitMqSource {
 
 impl RabbitMqSource {
     pub fn new(broker: Arc<Broker>, name: &str, options: &Settings) -> Result<Self, SettingError> {
-        let NoOptions {} = options.parse()?;
+        options.require_empty()?;
         Ok(Self { broker, queue: queue_name(name)? })
     }
 

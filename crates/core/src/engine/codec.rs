@@ -172,6 +172,21 @@ impl<'a> Input<'a> {
         Some(items)
     }
 
+    /// A message's body and defect. It stops there, so the input must end with the message.
+    pub(super) fn body(mut self) -> Option<(Message, Option<String>)> {
+        let [flags] = self.array()?;
+        let has = |flag: u8| flags & flag != 0;
+        let body = if has(HAS_BODY) { Some(self.bytes()?) } else { None };
+        let mut defect = None;
+        if has(HAS_DEFECT) {
+            for _ in [HAS_KEY, HAS_ID].into_iter().filter(|flag| has(*flag)) {
+                self.slice()?;
+            }
+            defect = Some(self.text()?);
+        }
+        Some((Message { body, ..Message::default() }, defect))
+    }
+
     /// A message and its defect.
     pub(super) fn message(&mut self) -> Option<(Message, Option<String>)> {
         let [flags] = self.array()?;
@@ -234,6 +249,8 @@ mod tests {
         let payload = Bytes::from(out);
         let read = Input::of(&payload).unwrap().message().unwrap();
         assert_eq!((&read.0, read.1.as_deref()), (message, defect));
+        let bare = Message { body: message.body.clone(), ..Message::default() };
+        assert_eq!(Input::of(&payload).unwrap().body(), Some((bare, read.1)));
         for length in 1..payload.len() {
             assert_eq!(Input::of(&payload.slice(..length)).unwrap().message(), None);
         }
@@ -252,6 +269,7 @@ mod tests {
     fn a_tombstone_stays_distinct_from_an_empty_body_and_the_text_null() {
         for message in [Message::default(), Message::new(""), Message::new("null")] {
             round_trip(&message, None);
+            round_trip(&message, Some("a defect"));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A message's identity is in the same frame as the message, so no crash can part them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::codec::{self, Input, PAYLOAD_VERSION};
 use super::dedup::Id;
+use crate::batch::Detail;
 use crate::{Record, Timestamp, blocking};
 
 /// A frame this small is read sooner than a task changes threads.
@@ -70,14 +71,20 @@ pub(super) fn parse<T>(
     }
 }
 
-/// Decrypts frames, and keeps the one that a batch ends in for the next batch.
+/// Decrypts frames, and keeps those that a batch starts and ends in, which are read again.
 #[derive(Clone, Default)]
-pub(super) struct Decrypter(Arc<Mutex<Option<Decrypted>>>);
+pub(super) struct Decrypter(Arc<Mutex<VecDeque<Decrypted>>>);
 
 /// A frame's sequence numbers and payload.
 type Decrypted = (Range<u64>, Bytes);
 
 impl Decrypter {
+    const KEPT_FRAMES: usize = 2;
+
+    pub(super) fn forget_below(&self, seq: u64) {
+        self.0.lock().retain(|(seqs, _)| seqs.end > seq);
+    }
+
     /// Calls `each` on the stored messages `seqs` of a frame until it returns `false`.
     pub(super) fn visit(
         &self,
@@ -86,7 +93,8 @@ impl Decrypter {
         mut each: impl FnMut(u64, Input) -> Option<bool>,
     ) -> Result<(), SpoolError> {
         let mut read = || {
-            let kept = self.0.lock().clone().filter(|(of, _)| *of == frame.seqs());
+            let kept = self.0.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
+            let was_kept = kept.is_some();
             let payload = kept.map_or_else(|| frame.payload(), |(_, payload)| Ok(payload))?;
             let stopped_short = parse(frame, &payload, |input| {
                 input.entry()?;
@@ -98,11 +106,12 @@ impl Decrypter {
                 }
                 Some(seqs.end < frame.seqs().end)
             })?;
-            let mut kept = self.0.lock();
-            if stopped_short {
-                *kept = Some((frame.seqs(), payload));
-            } else {
-                kept.take_if(|(of, _)| *of == frame.seqs());
+            if stopped_short && !was_kept {
+                let mut kept = self.0.lock();
+                if kept.len() == Self::KEPT_FRAMES {
+                    kept.pop_front();
+                }
+                kept.push_back((frame.seqs(), payload));
             }
             Ok(())
         };
@@ -116,6 +125,7 @@ pub(super) struct SpooledRecords {
     pub(super) reader: Reader,
     pub(super) end_seq: u64,
     pub(super) decrypter: Decrypter,
+    pub(super) detail: Detail,
 }
 
 impl SpooledRecords {
@@ -131,7 +141,10 @@ impl SpooledRecords {
             records.reserve((seqs.end - seqs.start) as usize);
             let received_at = Timestamp::from_micros(frame.time_micros());
             self.decrypter.visit(&frame, seqs, |seq, mut entry| {
-                let (message, defect) = entry.message()?;
+                let (message, defect) = match self.detail {
+                    Detail::Whole => entry.message()?,
+                    Detail::Body => entry.body()?,
+                };
                 records.push(Record { seq, received_at, message, defect });
                 Some(true)
             })?;

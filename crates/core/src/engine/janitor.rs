@@ -41,13 +41,12 @@ pub(super) fn sweep(shared: &Shared) -> Result<bool, SpoolError> {
             .fold(live.intake_saved_seq, u64::min)
     };
     let (spec, log) = (&shared.spec, &shared.messages);
-    let keep_micros = i64::try_from(spec.spool_keep.as_micros()).unwrap_or(i64::MAX);
     while log.can_release(needed_seq) {
         // What is only kept makes way for new messages before intake has to pause.
         let has_room =
             !shared.is_spool_full() && shared.used_bytes() < spec.spool_max_bytes / 4 * 3;
-        let before_micros = (keep_micros > 0 && has_room)
-            .then(|| shared.platform.now().as_micros().saturating_sub(keep_micros));
+        let before_micros = (!spec.spool_keep.is_zero() && has_room)
+            .then(|| shared.platform.now().saturating_sub(spec.spool_keep).as_micros());
         if !blocking(|| log.release_oldest(needed_seq, before_micros))? {
             return Ok(true);
         }

@@ -16,13 +16,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::dead::{self, Letters};
+use super::feed::SpooledRecords;
 use super::planner::Planner;
 use super::ranges::RangeSet;
 use super::shared::{STOP_GRACE, Shared, note_trouble, sleep_until, wait_after, within_grace};
 use super::state::{Blob, Counts, LaneState, Plan, Prepared};
 use super::windows::{LetterLog, StoredWindows};
 use super::{LanePhase, LaneSpec, LaneStatus};
-use crate::batch::{Feed, Frames};
+use crate::batch::{Detail, Feed, Frames};
 use crate::{
     Backoff, Batch, BatchPolicy, FIRST_WINDOW_SEQ, Fault, Guarantee, LaneContext, LateRow,
     LateRowKeeper, Mark, Outcome, Pending, Record, Rejection, WindowOutcome, WindowState, Writer,
@@ -249,10 +250,12 @@ impl Lane {
             move |read: Result<Vec<Record>, SpoolError>| read.map_err(|it| shared.fault_of(it));
         if plan.replay.is_empty() {
             let records = self.planner.records(plan.mark.next_seq);
-            return Arc::new(move || -> Frames { Box::new(records.clone().map(faulty.clone())) });
+            return Arc::new(move |detail| -> Frames {
+                Box::new(SpooledRecords { detail, ..records.clone() }.map(faulty.clone()))
+            });
         }
         let letters = Letters::new(self.dead_log.lock().appender.log(), &plan.replay);
-        Arc::new(move || {
+        Arc::new(move |_| {
             let unwrap =
                 |letters: Vec<dead::DeadLetter>| letters.into_iter().map(|it| it.record).collect();
             Box::new(letters.clone().map(move |read| read.map(unwrap)).map(faulty.clone()))
@@ -343,7 +346,7 @@ impl Lane {
     ) -> Result<Range<u64>, Fault> {
         let (shared, log) = (&self.shared, &mut self.dead_log.lock().appender);
         let first_id = log.log().end_seq();
-        for records in (batch.feed)() {
+        for records in (batch.feed)(Detail::Whole) {
             let records = records?;
             let letters = records.iter().filter_map(|it| Some((it, rejections.get(&it.seq)?)));
             dead::bury(&shared.vault, log, letters, shared.platform.now())

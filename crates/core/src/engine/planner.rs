@@ -5,6 +5,7 @@ use forebay_spool::{Frame, Log, Reader, SpoolError};
 use tokio::time::Instant;
 
 use super::feed::{Decrypter, SpooledRecords};
+use crate::batch::Detail;
 use crate::{BatchPolicy, Timestamp, blocking};
 
 /// A backlog this short is walked sooner than a task changes threads.
@@ -41,6 +42,7 @@ impl Planner {
             self.end.advance_to(seq);
             self.start = self.end.clone();
             (self.size_bytes, self.oldest) = (0, None);
+            self.decrypter.forget_below(seq);
         }
     }
 
@@ -110,6 +112,7 @@ impl Planner {
 
     /// The records from the batch's start up to `end_seq`.
     pub(super) fn records(&self, end_seq: u64) -> SpooledRecords {
-        SpooledRecords { reader: self.start.clone(), end_seq, decrypter: self.decrypter.clone() }
+        let (reader, decrypter) = (self.start.clone(), self.decrypter.clone());
+        SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole }
     }
 }

@@ -10,6 +10,7 @@ use super::dead::Letters;
 use super::feed::SpooledRecords;
 use super::state::{self, INTAKE, IntakeState, LaneState, MESSAGES_LOG, ROSTER, Roster};
 use super::{AdminError, ConsumerStatus, DeadLetter, LanePhase, LaneStatus, Platform, SpoolStatus};
+use crate::batch::Detail;
 use crate::{Record, Timestamp};
 
 /// A live process may release or extend a file while it is read, which can look like damage.
@@ -124,8 +125,8 @@ impl Snapshot {
         let end_seq = self.messages.end_seq();
         let from_seq = end_seq.saturating_sub(count as u64).max(self.messages.start_seq());
         let (reader, decrypter) = (self.messages.reader(from_seq), Default::default());
-        let frames: Result<Vec<_>, _> = SpooledRecords { reader, end_seq, decrypter }.collect();
-        Ok(frames?.concat())
+        let frames = SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole };
+        Ok(frames.collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     fn lane(&self, name: &str) -> Result<&StoredLane, AdminError> {

@@ -70,13 +70,6 @@ impl Store {
             intake,
         })
     }
-
-    /// Wraps a consumer's data key with the current master key, and says whether it had one. It
-    /// needs no lock, and is safe beside a live process.
-    pub fn rewrap(platform: &Platform, dir: &Path, keys: &Keyring) -> Result<bool, SpoolError> {
-        let vault = Vault::open(&platform.env, dir, keys)?;
-        vault.map_or(Ok(false), |vault| vault.rewrap(keys).map(|()| true))
-    }
 }
 
 impl Roster {

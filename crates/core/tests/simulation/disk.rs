@@ -340,14 +340,11 @@ impl DiskFile for Handle {
         Ok(self.disk.image.lock().files[self.file].seen.len() as u64)
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_at(&self, size_bytes: usize, offset: u64) -> io::Result<Vec<u8>> {
         let mut image = self.disk.image.lock();
-        image.bytes_read += buffer.len();
-        let range = offset as usize..offset as usize + buffer.len();
-        buffer.copy_from_slice(
-            image.files[self.file].seen.get(range).ok_or(ErrorKind::UnexpectedEof)?,
-        );
-        Ok(())
+        image.bytes_read += size_bytes;
+        let range = offset as usize..offset as usize + size_bytes;
+        Ok(image.files[self.file].seen.get(range).ok_or(ErrorKind::UnexpectedEof)?.to_vec())
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use forebay_core::engine::{
-    self, AckMode, ConsumerState, ConsumerStatus, DedupRule, Keyring, MasterKey, SpoolError, Store,
+    self, AckMode, ConsumerState, ConsumerStatus, DedupRule, Keyring, MasterKey, SpoolError,
 };
 use forebay_core::{BatchPolicy, Guarantee};
 use tokio::time::sleep;
@@ -97,8 +97,7 @@ impl Run {
         }
         let (rig, mut is_rotated) = (&self.rig, false);
         rig.live(async {
-            is_rotated = new_key.is_some()
-                && Store::rewrap(&rig.platform, Path::new(DIR), &rig.keys).is_ok();
+            is_rotated = new_key.is_some() && rig.rewrap(&rig.keys).is_ok();
             let Some(consumer) = self.start(world.chance(0.2)) else { return };
             for _ in 0..world.below(6) {
                 rig.broker.publish(world.below(8));

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use forebay_core::BatchPolicy;
-use forebay_core::engine::{self, ConsumerState, Keyring, MasterKey, Report, SpoolError, Store};
+use forebay_core::engine::{self, ConsumerState, Keyring, MasterKey, Report, SpoolError};
 use forebay_spool::Disk;
 
 use crate::broker::Identifies;
@@ -156,9 +156,7 @@ fn after_a_rotation_only_the_new_key_opens_the_backlog() {
     let (mut rig, lake) = Rig::with_lake();
     rig.spool_one_by_one(&lake, 3);
     let new = MasterKey::generate(&rig.platform.env);
-    assert!(
-        Store::rewrap(&rig.platform, Path::new(DIR), &rig.keys.rotated_to(new.clone())).unwrap()
-    );
+    rig.rewrap(&rig.keys.rotated_to(new.clone())).unwrap();
     assert!(matches!(refusal(&rig), SpoolError::WrongKey { .. }));
     rig.keys = Keyring::new(new);
     rig.drain();

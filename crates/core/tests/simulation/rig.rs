@@ -10,6 +10,7 @@ use forebay_core::engine::{
     Snapshot, SpoolError, Store,
 };
 use forebay_core::{Guarantee, Screen};
+use forebay_spool::Vault;
 use tokio::time::{Instant, sleep};
 
 use crate::broker::Broker;
@@ -62,6 +63,11 @@ impl Rig {
 
     pub fn open(&self) -> Result<Store, SpoolError> {
         Store::open(&self.platform, Path::new(DIR), &self.keys)
+    }
+
+    pub fn rewrap(&self, keys: &Keyring) -> Result<(), SpoolError> {
+        let vault = Vault::open(&self.platform.env, Path::new(DIR), keys)?;
+        vault.map_or(Ok(()), |vault| vault.rewrap(keys))
     }
 
     pub fn start(&self) -> Result<Consumer, SpoolError> {
