@@ -31,6 +31,7 @@ mod testing;
 #[cfg(test)]
 mod tests;
 pub mod types;
+mod unicode;
 pub mod window;
 mod xml;
 
@@ -42,3 +43,4 @@ pub use replay::{is_passthrough, to_messages};
 pub use schema::{ColumnSettings, SchemaSettings, Schemas, StoredSchema};
 pub use spec::{Mode, RowSettings, RowSpec};
 pub use types::{is_json, type_name};
+pub use unicode::Unicode;

@@ -8,21 +8,17 @@ use std::borrow::Cow;
 use encoding_rs::{Encoding, ISO_8859_15, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use forebay_core::Rejection;
 
+use crate::Unicode;
+
 /// The text after any byte-order mark. It is borrowed from the end of `body` if that is UTF-8.
 pub fn decode(body: &[u8]) -> Result<Cow<'_, str>, Rejection> {
-    let (encoding, mark_bytes) = match body {
-        [0xFF, 0xFE, 0, 0, ..]
-        | [0, 0, 0xFE, 0xFF, ..]
-        | [b'<', 0, 0, 0, ..]
-        | [0, 0, 0, b'<', ..] => {
-            return Err(Rejection::new("the XML is in UTF-32; save it as UTF-8"));
-        }
-        [1..0x80, 0, ..] => (UTF_16LE, 0),
-        [0, 1..0x80, ..] => (UTF_16BE, 0),
-        _ => match Encoding::for_bom(body) {
-            Some(marked) => marked,
-            None => (declared(body)?, 0),
-        },
+    let (unicode, mark_bytes) = Unicode::detect(body);
+    let encoding = match unicode.unit_bytes {
+        1 if mark_bytes > 0 => UTF_8,
+        1 => declared(body)?,
+        2 if unicode.is_big_endian => UTF_16BE,
+        2 => UTF_16LE,
+        _ => return Err(Rejection::new("the XML is in UTF-32; save it as UTF-8")),
     };
     let bytes = &body[mark_bytes..];
     // Western European text is all but never valid UTF-8 by chance, unless it is ASCII.

@@ -144,6 +144,7 @@ fn undecodable_bytes_are_rejected_and_not_replaced() {
         (b"<?xml version='1.0' encoding='US-ASCII'?><r>\xE9</r>", "not UTF-8"),
         (b"<?xml version='1.0' encoding='Shift_JIS'?><r>\x93</r>", "not Shift_JIS"),
         (b"\xFF\xFE<\0r\0>\0\0\xD8<\0/\0r\0>\0", "not UTF-16LE"),
+        (b"\n\0\0\0<\0\0\0r\0\0\0", "UTF-32"),
         (b"<?xml version='1.0' encoding='klingon'?><r/>", "`klingon`"),
     ] {
         assert!(reason(body).contains(expected), "{}", reason(body));

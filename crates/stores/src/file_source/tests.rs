@@ -135,8 +135,17 @@ fn lines_are_the_same_however_the_file_was_saved() {
         utf16(&marked, u16::to_be_bytes),
         utf16(&lines.join("\n"), u16::to_le_bytes),
         marked.chars().flat_map(|it| u32::from(it).to_le_bytes()).collect(),
+        lines.join("\n").chars().flat_map(|it| u32::from(it).to_le_bytes()).collect(),
+        lines.join("\n").chars().flat_map(|it| u32::from(it).to_be_bytes()).collect(),
     ] {
         assert_eq!(messages_of("a.JSONL", content, 1 << 20), lines);
+    }
+}
+
+#[test]
+fn unmarked_utf16_is_known_by_its_first_character_alone() {
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(messages_of("a.jsonl", utf16("\"é\"\n2\n", to_bytes), 100), ["\"é\"", "2"]);
     }
 }
 

@@ -7,24 +7,27 @@
 use std::io;
 
 use bytes::Bytes;
+use forebay_rows::Unicode;
 
-use super::text::Encoding;
+use super::text::{ascii, to_utf8, undecodable};
 use super::{Document, MAX_PIECES_PER_READ, Piece, View};
 
 /// The offset past the opening bracket, if the file starts with one.
 pub fn opens_array(view: &View) -> io::Result<Option<u64>> {
-    let (encoding, mark_bytes) = Encoding::detect(&view.read_up_to(0, Encoding::SIGNATURE_BYTES)?);
+    let (encoding, mark_bytes) = Unicode::detect(&view.read_up_to(0, Unicode::SIGNATURE_BYTES)?);
     let first = skip_space(view, encoding, mark_bytes as u64)?;
-    Ok(first.filter(|(_, unit)| *unit == b'[').map(|(offset, _)| offset + encoding.width as u64))
+    Ok(first
+        .filter(|(_, unit)| *unit == b'[')
+        .map(|(offset, _)| offset + encoding.unit_bytes as u64))
 }
 
 /// The first unit from `offset` on that is not white space, and where it is.
-fn skip_space(view: &View, encoding: Encoding, mut offset: u64) -> io::Result<Option<(u64, u8)>> {
+fn skip_space(view: &View, encoding: Unicode, mut offset: u64) -> io::Result<Option<(u64, u8)>> {
     while offset < view.size_bytes {
         let bytes = view.read_up_to(offset, view.read_bytes.min(4096))?;
-        let found = encoding.ascii(&bytes).enumerate().find(|(_, it)| !it.is_ascii_whitespace());
+        let found = ascii(encoding, &bytes).enumerate().find(|(_, it)| !it.is_ascii_whitespace());
         if let Some((at, unit)) = found {
-            return Ok(Some((offset + (at * encoding.width) as u64, unit)));
+            return Ok(Some((offset + (at * encoding.unit_bytes) as u64, unit)));
         }
         offset += bytes.len() as u64;
     }
@@ -33,22 +36,23 @@ fn skip_space(view: &View, encoding: Encoding, mut offset: u64) -> io::Result<Op
 
 /// Some elements from `start` on, and the position to go on from.
 pub fn read_elements(view: &View, mut start: u64) -> io::Result<(Vec<Piece>, u64)> {
-    let (encoding, _) = Encoding::detect(&view.read_up_to(0, Encoding::SIGNATURE_BYTES)?);
-    let width = encoding.width as u64;
-    let before = view.read_up_to(start - width, encoding.width)?;
-    if encoding.ascii(&before).next() == Some(b']') {
+    let (encoding, _) = Unicode::detect(&view.read_up_to(0, Unicode::SIGNATURE_BYTES)?);
+    let width = encoding.unit_bytes as u64;
+    let before = view.read_up_to(start - width, encoding.unit_bytes)?;
+    if ascii(encoding, &before).next() == Some(b']') {
         return after_the_array(view, encoding, start);
     }
     let (mut pieces, mut nesting, mut offset) = (Vec::new(), Nesting::default(), start);
     while offset < view.size_bytes {
         let bytes = view.read_up_to(offset, view.read_bytes)?;
         let first_start = start;
-        for (at, unit) in encoding.ascii(&bytes).enumerate() {
+        for (at, unit) in ascii(encoding, &bytes).enumerate() {
             if !nesting.ends_element(unit) {
                 continue;
             }
             let end = offset + at as u64 * width;
-            let buffered = start.checked_sub(offset).map(|from| from as usize..at * encoding.width);
+            let buffered =
+                start.checked_sub(offset).map(|from| from as usize..at * encoding.unit_bytes);
             pieces.extend(element(view, encoding, start, end, buffered.map(|it| bytes.slice(it)))?);
             start = end + width;
             if unit == b']' || pieces.len() == MAX_PIECES_PER_READ {
@@ -67,7 +71,7 @@ pub fn read_elements(view: &View, mut start: u64) -> io::Result<(Vec<Piece>, u64
     Ok((vec![view.excerpt(start, view.size_bytes, Document::END, &reason)?], Document::END))
 }
 
-fn after_the_array(view: &View, encoding: Encoding, end: u64) -> io::Result<(Vec<Piece>, u64)> {
+fn after_the_array(view: &View, encoding: Unicode, end: u64) -> io::Result<(Vec<Piece>, u64)> {
     let rest = skip_space(view, encoding, end)?.map(|(start, _)| {
         let reason = format!(
             "there is more after the JSON array, at byte {start}; put it in a file of its own"
@@ -79,19 +83,19 @@ fn after_the_array(view: &View, encoding: Encoding, end: u64) -> io::Result<(Vec
 
 fn element(
     view: &View,
-    encoding: Encoding,
+    encoding: Unicode,
     start: u64,
     end: u64,
     buffered: Option<Bytes>,
 ) -> io::Result<Option<Piece>> {
-    let position = end + encoding.width as u64;
+    let position = end + encoding.unit_bytes as u64;
     let place = || format!("the array's element at byte {start}");
     if end - start > view.max_whole_bytes as u64 {
         return view.too_large(&place(), start, end, position).map(Some);
     }
     let bytes = buffered.map_or_else(|| view.read_up_to(start, (end - start) as usize), Ok)?;
-    let Some(text) = encoding.to_utf8(bytes) else {
-        return view.excerpt(start, end, position, &encoding.undecodable(&place())).map(Some);
+    let Some(text) = to_utf8(encoding, bytes) else {
+        return view.excerpt(start, end, position, &undecodable(encoding, &place())).map(Some);
     };
     let body = match text.trim_ascii() {
         [] => return Ok(None),

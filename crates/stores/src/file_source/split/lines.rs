@@ -6,8 +6,9 @@
 use std::io;
 
 use bytes::Bytes;
+use forebay_rows::Unicode;
 
-use super::text::Encoding;
+use super::text::{ascii, find_line_end, to_utf8, undecodable};
 use super::{MAX_PIECES_PER_READ, Piece, View};
 
 const CHECK_BITS: u32 = 20;
@@ -38,7 +39,7 @@ pub fn read_lines(view: &View, position: u64) -> io::Result<Lines> {
     if offset == view.size_bytes {
         return Ok(Lines::Exhausted);
     }
-    if reader.head.len() < Encoding::SIGNATURE_BYTES && !view.is_settled {
+    if reader.head.len() < Unicode::SIGNATURE_BYTES && !view.is_settled {
         return Ok(Lines::Unfinished);
     }
     let (mut pieces, mut start) = (Vec::new(), offset);
@@ -64,7 +65,7 @@ struct Line {
 
 struct Reader<'a> {
     view: &'a View<'a>,
-    encoding: Encoding,
+    encoding: Unicode,
     head: Bytes,
     head_checksum: crc32fast::Hasher,
     buffer: Bytes,
@@ -79,7 +80,7 @@ impl<'a> Reader<'a> {
         let buffer_offset = offset.saturating_sub(WINDOW_BYTES as u64);
         let buffer =
             view.read_up_to(buffer_offset, (offset - buffer_offset) as usize + view.read_bytes)?;
-        let (encoding, _) = Encoding::detect(&head);
+        let (encoding, _) = Unicode::detect(&head);
         Ok(Self { view, encoding, head, head_checksum, buffer, buffer_offset })
     }
 
@@ -117,12 +118,12 @@ impl<'a> Reader<'a> {
 
     /// The line that starts here, if its end is known. `may_read` lets it move the buffer.
     fn plain_line_at(&mut self, start: u64, may_read: bool) -> io::Result<Option<Line>> {
-        let (size_bytes, width) = (self.view.size_bytes, self.encoding.width as u64);
+        let (size_bytes, width) = (self.view.size_bytes, self.encoding.unit_bytes as u64);
         let line = |end, next| Ok(Some(Line { end, next, is_indented_document: false }));
         let mut from = start;
         loop {
             if let Some(unsearched) = self.buffered(from, self.buffer_end()) {
-                if let Some(at) = self.encoding.find_line_end(unsearched) {
+                if let Some(at) = find_line_end(self.encoding, unsearched) {
                     return line(from + at as u64, from + at as u64 + width);
                 }
                 if self.buffer_end() == size_bytes {
@@ -149,8 +150,9 @@ impl<'a> Reader<'a> {
         let mut from = line.next;
         while from < self.view.size_bytes {
             let Some(following) = self.plain_line_at(from, may_read)? else { return Ok(None) };
-            let first = self.bytes(from, following.end.min(from + self.encoding.width as u64))?;
-            match self.encoding.ascii(&first).next() {
+            let first =
+                self.bytes(from, following.end.min(from + self.encoding.unit_bytes as u64))?;
+            match ascii(self.encoding, &first).next() {
                 None => {}
                 Some(b' ' | b'\t' | b'"') => {
                     line = Line { is_indented_document: true, ..following }
@@ -169,7 +171,7 @@ impl<'a> Reader<'a> {
         if end == start || end - start > 16 {
             return Ok(false);
         }
-        let text = self.encoding.to_utf8(self.bytes(start, end)?).unwrap_or_default();
+        let text = to_utf8(self.encoding, self.bytes(start, end)?).unwrap_or_default();
         Ok(matches!(text.trim_ascii_end(), b"{" | b"[" | b"[{" | b"[ {"))
     }
 
@@ -190,8 +192,8 @@ impl<'a> Reader<'a> {
         if line.end - start > view.max_whole_bytes as u64 {
             return view.too_large(&place(), start, line.end, position).map(Some);
         }
-        let Some(body) = self.encoding.to_utf8(self.bytes(start, line.end)?) else {
-            let reason = self.encoding.undecodable(&place());
+        let Some(body) = to_utf8(self.encoding, self.bytes(start, line.end)?) else {
+            let reason = undecodable(self.encoding, &place());
             return view.excerpt(start, line.end, position, &reason).map(Some);
         };
         Ok((!body.trim_ascii_start().is_empty()).then_some(Piece { body, position, defect: None }))
