@@ -36,8 +36,9 @@ def test_a_line_that_is_too_long_is_rejected_by_number_and_the_rest_is_sent(
         ("ab\nc\n".encode("utf-16-be"), "UTF-16"),
         (gzip.compress(b"a\n", mtime=0), "compressed"),
         (b"a\rb\r", "CR alone"),
+        (b'[\r\n  {"a": 1}\r\n]\r\n', "JSON over several lines"),
     ],
-    ids=["marked", "little-endian", "big-endian", "gzip", "old-mac"],
+    ids=["marked", "little-endian", "big-endian", "gzip", "old-mac", "indented"],
 )
 def test_a_file_that_is_not_made_of_lines_is_refused(forebay, rabbitmq, queue, content, kind):
     assert kind in forebay.cli("publish", queue.target, stdin=content, expect=1).stderr

@@ -87,6 +87,7 @@ fn toml_word(serde_word: &str) -> &str {
     match serde_word.trim_start_matches("a ").split([' ', '`']).next().unwrap_or("") {
         "string" | "path" => "a string",
         "integer" | "i32" | "i64" | "u8" | "u16" | "u32" | "u64" | "usize" => "a whole number",
+        "nonzero" => "a whole number above 0",
         "floating" | "f64" => "a number with a fraction",
         "boolean" => "true or false",
         "sequence" => "a list",
@@ -208,6 +209,12 @@ mod tests {
         assert_eq!(Settings::default().require_empty(), Ok(()));
         let error = Settings::from_json(json!({"a": 1})).require_empty().unwrap_err();
         assert_eq!(error.to_string(), "a: unknown key `a`; no key is known here");
+    }
+
+    #[test]
+    fn a_count_that_must_not_be_zero_is_asked_for_in_plain_words() {
+        let error = parse::<std::num::NonZeroUsize>(&json!("1")).unwrap_err();
+        assert_eq!(error.help.as_deref(), Some("write a whole number above 0 here"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use arrow_array::ArrayRef;
 use parking_lot::Mutex;
 
 use crate::SchemaSettings;
@@ -17,6 +18,7 @@ pub(crate) struct Advice {
     source: String,
     rescued_paths: Mutex<HashSet<String>>,
     has_spoken_of_rows: AtomicBool,
+    has_seen_declared_columns: AtomicBool,
 }
 
 impl Advice {
@@ -49,6 +51,20 @@ impl Advice {
              the types yourself, {remedy}",
             paths.join(", ")
         );
+    }
+
+    /// Notes rows under a declared schema. Only the first are suspect if they hold no value.
+    pub(crate) fn declared_columns_filled(&self, columns: &[ArrayRef]) {
+        if !self.has_seen_declared_columns.swap(true, Ordering::Relaxed)
+            && !columns.is_empty()
+            && columns.iter().all(|column| column.null_count() == column.len())
+        {
+            tracing::warn!(
+                from = self.source,
+                "every column of the schema is null in the first rows, which are delivered all \
+                 the same; check the names' case, `path` and `rows` with `forebay preview`"
+            );
+        }
     }
 
     /// Notes a batch that had readable messages. Only a first one without rows is suspect.

@@ -319,6 +319,9 @@ impl Decoder {
         }
         let schema = self.pass.schema.clone().unwrap_or_else(|| self.schema(columns));
         let mut arrays = columns.finish(seqs.len(), &schema);
+        if let Some(count) = columns.payload.as_ref().and_then(Payload::declared_count) {
+            self.spec.0.advice.declared_columns_filled(&arrays[..count]);
+        }
         if self.with_origin {
             arrays.extend(origin_arrays(self.batch.mark().spool, &seqs, &places));
         }

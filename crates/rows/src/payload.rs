@@ -89,6 +89,11 @@ impl Payload {
         self.columns.spec.declared.is_none()
     }
 
+    /// How many columns a declared schema has.
+    pub(crate) fn declared_count(&self) -> Option<usize> {
+        self.columns.spec.declared.as_ref().map(|_| self.columns.table.own.columns.len())
+    }
+
     pub(crate) async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
         self.documents.prepare(records).await
     }

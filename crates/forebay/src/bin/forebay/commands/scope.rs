@@ -15,7 +15,7 @@ const TABLE_ROWS: usize = 50;
 #[derive(clap::Args)]
 pub struct Scope {
     pub consumer: String,
-    /// Only this target's; needed beside an ID when several targets have some
+    /// Only this target's [default: every target's]
     #[arg(long)]
     pub lane: Option<String>,
 }

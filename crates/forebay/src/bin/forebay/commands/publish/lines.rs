@@ -115,6 +115,9 @@ impl Lines {
             [rest @ .., b'\r'] if rest.contains(&b'\r') => {
                 ("made of lines that end in CR alone", "convert them to LF")
             }
+            b"{" | b"[" | b"[{" => {
+                ("JSON over several lines", "put each message on one line, as `jq -c` does")
+            }
             _ => return Ok(()),
         };
         Err(Failure::runtime(format!("{} is {kind}: {remedy}", self.name)))
