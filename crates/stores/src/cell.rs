@@ -3,17 +3,14 @@
 use std::borrow::Cow;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{
-    Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
-    TimestampMicrosecondType,
-};
-use arrow_array::{Array, BinaryArray, BooleanArray, ListArray, PrimitiveArray, StringArray};
+use arrow_array::types::{Decimal128Type, DecimalType};
+use arrow_array::{Array, ListArray};
 use arrow_buffer::NullBuffer;
-use arrow_schema::{DataType, TimeUnit};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use chrono::{DateTime, NaiveDate};
 use forebay_core::Timestamp;
+use forebay_rows::{Scalar, Scalars};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Cell<'a> {
@@ -41,45 +38,13 @@ pub(crate) enum Cell<'a> {
 /// A column whose type has been looked up once.
 pub(crate) struct Cells<'a> {
     nulls: Option<&'a NullBuffer>,
-    values: Values<'a>,
-}
-
-enum Values<'a> {
-    Bool(&'a BooleanArray),
-    Int(&'a [i32]),
-    BigInt(&'a [i64]),
-    Float(&'a [f32]),
-    Double(&'a [f64]),
-    Decimal(&'a PrimitiveArray<Decimal128Type>),
-    Text(&'a StringArray),
-    Bytes(&'a BinaryArray),
-    Date(&'a [i32]),
-    Instant(&'a [i64]),
-    LocalTime(&'a [i64]),
-    List(&'a ListArray),
-    Nested,
+    scalars: Option<Scalars<'a>>,
+    list: Option<&'a ListArray>,
 }
 
 impl<'a> Cells<'a> {
     pub(crate) fn new(array: &'a dyn Array) -> Self {
-        let values = match array.data_type() {
-            DataType::Boolean => Values::Bool(array.as_boolean()),
-            DataType::Int32 => Values::Int(array.as_primitive::<Int32Type>().values()),
-            DataType::Int64 => Values::BigInt(array.as_primitive::<Int64Type>().values()),
-            DataType::Float32 => Values::Float(array.as_primitive::<Float32Type>().values()),
-            DataType::Float64 => Values::Double(array.as_primitive::<Float64Type>().values()),
-            DataType::Decimal128(..) => Values::Decimal(array.as_primitive()),
-            DataType::Utf8 => Values::Text(array.as_string()),
-            DataType::Binary => Values::Bytes(array.as_binary()),
-            DataType::Date32 => Values::Date(array.as_primitive::<Date32Type>().values()),
-            DataType::Timestamp(TimeUnit::Microsecond, zone) => {
-                let micros = array.as_primitive::<TimestampMicrosecondType>().values();
-                if zone.is_some() { Values::Instant(micros) } else { Values::LocalTime(micros) }
-            }
-            DataType::List(_) => Values::List(array.as_list()),
-            _ => Values::Nested,
-        };
-        Self { nulls: array.nulls(), values }
+        Self { nulls: array.nulls(), scalars: Scalars::new(array), list: array.as_list_opt() }
     }
 
     #[inline]
@@ -87,26 +52,25 @@ impl<'a> Cells<'a> {
         if self.nulls.is_some_and(|nulls| nulls.is_null(row)) {
             return Cell::Null;
         }
-        match self.values {
-            Values::Bool(values) => Cell::Bool(values.value(row)),
-            Values::Int(values) => Cell::Int(values[row].into()),
-            Values::BigInt(values) => Cell::Int(values[row]),
-            Values::Float(values) => Cell::Float(values[row]),
-            Values::Double(values) => Cell::Double(values[row]),
-            Values::Decimal(values) => {
-                Cell::Decimal { unscaled: values.value(row), scale: values.scale() }
-            }
-            Values::Text(values) => Cell::Text(values.value(row)),
-            Values::Bytes(values) => Cell::Bytes(values.value(row)),
-            Values::Date(values) => Cell::Date(values[row]),
-            Values::Instant(values) => Cell::Instant(values[row]),
-            Values::LocalTime(values) => Cell::LocalTime(values[row]),
-            Values::List(_) | Values::Nested => Cell::Nested,
+        let Some(scalars) = &self.scalars else { return Cell::Nested };
+        match scalars.value(row) {
+            Scalar::Null => Cell::Null,
+            Scalar::Bool(value) => Cell::Bool(value),
+            Scalar::Int(value) => Cell::Int(value.into()),
+            Scalar::Long(value) => Cell::Int(value),
+            Scalar::Float(value) => Cell::Float(value),
+            Scalar::Double(value) => Cell::Double(value),
+            Scalar::Decimal { unscaled, scale } => Cell::Decimal { unscaled, scale: scale as i8 },
+            Scalar::Text(text) | Scalar::Number(text) => Cell::Text(text),
+            Scalar::Bytes(bytes) => Cell::Bytes(bytes),
+            Scalar::Date(days) => Cell::Date(days),
+            Scalar::Timestamp(micros) => Cell::Instant(micros),
+            Scalar::LocalTimestamp(micros) => Cell::LocalTime(micros),
         }
     }
 
     pub(crate) fn as_list(&self) -> Option<&'a ListArray> {
-        if let Values::List(list) = self.values { Some(list) } else { None }
+        self.list
     }
 }
 
@@ -121,7 +85,6 @@ impl<'a> Cell<'a> {
             Self::Float(value) => format!("{value:?}"),
             Self::Double(value) => format!("{value:?}"),
             Self::Decimal { unscaled, scale } => {
-                use arrow_array::types::DecimalType;
                 Decimal128Type::format_decimal(unscaled, Decimal128Type::MAX_PRECISION, scale)
             }
             Self::Bytes(bytes) => BASE64_STANDARD.encode(bytes),

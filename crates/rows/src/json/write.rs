@@ -4,18 +4,15 @@
 use std::io::Write;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{
-    Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
-    TimestampMicrosecondType,
-};
-use arrow_array::{Array, BinaryArray, RecordBatch, StringArray};
-use arrow_buffer::{BooleanBuffer, NullBuffer};
-use arrow_schema::{DataType, Field, Fields, TimeUnit};
+use arrow_array::{Array, RecordBatch, StringArray};
+use arrow_buffer::NullBuffer;
+use arrow_schema::{DataType, Field, Fields};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use chrono::{DateTime, NaiveDate};
 use forebay_core::{Fault, Timestamp};
 
+use crate::Scalars;
 use crate::reader::{KnownKey, Scalar};
 use crate::types::is_json;
 
@@ -35,18 +32,8 @@ pub struct JsonWriter<'a> {
 }
 
 enum Values<'a> {
-    Bool(&'a BooleanBuffer),
-    Int(&'a [i32]),
-    Long(&'a [i64]),
-    Float(&'a [f32]),
-    Double(&'a [f64]),
-    Decimal(&'a [i128], u8),
-    Text(&'a StringArray),
+    Scalars(Scalars<'a>),
     Json(&'a StringArray),
-    Bytes(&'a BinaryArray),
-    Date(&'a [i32]),
-    Timestamp(&'a [i64]),
-    LocalTimestamp(&'a [i64]),
     List(&'a [i32], Box<JsonWriter<'a>>),
     Map(&'a [i32], &'a StringArray, Box<JsonWriter<'a>>),
     Struct(Vec<(Vec<u8>, JsonWriter<'a>)>),
@@ -66,26 +53,7 @@ impl<'a> JsonWriter<'a> {
             Fault::halt(format!("column {name:?} has the type {kind}, which Forebay does not read"))
         };
         let values = match array.data_type() {
-            DataType::Boolean => Values::Bool(array.as_boolean().values()),
-            DataType::Int32 => Values::Int(array.as_primitive::<Int32Type>().values()),
-            DataType::Int64 => Values::Long(array.as_primitive::<Int64Type>().values()),
-            DataType::Float32 => Values::Float(array.as_primitive::<Float32Type>().values()),
-            DataType::Float64 => Values::Double(array.as_primitive::<Float64Type>().values()),
-            DataType::Decimal128(_, scale @ 0..) => {
-                Values::Decimal(array.as_primitive::<Decimal128Type>().values(), *scale as u8)
-            }
             DataType::Utf8 if is_json(field) => Values::Json(array.as_string()),
-            DataType::Utf8 => Values::Text(array.as_string()),
-            DataType::Binary => Values::Bytes(array.as_binary()),
-            DataType::Date32 => Values::Date(array.as_primitive::<Date32Type>().values()),
-            DataType::Timestamp(TimeUnit::Microsecond, zone) => {
-                let micros = array.as_primitive::<TimestampMicrosecondType>().values();
-                if zone.is_some() {
-                    Values::Timestamp(micros)
-                } else {
-                    Values::LocalTimestamp(micros)
-                }
-            }
             DataType::List(item) => {
                 let list = array.as_list::<i32>();
                 Values::List(list.value_offsets(), Box::new(Self::of_column(item, list.values())?))
@@ -97,7 +65,7 @@ impl<'a> JsonWriter<'a> {
                 Values::Map(map.value_offsets(), keys, Box::new(values))
             }
             DataType::Struct(fields) => struct_values(fields, array.as_struct().columns())?,
-            _ => return Err(unsupported()),
+            _ => Values::Scalars(Scalars::new(array).ok_or_else(unsupported)?),
         };
         Ok(Self { nulls: array.nulls(), values })
     }
@@ -108,41 +76,26 @@ impl<'a> JsonWriter<'a> {
             return out.extend_from_slice(b"null");
         }
         let within = |offsets: &[i32]| offsets[row] as usize..offsets[row + 1] as usize;
-        let scalar = match &self.values {
-            Values::Bool(values) => Scalar::Bool(values.value(row)),
-            Values::Int(values) => Scalar::Int(values[row]),
-            Values::Long(values) => Scalar::Long(values[row]),
-            Values::Float(values) => Scalar::Float(values[row]),
-            Values::Double(values) => Scalar::Double(values[row]),
-            Values::Decimal(values, scale) => {
-                Scalar::Decimal { unscaled: values[row], scale: *scale }
-            }
-            Values::Text(values) => return write_text(values.value(row), out),
-            Values::Json(values) => return out.extend_from_slice(values.value(row).as_bytes()),
-            Values::Bytes(values) => Scalar::Bytes(values.value(row)),
-            Values::Date(values) => Scalar::Date(values[row]),
-            Values::Timestamp(values) => Scalar::Timestamp(values[row]),
-            Values::LocalTimestamp(values) => Scalar::LocalTimestamp(values[row]),
+        match &self.values {
+            Values::Scalars(values) => write_scalar(values.value(row), out),
+            Values::Json(values) => out.extend_from_slice(values.value(row).as_bytes()),
             Values::List(offsets, items) => {
-                return enclose(*b"[]", within(offsets), out, |item, out| {
-                    items.write_row(item, out)
-                });
+                enclose(*b"[]", within(offsets), out, |item, out| items.write_row(item, out));
             }
             Values::Map(offsets, keys, values) => {
-                return enclose(*b"{}", within(offsets), out, |entry, out| {
+                enclose(*b"{}", within(offsets), out, |entry, out| {
                     write_text(keys.value(entry), out);
                     out.push(b':');
                     values.write_row(entry, out);
                 });
             }
             Values::Struct(fields) => {
-                return enclose(*b"{}", fields.iter(), out, |(key, values), out| {
+                enclose(*b"{}", fields.iter(), out, |(key, values), out| {
                     out.extend_from_slice(key);
                     values.write_row(row, out);
                 });
             }
-        };
-        write_scalar(scalar, out);
+        }
     }
 }
 
