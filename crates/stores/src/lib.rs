@@ -9,6 +9,7 @@ mod folder;
 mod http;
 mod lines;
 pub mod postgres;
+mod ready;
 mod redact;
 
 pub use file_source::FileSource;

@@ -22,6 +22,7 @@ use tokio::time::Instant;
 use super::head::unsettled_batches;
 use super::{BatchReader, ChangeLog, LogBatch, PrivateKey, Since};
 use crate::folder::Folder;
+use crate::ready::take_within;
 
 const POLL: Duration = Duration::from_secs(1);
 /// Files that were copied in move no head, and only a full listing finds them.
@@ -218,14 +219,7 @@ impl Receiver for LogReceiver {
             self.step = next_step(cursor, &self.context);
             self.ready = messages?.into();
         }
-        let mut size_bytes = 0;
-        let fitting = self.ready.iter().take(room.messages).take_while(|incoming| {
-            let fits = size_bytes < room.bytes;
-            size_bytes += incoming.message.size_bytes();
-            fits
-        });
-        let count = fitting.count();
-        Ok(Delivery::unacknowledged(self.ready.drain(..count).collect()))
+        Ok(Delivery::unacknowledged(take_within(&mut self.ready, room)))
     }
 
     async fn probe(&mut self) -> Result<Probe, Fault> {

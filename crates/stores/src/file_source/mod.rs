@@ -22,6 +22,7 @@ use forebay_core::{
 };
 
 use self::watch::{Step, Watch};
+use crate::ready::take_within;
 
 /// How often a file is looked at while it settles.
 const SETTLING_POLL: Duration = Duration::from_millis(50);
@@ -102,20 +103,6 @@ struct FileReceiver {
 }
 
 impl FileReceiver {
-    fn take(&mut self, room: Room) -> Vec<Incoming> {
-        let mut size_bytes = 0;
-        let fits = |incoming: &&Incoming| {
-            let had_room = size_bytes == 0 || size_bytes < room.bytes;
-            size_bytes += incoming.message.size_bytes();
-            had_room
-        };
-        let count = self.ready.iter().take(room.messages.max(1)).take_while(fits).count();
-        if count == self.ready.len() {
-            return std::mem::take(&mut self.ready).into();
-        }
-        self.ready.drain(..count).collect()
-    }
-
     fn rest(&mut self, span: Duration) {
         self.rest_until = Some(tokio::time::Instant::now() + span);
     }
@@ -146,7 +133,7 @@ impl Receiver for FileReceiver {
                 Step::Idle(span) => self.rest(span),
             }
         }
-        Ok(Delivery::unacknowledged(self.take(room)))
+        Ok(Delivery::unacknowledged(take_within(&mut self.ready, room)))
     }
 
     async fn probe(&mut self) -> Result<Probe, Fault> {
