@@ -14,10 +14,10 @@ const CHUNK_BYTES: usize = 1 << 20;
 
 /// Each row keeps its message's key and chosen headers.
 #[derive(Debug, Clone)]
-pub struct JsonRows(RowSpec);
+pub(crate) struct JsonRows(RowSpec);
 
 impl JsonRows {
-    pub fn new(spec: RowSpec) -> Self {
+    pub(crate) fn new(spec: RowSpec) -> Self {
         Self(spec)
     }
 }

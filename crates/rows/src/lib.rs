@@ -13,7 +13,7 @@ pub mod avro;
 mod datacontract;
 mod decoder;
 mod envelope;
-pub mod format;
+mod format;
 pub mod fuzz;
 mod json;
 mod json_rows;
@@ -38,7 +38,6 @@ mod xml;
 
 pub use decoder::{Decoder, Rows, Step};
 pub use json::{JsonWriter, write_json_lines};
-pub use json_rows::JsonRows;
 pub use outline::Outline;
 pub use reader::Scalar;
 pub use replay::{is_passthrough, to_messages};

@@ -12,11 +12,12 @@ use serde_json::{Map, Value};
 use crate::advice::Advice;
 use crate::envelope::Part;
 use crate::format::{Format, WholeBody};
+use crate::json_rows::JsonRows;
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
 use crate::window::{LaneWindows, WatermarkSettings, WindowSettings, Windowing};
-use crate::{Decoder, JsonRows, StoredSchema};
+use crate::{Decoder, StoredSchema};
 
 /// What a target is given.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -222,10 +223,6 @@ impl RowSpec {
     #[must_use]
     pub fn without_windowing(&self) -> Self {
         Self(self.0.clone(), Arc::new(LaneWindows::new(None)))
-    }
-
-    pub fn passthrough() -> Self {
-        Self::new(&RowSettings::default(), None, "")
     }
 
     fn new(keys: &RowSettings, payload: Option<PayloadSpec>, source: &str) -> Self {

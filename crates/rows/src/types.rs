@@ -58,7 +58,7 @@ impl Field {
     }
 
     #[must_use]
-    pub fn required(mut self) -> Self {
+    pub(crate) fn required(mut self) -> Self {
         self.nullable = false;
         self
     }

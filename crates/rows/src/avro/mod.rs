@@ -31,8 +31,7 @@ use self::cursor::Cursor;
 use self::output::Output;
 use self::plan::Plan;
 use self::registry::Registry;
-pub use self::settings::AvroSettings;
-pub(crate) use self::settings::format;
+pub(crate) use self::settings::{AvroSettings, format};
 use crate::format::{Feed, Format, Parser};
 
 const SINGLE_OBJECT_MAGIC: &[u8] = b"\xC3\x01";

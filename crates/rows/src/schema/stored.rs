@@ -60,7 +60,7 @@ impl StoredSchema {
     }
 
     /// The payload's columns as a schema that could be declared; `None` if there are none.
-    pub fn to_settings(&self, xml: bool) -> Option<SchemaSettings> {
+    pub(crate) fn to_settings(&self, xml: bool) -> Option<SchemaSettings> {
         let own = self.columns.iter().map(|field| ColumnSettings::of_inferred(field, xml));
         let parents = self.parents.iter().map(|field| {
             ColumnSettings::new(

@@ -3,7 +3,7 @@ use serde_json::json;
 
 use crate::fuzz::at_once;
 use crate::testing::{Decoded, batch, decode, drain, spec};
-use crate::{Decoder, RowSpec, Rows, Step, is_passthrough, to_messages};
+use crate::{Decoder, Rows, Step, is_passthrough, to_messages};
 
 fn full_message(body: &'static str) -> Message {
     let mut message = Message::new(body)
@@ -36,7 +36,8 @@ fn first_rows(decoder: &mut Decoder) -> Rows {
 #[test]
 fn passthrough_rows_replay_as_the_original_messages() {
     let messages = [full_message("x"), Message::default(), Message::new(""), Message::new("null")];
-    let rows = first_rows(&mut RowSpec::passthrough().decoder(&batch_of(&messages)).with_origin());
+    let decoder = spec("mode = 'passthrough'").decoder(&batch_of(&messages));
+    let rows = first_rows(&mut decoder.with_origin());
     assert!(is_passthrough(rows.batch.schema_ref()));
     assert_eq!(to_messages(&rows.batch).unwrap(), messages);
     assert_eq!(to_messages(&rows.batch.slice(1, 2)).unwrap(), messages[1..3]);

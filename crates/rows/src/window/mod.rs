@@ -27,9 +27,9 @@ mod typing;
 use forebay_core::Timestamp;
 use forebay_core::settings::SettingError;
 
-pub use settings::{Aggregate, BOUND_NAMES, Function, Shape, Watermark, Window};
+use settings::BOUND_NAMES;
+pub use settings::{Aggregate, Function, Shape, Watermark, Window};
 pub(crate) use settings::{WatermarkSettings, WindowSettings};
-
 pub(crate) use stage::{Sink, Stage};
 
 use crate::types::Field;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::envelope::ORIGIN_NAMES;
 
 /// The first two columns of a window's row.
-pub const BOUND_NAMES: [&str; 2] = ["window_start", "window_end"];
+pub(super) const BOUND_NAMES: [&str; 2] = ["window_start", "window_end"];
 
 const DEFAULT_MAX_STATE: ByteSize = ByteSize(256 << 20);
 const MAX_STATE_RANGE: [ByteSize; 2] = [ByteSize(1 << 10), ByteSize(1 << 30)];
@@ -97,6 +97,7 @@ pub enum Shape {
     },
 }
 
+/// Its serde form is what the Spark engine's driver reads.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Aggregate {
     pub name: String,
@@ -119,7 +120,7 @@ impl Function {
     const ALL: [Self; 5] = [Self::Count, Self::Sum, Self::Min, Self::Max, Self::Avg];
 
     /// As Spark SQL spells it.
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Count => "count",
             Self::Sum => "sum",

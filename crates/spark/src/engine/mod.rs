@@ -204,9 +204,5 @@ fn describe(window: &Window) -> Value {
         Shape::Fixed { size, slide } => json!({"size_ms": millis(size), "slide_ms": millis(slide)}),
         Shape::Session { gap } => json!({"gap_ms": millis(gap)}),
     };
-    let aggregates = window.aggregates.iter().map(|aggregate| {
-        let function = aggregate.function.name();
-        json!({"name": aggregate.name, "function": function, "column": aggregate.column})
-    });
-    json!({"shape": shape, "by": window.by, "aggregates": aggregates.collect::<Vec<_>>()})
+    json!({"shape": shape, "by": window.by, "aggregates": window.aggregates})
 }

@@ -1,6 +1,6 @@
 //! The `postgres` connection, and what its errors mean for a lane.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -133,7 +133,7 @@ impl Postgres {
         rows.iter().map(|row| row.try_get(0).map_err(|error| session.fault(&error))).collect()
     }
 
-    pub async fn connect(&self) -> Result<Session, Fault> {
+    pub(super) async fn connect(&self) -> Result<Session, Fault> {
         let server = &self.0;
         let mut tls = blocking(|| server.tls.client_config()).map_err(|error| {
             Fault::halt(format!("cannot use TLS with {}: {error}", server.label))
@@ -195,7 +195,7 @@ impl Server {
 }
 
 /// An open connection. Dropping it closes the socket at once, which ends any open transaction.
-pub struct Session {
+pub(super) struct Session {
     client: Client,
     driver: JoinHandle<()>,
     server: Arc<Server>,
@@ -203,7 +203,7 @@ pub struct Session {
 
 impl Session {
     /// Awaits a statement within the connection's `timeout`, and classifies its error.
-    pub async fn run<T>(
+    pub(super) async fn run<T>(
         &self,
         statement: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Fault> {
@@ -216,7 +216,7 @@ impl Session {
     }
 
     /// Says what an error means, in words that hold no secret.
-    pub fn fault(&self, error: &Error) -> Fault {
+    pub(super) fn fault(&self, error: &Error) -> Fault {
         self.server.fault(error)
     }
 
@@ -230,12 +230,6 @@ impl Deref for Session {
 
     fn deref(&self) -> &Client {
         &self.client
-    }
-}
-
-impl DerefMut for Session {
-    fn deref_mut(&mut self) -> &mut Client {
-        &mut self.client
     }
 }
 

@@ -12,5 +12,6 @@ mod table;
 mod target;
 mod unverified;
 
-pub use connection::{Postgres, Session};
+pub use connection::Postgres;
+use connection::Session;
 pub use names::column_names;
