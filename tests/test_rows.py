@@ -237,6 +237,16 @@ def test_the_log_warns_once_for_a_column_with_a_schema_that_can_be_pasted(foreba
     assert "a new type needs a new column name (with a `path`) or a new target" in log
 
 
+@pytest.mark.parametrize(("field", "warnings"), [("Price", 1), ("price", 0)])
+def test_the_log_warns_once_when_a_schema_matches_no_field(forebay, field, warnings):
+    schema = {"columns": [{"name": "price", "type": "bigint"}]}
+    consume(forebay, "changelog:lake", schema=schema, batch={"messages": 1, "ttl": "1h"})
+    forebay.write("in.jsonl", f'{{"{field}":1}}\n{{"other":2}}\n')
+    log = forebay.cli("run", "--until-idle", "200ms").stderr
+    assert log.count("every column of the schema is null") == warnings
+    assert len(forebay.rows("lake", "price")) == 2
+
+
 def test_each_mode_gives_its_own_columns_from_the_same_messages(forebay):
     targets = [{"address": f"changelog:{it}", "mode": it} for it in ("passthrough", "message")]
     consume(forebay, "changelog:payload", *targets, metadata=["source"])
