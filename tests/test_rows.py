@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from testbed import query_changelog
 from testbed.feed import consume, deliver, reasons

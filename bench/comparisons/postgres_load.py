@@ -42,8 +42,9 @@ def compare(bench: Bench) -> Comparison:
 
     def forebay(trial: Trial, table: str) -> Measurement:
         consumer = {"from": f"file:{json_lines}", "mode": "payload", "to": [f"db:{table}"]}
-        config = {"connections": {"db": server.connection()}, "consumers": {"orders": consumer}}
-        return trial.forebay_until_idle(count, **config)
+        return trial.forebay_until_idle(
+            count, connections={"db": server.connection()}, consumers={"orders": consumer}
+        )
 
     def psql(trial: Trial, table: str) -> Measurement:
         copy = rf"\copy {table} FROM '{csv_file}' (FORMAT csv, ENCODING 'UTF8')"
