@@ -17,7 +17,9 @@ use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions, ExchangeDeclareOptions};
 use lapin::protocol::basic;
 use lapin::types::{FieldTable, ShortString, is_sendable_short_string};
-use lapin::{BasicProperties, Channel, ConnectionStatus, Event, ExchangeKind, PublisherConfirm};
+use lapin::{
+    BasicProperties, Channel, ConnectionStatus, ErrorKind, Event, ExchangeKind, PublisherConfirm,
+};
 use serde::Deserialize;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -153,6 +155,12 @@ impl Destination for RabbitMqDestination {
                     tracing::warn!("{label} is blocking publishers ({reason}); waiting for it");
                 }
                 Event::ConnectionUnblocked => tracing::info!("{label} takes messages again"),
+                // With no confirm to fail, the next write learns only that the channel is closed.
+                Event::Error(error) if assurance != Assurance::Persistent => {
+                    if let Some((_, text)) = refusal(&error) {
+                        tracing::warn!("{label} says: {text}");
+                    }
+                }
                 _ => {}
             }
             future::ready(())
@@ -166,11 +174,20 @@ impl Destination for RabbitMqDestination {
         let (session, channel) = self.connect("test").await?;
         session.call(channel.tx_select()).await?;
         let (exchange, key) = (self.exchange.clone(), self.routing_key.clone().unwrap_or_default());
-        let publish = channel.basic_publish(exchange, key, MANDATORY, b"", Default::default());
-        // Both are queued before a refusal can close the channel, so the rollback learns why.
-        let rollback =
-            future::join(publish, channel.tx_rollback()).map(|(_, rolled_back)| rolled_back);
-        let outcome = session.call(rollback).await;
+        let mut errors = session.connection.events_listener().filter_map(|event| {
+            future::ready(if let Event::Error(error) = event { Some(error) } else { None })
+        });
+        let attempt = async {
+            channel.basic_publish(exchange, key, MANDATORY, b"", Default::default()).await?;
+            match channel.tx_rollback().await {
+                // The refusal came first, and a call on a closed channel is not told why.
+                Err(error) if matches!(error.kind(), ErrorKind::InvalidChannelState(..)) => {
+                    Err(errors.next().await.unwrap_or(error))
+                }
+                rolled_back => rolled_back,
+            }
+        };
+        let outcome = session.call(attempt).await;
         session.close().await;
         outcome
     }
