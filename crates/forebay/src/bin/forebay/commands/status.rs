@@ -42,11 +42,17 @@ fn print(status: &Status) -> Result<(), Failure> {
         "DEAD",
         "OLDEST",
     ]);
-    for (name, consumer, lane) in lanes(status) {
-        let numbers = [lane.accepted, lane.delivered, lane.pending, lane.dead_letters].map(grouped);
-        let oldest = lane.oldest_pending_at.filter(|_| lane.pending > 0).map(age);
-        let words = [name, &lane.name, lane_state(consumer, lane)].map(str::to_owned);
-        table.row(words.into_iter().chain(numbers).chain(oldest));
+    for (name, consumer) in &status.consumers {
+        // Its lanes are in the data that cannot be read.
+        if consumer.state == ConsumerState::Halted && consumer.targets.is_empty() {
+            table.row([name.as_str(), "", "halted"].map(str::to_owned));
+        }
+        for lane in &consumer.targets {
+            let counts = [lane.accepted, lane.delivered, lane.pending, lane.dead_letters];
+            let oldest = lane.oldest_pending_at.filter(|_| lane.pending > 0).map(age);
+            let words = [name.as_str(), &lane.name, lane_state(consumer, lane)].map(str::to_owned);
+            table.row(words.into_iter().chain(counts.map(grouped)).chain(oldest));
+        }
     }
     output::line(table)?;
     let mut remarks: Vec<String> =
