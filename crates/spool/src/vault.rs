@@ -123,9 +123,14 @@ impl Vault {
         Ok(names)
     }
 
-    /// Removes a document or a whole log. A crash may bring it back.
+    /// Removes a document or a whole log. A crash before [`settle`](Self::settle) may bring it back.
     pub fn remove(&self, name: &str) -> Result<(), SpoolError> {
         self.env().remove_if_present(&self.path(name))
+    }
+
+    /// Makes the removals so far durable.
+    pub fn settle(&self) -> Result<(), SpoolError> {
+        self.env().settle_dir(self.dir())
     }
 
     /// Keeps a copy of a damaged file, named `*.damaged`, before it is replaced.

@@ -15,6 +15,7 @@ impl Store {
     /// Gives each target a lane, and puts those lanes first, in the targets' order. A consumer
     /// does this as it starts; a command does it to work on a target that has not run yet.
     pub fn assign_lanes(&mut self, targets: &[LaneSpec]) -> Result<(), SpoolError> {
+        self.remove_unlisted()?;
         let (start_seq, end_seq) = (self.messages.log().start_seq(), self.messages.log().end_seq());
         // Messages that no lane has ever seen belong to the first ones.
         let first_seq = if self.lanes.is_empty() { start_seq } else { end_seq };
@@ -79,13 +80,17 @@ impl Store {
             self.roster.lanes = entries;
             state::save(&self.vault, ROSTER, &self.roster)?;
         }
-        for name in self.vault.names()? {
-            let is_listed = |id| self.roster.lanes.iter().any(|lane| lane.id == id);
-            if state::lane_of(&name).is_some_and(|id| !is_listed(id)) {
-                self.vault.remove(&name)?;
-            }
-        }
-        Ok(())
+        self.remove_unlisted()
+    }
+
+    /// For good, and before a lane is made again: repair rebuilds a damaged roster from the files
+    /// it finds, and would list a lane that nobody reads, which holds the spool for ever.
+    fn remove_unlisted(&self) -> Result<(), SpoolError> {
+        let is_listed = |id| self.roster.lanes.iter().any(|lane| lane.id == id);
+        let mut names = self.vault.names()?;
+        names.retain(|name| state::lane_of(name).is_some_and(|id| !is_listed(id)));
+        names.iter().try_for_each(|name| self.vault.remove(name))?;
+        if names.is_empty() { Ok(()) } else { self.vault.settle() }
     }
 }
 

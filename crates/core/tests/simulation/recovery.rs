@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use forebay_core::BatchPolicy;
 use forebay_core::engine::{self, ConsumerState, Keyring, MasterKey, Report, SpoolError};
+use forebay_core::{BatchPolicy, Guarantee};
 use forebay_spool::Disk;
 
 use crate::broker::Identifies;
@@ -234,4 +234,33 @@ fn a_second_process_is_refused() {
     let (rig, _) = Rig::with_lake();
     let _first = rig.open().unwrap();
     assert!(matches!(rig.open(), Err(SpoolError::Locked { .. })));
+}
+
+#[test]
+fn repair_revives_no_lane_that_a_crash_left_half_made() {
+    let mut half_made = 0;
+    for (seed, steps) in (0..4).flat_map(|seed| (0..40).map(move |steps| (seed, steps))) {
+        let mut rig = Rig::new(seed);
+        let lake = rig.add_lane("lake", Guarantee::ExactlyOnce);
+        // No batch is due, so no later write happens to sync the folder.
+        rig.spec.lanes[0].batch =
+            Some(BatchPolicy { messages: 1000, bytes: 1 << 20, ttl: seconds(60) });
+        let lane_documents = || {
+            let files = rig.disk.image.lock().files().into_keys();
+            let names = files.map(|path| path.to_str().unwrap().to_owned());
+            Vec::from_iter(names.filter(|it| it.contains("/lane-") && it.ends_with(".state")))
+        };
+        rig.world.lock().steps_to_live = Some(steps);
+        rig.live(async { drop(rig.start()) });
+        let first = lane_documents();
+        rig.spool_one_by_one(&lake, 3);
+        half_made += usize::from(!first.is_empty() && first != lane_documents());
+
+        rig.disk.cut_power();
+        rig.disk.image.lock().edit(&Path::new(DIR).join("spool.state"), |bytes| bytes[20] ^= 1);
+        repair(&rig).unwrap();
+        assert_eq!(rig.drain().targets.len(), 1, "seed {seed}, killed at step {steps}");
+        assert_eq!(lake.lock().numbers(), numbers(0..3));
+    }
+    assert!(half_made > 0, "no kill came between making the lane and listing it");
 }
