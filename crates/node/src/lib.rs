@@ -18,6 +18,7 @@ pub mod report;
 pub mod runtime;
 pub mod sample;
 pub mod schemas;
+pub mod tables;
 pub mod token;
 
 pub use failure::Failure;

@@ -1,7 +1,7 @@
 //! Messages to try a config on, and their rows. Nothing here acknowledges or stores anything.
 
 use forebay_core::{Batch, Mark, Message, Outcome, Record, Timestamp, engine::Snapshot};
-use forebay_rows::{RowSpec, Rows, Step};
+use forebay_rows::{Pipeline, RowSpec, Rows, Step};
 
 use crate::{Failure, config::Config};
 
@@ -44,9 +44,17 @@ pub fn batch_of(records: Vec<Record>) -> Batch {
 pub async fn decode(
     spec: &RowSpec,
     batch: &Batch,
+    on_rows: impl FnMut(Rows) -> Result<(), Failure>,
+) -> Result<Outcome, Failure> {
+    drain(&mut spec.without_windowing().pipeline(batch).settled(), batch, on_rows).await
+}
+
+/// Takes all the rows of a settled pipeline.
+pub async fn drain(
+    pipeline: &mut Pipeline,
+    batch: &Batch,
     mut on_rows: impl FnMut(Rows) -> Result<(), Failure>,
 ) -> Result<Outcome, Failure> {
-    let mut pipeline = spec.without_windowing().pipeline(batch).settled();
     loop {
         match pipeline.next().await? {
             Step::Start(_) => {}

@@ -6,6 +6,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use crate::config::{Config, ConsumerConfig, Draft, LaneConfig, Mode, TRIGGER};
+use crate::tables::LaneTable;
 use crate::{Failure, plan, sample};
 
 #[derive(Serialize)]
@@ -147,19 +148,30 @@ pub fn leave_behind(
     tables.filter(|(_, name)| *name == schema).try_for_each(|(path, _)| draft.detach(&path, schema))
 }
 
-/// Refuses columns that a consumer cannot read, or that its change log or table cannot take.
-pub fn check_lanes(config: &Config, name: &str) -> Result<(), Failure> {
-    let (consumer, snapshot) = (config.consumer(name)?, config.folder.snapshot(name)?);
+/// Refuses columns that a consumer cannot read, or that its change log or table could not take even
+/// after a rewrite. Says which targets need that.
+pub fn check_lanes(config: &Config, name: &str) -> Result<Vec<String>, Failure> {
+    let (consumer, mut rewrites) = (config.consumer(name)?, Vec::new());
     for lane in &consumer.lanes {
-        let spec = plan::row_spec(config, &consumer, lane).map_err(|it| config.explain(it))?;
-        let stored = StoredSchema::read(&sample::lane_state(snapshot.as_ref(), &lane.name))?;
-        spec.check_against(&stored).map_err(|reason| {
-            Failure::usage(format!(
-                "the target {} of `{name}` cannot take the change: {reason}. Nothing was changed; \
-                 leave this consumer out of those that the change propagates to",
-                lane.name
-            ))
-        })?;
+        let LaneTable { spec, stored, table, .. } = LaneTable::open(config, &consumer, lane)?;
+        let Some(known) = stored.table() else { continue };
+        let Err(conflict) = spec.check_against(known) else { continue };
+        let conflict = match (&table, spec.widen_to_declared(&mut known.clone())) {
+            (Some(_), Ok(())) => {
+                rewrites.push(format!("The target {} of `{name}` pauses: {conflict}.", lane.name));
+                continue;
+            }
+            (_, Err(conflict)) => conflict.to_string(),
+            (None, _) if plan::is_for_spark(&consumer, lane) => {
+                "Spark has been given a column with another type".to_owned()
+            }
+            (None, _) => continue,
+        };
+        return Err(Failure::usage(format!(
+            "the target {} of `{name}` cannot take the change: {conflict}. Nothing was changed; \
+             leave this consumer out of those that the change propagates to",
+            lane.name
+        )));
     }
-    Ok(())
+    Ok(rewrites)
 }

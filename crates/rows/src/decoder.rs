@@ -1,42 +1,45 @@
 //! Reads a batch as Arrow record batches, a chunk at a time, so memory does not grow with it.
 //!
 //! An inferred schema has to be the same for a whole batch, yet nearly every batch brings nothing
-//! new. So rows are written under the stored schema, in one pass. Something new in the first chunk
+//! new. So rows are written under the known schema, in one pass. Something new in the first chunk
 //! is learnt from that chunk alone. Something new later is learnt from all the rest of the batch,
-//! and the pipeline is told to start over, once. Either way the schema is the one that reading the
-//! whole batch first would have given.
+//! and the pipeline is told to start over, once. Either way the schema, and each message's fate, are
+//! those that batches of one message would have given.
 
-use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{Schema, SchemaRef};
+use std::collections::BTreeMap;
+
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::SchemaRef;
 use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
 
 use crate::Rows;
-use crate::envelope::Part;
-use crate::payload::{Payload, Written};
-use crate::reader::{Read, Stop};
-use crate::schema::StoredSchema;
-use crate::spec::{RowSpec, Spec};
-use crate::table::Column;
-use crate::text::payload_text;
+use crate::advice::Findings;
+use crate::columns::Columns;
+use crate::envelope::reserved_names;
+use crate::infer::{Hold, Learner, Seen, Shape, Terms};
+use crate::limits::CHUNK_BYTES;
+use crate::payload::Payload;
+use crate::reader::Stop;
+use crate::schema::TableSchema;
+use crate::spec::RowSpec;
 use crate::types::{Field, schema_of};
 
-/// A chunk of rows ends with the message that takes it past this size.
-const CHUNK_BYTES: usize = 8 << 20;
-
 /// The methods of [`Pipeline`](crate::Pipeline) set and explain these.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Options {
     pub(crate) settles_first: bool,
     pub(crate) is_pinned: bool,
-    /// Whether these columns go to a change log or table, where they cannot change their types.
-    pub(crate) is_table: bool,
-    /// Whether the target needs more of a message than its rows.
-    pub(crate) reads_whole: bool,
+    /// Whether the rows leave as messages.
+    pub(crate) for_messages: bool,
+    /// Whether a stage makes other columns of these.
+    pub(crate) is_reshaped: bool,
+    /// The columns that stages hold.
+    pub(crate) holds: Vec<(String, Hold)>,
 }
 
 pub(crate) enum Decoded {
     /// The first rows of a reading come with their columns, and replace all rows before them.
-    Rows(Rows, Option<Vec<Field>>),
+    Rows(Box<Rows>, Option<Vec<Field>>),
     Done(Outcome),
 }
 
@@ -44,16 +47,14 @@ pub(crate) struct Decoder {
     spec: RowSpec,
     batch: Batch,
     options: Options,
-    stored: StoredSchema,
+    /// The schema as the batch found it.
+    found: TableSchema,
     columns: Columns,
     /// Whether the schema covers the whole batch.
     is_settled: bool,
+    /// The messages that were rejected while the schema was learnt.
+    refused: BTreeMap<u64, Rejection>,
     reading: Reading,
-}
-
-struct Columns {
-    payload: Option<Payload>,
-    parts: Vec<Column>,
 }
 
 /// One reading of the batch.
@@ -63,10 +64,12 @@ struct Reading {
     chunks: Option<Chunks>,
     /// Read, and not yet made rows.
     records: Vec<Record>,
+    /// Whether the schema covers those.
+    is_learnt: bool,
     /// Set once rows have been given.
     schema: Option<SchemaRef>,
-    /// Whether any message was not rejected.
-    has_accepted: bool,
+    /// For each declared column, how many values it has had, and whether it has had a null.
+    filled: Vec<(u64, bool)>,
     outcome: Outcome,
 }
 
@@ -77,23 +80,28 @@ struct Chunk {
     seqs: Vec<u64>,
     indexes: Vec<u32>,
     rescued: usize,
+    no_rows: u64,
     rejections: Vec<(u64, Rejection)>,
 }
 
 impl Decoder {
-    pub(crate) fn new(spec: &RowSpec, batch: &Batch, options: Options) -> Result<Self, Fault> {
-        let stored = StoredSchema::read(batch.state())?;
-        if options.is_table {
-            spec.check_against(&stored).map_err(Fault::halt)?;
-        }
-        let Spec { payload, parts, .. } = &*spec.decoding;
-        let columns = Columns {
-            payload: payload.clone().map(|payload| Payload::new(payload, &stored)),
-            parts: parts.iter().map(|(field, _)| Column::new(&field.kind, None)).collect(),
-        };
-        let is_settled = !spec.is_inferred() || (options.is_pinned && !stored.columns.is_empty());
-        let (spec, batch) = (spec.clone(), batch.clone());
-        Ok(Self { spec, batch, options, stored, columns, is_settled, reading: Reading::default() })
+    pub(crate) fn new(spec: &RowSpec, batch: &Batch, found: TableSchema, options: Options) -> Self {
+        let decoding = &spec.decoding;
+        let learner = decoding.payload.as_ref().filter(|_| spec.is_inferred()).map(|payload| {
+            let terms = Terms {
+                holds: options.holds.clone(),
+                reserved: reserved_names(&decoding.parts, decoding.reads_types),
+                keeps_nulls: options.for_messages && !options.is_reshaped,
+                is_closed: options.is_pinned && !found.columns().is_empty(),
+                is_typed: spec.has_types(),
+            };
+            Learner::new(found.clone(), payload.rules.syntax, terms)
+        });
+        let key_follows = !(options.is_pinned || options.is_reshaped);
+        let columns = Columns::new(decoding, &found, learner, key_follows);
+        let (spec, batch, is_settled) = (spec.clone(), batch.clone(), !columns.may_change());
+        let (refused, reading) = Default::default();
+        Self { spec, batch, options, found, columns, is_settled, refused, reading }
     }
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
@@ -101,14 +109,17 @@ impl Decoder {
             if self.reading.records.is_empty() && !self.read_more().await? {
                 return Ok(Decoded::Done(self.outcome()));
             }
-            if self.options.settles_first && !self.is_settled {
+            if self.options.settles_first && !self.is_settled && self.spec.is_inferred() {
                 self.settle().await?;
                 continue;
             }
-            let mut chunk = blocking(|| self.write(!self.is_settled));
-            if chunk.is_none() && self.reading.schema.is_none() {
+            let mut chunk = blocking(|| self.write(!(self.is_settled || self.reading.is_learnt)));
+            // Under `settles_first` only the key's type is left to change, which is not worth a
+            // reading of its own.
+            if chunk.is_none() && (self.reading.schema.is_none() || self.options.settles_first) {
                 chunk = blocking(|| {
                     self.learn();
+                    self.end_learning();
                     self.write(false)
                 });
             }
@@ -123,14 +134,14 @@ impl Decoder {
     }
 
     async fn read_more(&mut self) -> Result<bool, Fault> {
-        let reads_whole = self.options.reads_whole || !self.columns.parts.is_empty();
+        let reads_whole = self.options.for_messages || self.columns.reads_whole();
         let read = if reads_whole { Batch::read } else { Batch::read_bodies };
         let chunks = self.reading.chunks.get_or_insert_with(|| read(&self.batch));
         let Some(records) = chunks.next().transpose()? else { return Ok(false) };
         if let Some(payload) = &mut self.columns.payload {
             payload.parser.prepare(&records).await?;
         }
-        self.reading.records = records;
+        (self.reading.records, self.reading.is_learnt) = (records, false);
         Ok(true)
     }
 
@@ -144,135 +155,137 @@ impl Decoder {
             }
         }
         self.is_settled = true;
-        self.reading = Reading::default();
+        self.refused.extend(std::mem::take(&mut self.reading).outcome.rejections);
+        self.end_learning();
         Ok(())
     }
 
+    /// Writes the records only to see what they need, and keeps no row.
     fn learn(&mut self) {
-        let Some(payload) = &mut self.columns.payload else { return };
+        let (columns, mut size_bytes) = (&mut self.columns, 0);
+        let discard = |columns: &mut Columns| {
+            columns.count();
+            columns.clear();
+            0
+        };
         for record in &self.reading.records {
-            if let Ok(Some(body)) = self.spec.decoding.body(record) {
-                payload.learn(&body);
+            let mut written = columns.write(record, true);
+            if matches!(written, Err(Stop::Full)) {
+                size_bytes = discard(columns);
+                written = columns.write(record, true);
+            }
+            match written {
+                Ok(written) if size_bytes < CHUNK_BYTES => size_bytes += written.size_bytes,
+                Ok(_) => size_bytes = discard(columns),
+                Err(Stop::Reject(rejection)) => _ = self.refused.insert(record.seq, *rejection),
+                Err(_) => {
+                    size_bytes = discard(columns);
+                    columns.learn(record);
+                }
             }
         }
-        payload.end_learning();
+        discard(columns);
+    }
+
+    fn end_learning(&mut self) {
+        self.columns.payload.iter_mut().for_each(Payload::end_learning);
+        self.reading.is_learnt = true;
+        if let Some(schema) = &mut self.reading.schema {
+            *schema = schema_of(&self.columns.fields());
+        }
     }
 
     /// Writes the leading records into the columns, or none of them if the schema should grow.
     fn write(&mut self, growing: bool) -> Option<Chunk> {
         let (mut chunk, mut size_bytes) = (Chunk::default(), 0);
+        let has_refused = !self.refused.is_empty();
         for record in &self.reading.records {
-            if size_bytes >= CHUNK_BYTES {
-                break;
-            }
-            chunk.records += 1;
-            match self.columns.write(&self.spec.decoding, record, growing) {
+            let written = match has_refused.then(|| self.refused.remove(&record.seq)).flatten() {
+                Some(rejection) => Err(rejection.into()),
+                None => self.columns.write(record, growing),
+            };
+            match written {
                 Ok(written) => {
                     chunk.seqs.extend(std::iter::repeat_n(record.seq, written.rows));
                     chunk.indexes.extend(0..written.rows as u32);
                     chunk.rescued += written.rescued;
+                    chunk.no_rows += u64::from(written.rows == 0);
                     size_bytes += written.size_bytes;
                 }
                 Err(Stop::Reject(rejection)) => chunk.rejections.push((record.seq, *rejection)),
+                Err(Stop::Full) => break,
                 Err(_) => {
-                    self.columns.payload.iter_mut().for_each(Payload::clear);
-                    self.columns.parts.iter_mut().for_each(|column| column.truncate(0));
+                    self.columns.clear();
                     return None;
                 }
             }
+            chunk.records += 1;
+            if size_bytes >= CHUNK_BYTES {
+                break;
+            }
+        }
+        if growing {
+            self.columns.count();
         }
         Some(chunk)
     }
 
     fn hand_over(&mut self, chunk: Chunk) -> Option<Decoded> {
-        let Chunk { records, seqs, indexes, rescued, rejections } = chunk;
+        let Chunk { records, seqs, indexes, rescued, no_rows, rejections } = chunk;
         let rest = self.reading.records.split_off(records);
         let records = std::mem::replace(&mut self.reading.records, rest);
-        self.reading.has_accepted |= records.len() > rejections.len();
-        self.reading.outcome.rejections.extend(rejections);
-        self.reading.outcome.rows += seqs.len() as u64;
-        self.reading.outcome.rescued += rescued as u64;
+        let (outcome, filled) = (&mut self.reading.outcome, &mut self.reading.filled);
+        outcome.rejections.extend(rejections);
+        outcome.rows += seqs.len() as u64;
+        outcome.rescued += rescued as u64;
+        outcome.no_rows += no_rows;
         if seqs.is_empty() {
             return None;
         }
         let (schema, fields) = match &self.reading.schema {
             Some(schema) => (schema.clone(), None),
             None => {
-                let fields = self.fields();
+                let fields = self.columns.fields();
                 (self.reading.schema.insert(schema_of(&fields)).clone(), Some(fields))
             }
         };
-        let arrays = self.columns.finish(seqs.len(), &schema);
-        if let Some(declared) = self.spec.declared_schema() {
-            let own = &arrays[..declared.columns.len()];
-            self.spec.decoding.advice.declared_columns_filled(self.batch.notices(), own);
+        let finished = self.columns.finish(seqs.len(), &schema);
+        filled.resize(self.spec.declared_schema().map_or(0, |it| it.columns.len()), (0, false));
+        for (place, (array, (values, has_null))) in finished.arrays.iter().zip(filled).enumerate() {
+            *values += (array.len() - array.null_count()) as u64;
+            *has_null |= finished.presence.explicit_nulls.contains_key(&place);
         }
-        let batch = RecordBatch::try_new(schema, arrays).expect("columns match their schema");
-        Some(Decoded::Rows(Rows { batch, seqs, indexes, ops: None, records }, fields))
+        let batch =
+            RecordBatch::try_new(schema, finished.arrays).expect("columns match their schema");
+        let presence = (!self.options.is_reshaped).then_some(finished.presence);
+        let rows = Rows { batch, seqs, indexes, ops: None, records, presence };
+        Some(Decoded::Rows(Box::new(rows), fields))
     }
 
-    fn fields(&self) -> Vec<Field> {
-        let (own, parents) = self.columns.payload.as_ref().map(Payload::fields).unwrap_or_default();
-        let mut fields = [own, parents, self.spec.decoding.part_fields()].concat();
-        fields.extend(self.spec.decoding.payload.as_ref().and_then(|it| it.rescued_field()));
-        fields
+    /// The schema that the rows so far need.
+    pub(crate) fn schema(&self) -> TableSchema {
+        if self.reading.outcome.rows == 0 {
+            return self.found.clone();
+        }
+        let inferred = self.columns.payload.as_ref().and_then(Payload::inferred);
+        let mut schema = inferred.unwrap_or(&self.found).clone();
+        let declared = self.spec.declared_shapes().zip(&self.reading.filled);
+        let declared = declared.map(|(shape, it)| Shape { seen: Seen::values(it.0), ..shape });
+        let given: Vec<Shape> = declared.chain(self.columns.part_shapes()).collect();
+        let types = given.iter().map(|it| Shape { seen: Seen::default(), ..it.clone() });
+        // A table's conflicts were looked for before the batch began.
+        schema.join(&types.collect(), false);
+        schema.recall_counts(given);
+        schema
     }
 
     fn outcome(&self) -> Outcome {
-        let (spec, payload) = (&self.spec.decoding, self.columns.payload.as_ref());
-        let (notices, is_table) = (self.batch.notices(), self.options.is_table);
-        let mut outcome = self.reading.outcome.clone();
-        if spec.has_row_path && self.reading.has_accepted {
-            spec.advice.row_path_found(notices, outcome.rows, self.batch.state().is_empty());
+        let outcome = self.reading.outcome.clone();
+        if let Some(payload) = &self.columns.payload {
+            let (found, filled) = (&self.found, &self.reading.filled[..]);
+            let findings = Findings { spec: &self.spec, payload, found, filled, outcome: &outcome };
+            self.spec.decoding.advice.give(self.batch.notices(), &findings);
         }
-        let inferred = payload.filter(|_| self.spec.is_inferred());
-        if outcome.rows == 0 || !(is_table || inferred.is_some()) {
-            return outcome;
-        }
-        let (own, parents) = payload.map(Payload::fields).unwrap_or_default();
-        let others = if payload.is_some() { Vec::new() } else { spec.part_fields() };
-        let stored = self.stored.after(is_table, own, parents, &others);
-        if let Some(payload) = inferred.filter(|_| outcome.rescued > 0) {
-            let schema = || self.spec.columns_of(&stored);
-            spec.advice.values_were_rescued(notices, payload.rescued_paths(), schema);
-        }
-        outcome.state = Some(stored.to_bytes()).filter(|state| state != self.batch.state());
         outcome
-    }
-}
-
-impl Columns {
-    fn write(&mut self, spec: &Spec, record: &Record, growing: bool) -> Read<Written> {
-        let body = spec.body(record)?;
-        let (message, mut body) = (&record.message, body.as_deref());
-        let text;
-        let written = match &mut self.payload {
-            Some(payload) if spec.parts.is_empty() => payload.write(body, growing, 0)?,
-            Some(payload) => {
-                let body_bytes = message.body.as_ref().map_or(0, |body| body.len());
-                let beside_bytes = message.size_bytes() - body_bytes + spec.source.len();
-                payload.write(body, growing, beside_bytes)?
-            }
-            None => {
-                if spec.parts.iter().any(|(_, part)| *part == Part::BodyText) {
-                    text = body.map(|body| payload_text(body, spec.encoding)).transpose()?;
-                    body = text.as_deref().map(str::as_bytes);
-                }
-                Written { rows: 1, rescued: 0, size_bytes: message.size_bytes() }
-            }
-        };
-        for ((_, part), column) in spec.parts.iter().zip(&mut self.parts) {
-            (0..written.rows).for_each(|_| part.push(column, record, body, &spec.source));
-        }
-        Ok(written)
-    }
-
-    fn finish(&mut self, len: usize, schema: &Schema) -> Vec<ArrayRef> {
-        let finished = self.payload.as_mut().map(|payload| payload.finish(schema.fields()));
-        let (mut arrays, rescued) = finished.unwrap_or_default();
-        let parts = self.parts.iter_mut().zip(&schema.fields()[arrays.len()..]);
-        arrays.extend(parts.map(|(column, field)| column.finish(len, field.data_type())));
-        arrays.extend(rescued);
-        arrays
     }
 }

@@ -29,6 +29,25 @@ pub(crate) const RESERVED_NAMES: [&str; 10] = [
     "_source",
 ];
 
+/// Whether Forebay keeps this name for a column of its own.
+pub fn is_reserved(name: &str) -> bool {
+    RESERVED_NAMES.contains(&name)
+}
+
+/// The names that no inferred column gets. A replayed row keeps the metadata columns that it had,
+/// unless this consumer adds its own.
+pub(crate) fn reserved_names(parts: &[(Field, Part)], is_replay: bool) -> Vec<&'static str> {
+    let is_ours = |name: &&str| {
+        *name == RESCUED || ORIGIN_NAMES.contains(name) || parts.iter().any(|it| it.0.name == *name)
+    };
+    RESERVED_NAMES.into_iter().filter(|name| !is_replay || is_ours(name)).collect()
+}
+
+/// Whether this column of a file is the key of message mode.
+pub(crate) fn is_message_key(file: &arrow_schema::Schema, name: &str) -> bool {
+    name == "key" && ["message_id", "properties"].iter().all(|it| file.index_of(it).is_ok())
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Part {
     MessageId,
@@ -136,8 +155,13 @@ fn named(parts: impl IntoIterator<Item = (&'static str, Part)>) -> Vec<(Field, P
     parts.into_iter().map(|(name, part)| (Field::new(name, part.kind()), part)).collect()
 }
 
-fn text_or_base64(bytes: &[u8]) -> Cow<'_, str> {
-    std::str::from_utf8(bytes).map_or_else(|_| BASE64_STANDARD.encode(bytes).into(), Cow::Borrowed)
+/// Numbers and ids in bytes are often valid UTF-8, but only by their zeros.
+pub(crate) fn is_binary(key: &[u8]) -> bool {
+    key.contains(&0) || str::from_utf8(key).is_err()
+}
+
+fn text_or_base64(key: &[u8]) -> Cow<'_, str> {
+    if is_binary(key) { BASE64_STANDARD.encode(key).into() } else { String::from_utf8_lossy(key) }
 }
 
 fn push_list(column: &mut Column, headers: &[Header]) {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use forebay_core::text::Encoding;
 use forebay_core::{Fault, Record};
+use serde_json::value::RawValue;
 
 use crate::avro::AvroParser;
 use crate::json::JsonReader;
 use crate::reader::{Read, Reader, Scalar};
+use crate::replay::TypedRows;
 use crate::tape::Tape;
 use crate::text::{BodyText, whole_text};
 use crate::types::Type;
@@ -24,6 +26,13 @@ pub(crate) enum Format {
     Bytes,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Body<'a> {
+    pub(crate) bytes: &'a [u8],
+    /// The type of the row that a change log has replayed as this JSON.
+    pub(crate) types: Option<&'a str>,
+}
+
 /// One reading of a message's documents.
 pub(crate) trait Visitor {
     /// Takes the type that the next document was written with, so that inferred columns get it
@@ -31,6 +40,9 @@ pub(crate) trait Visitor {
     fn writer_type(&mut self, _kind: &Arc<Type>) -> Read {
         Ok(())
     }
+
+    /// Takes a value that the next document's row had in `_rescued` already.
+    fn rescued_before(&mut self, _path: String, _value: &RawValue) {}
 
     fn document(&mut self, reader: &mut impl Reader) -> Read;
 }
@@ -40,11 +52,13 @@ pub(crate) struct Parser {
     format: Format,
     tape: Tape,
     unescaped: String,
+    replayed: TypedRows,
 }
 
 impl Parser {
     pub(crate) fn new(format: &Format) -> Self {
-        Self { format: format.clone(), tape: Tape::default(), unescaped: String::new() }
+        let (tape, unescaped, replayed) = Default::default();
+        Self { format: format.clone(), tape, unescaped, replayed }
     }
 
     /// Fetches what these messages need before they can be parsed.
@@ -56,12 +70,15 @@ impl Parser {
     }
 
     /// Shows every document of a body. It may be called several times for one message.
-    pub(crate) fn read(&mut self, body: &[u8], visitor: &mut impl Visitor) -> Read {
-        let tape = &mut self.tape;
+    pub(crate) fn read(&mut self, body: Body<'_>, visitor: &mut impl Visitor) -> Read {
+        let (Body { bytes: body, types }, tape) = (body, &mut self.tape);
         match &mut self.format {
             Format::Json(encoding) => {
                 let text = BodyText::decode(body, encoding)?;
                 let mut reader = JsonReader::new(&text, &mut self.unescaped);
+                if let Some(types) = types {
+                    return self.replayed.read((&mut reader, types), tape, visitor);
+                }
                 loop {
                     visitor.document(&mut reader)?;
                     if !reader.more_documents()? {

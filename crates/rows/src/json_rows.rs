@@ -1,11 +1,14 @@
 //! Rows for targets that carry messages: one JSON message for each.
 
+use arrow_buffer::BooleanBuffer;
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_core::{
     Batch, Fault, Message, MessageForm, MessageStream, Origin, Outcome, Outgoing, SpoolId, blocking,
 };
 
+use crate::limits::MAX_EMPTY_COLUMNS;
+use crate::reader::KnownKey;
 use crate::{JsonWriter, Pipeline, RowSpec, Rows, Step};
 
 /// A chunk of messages ends past this size. One message can give very many rows, and each row
@@ -60,8 +63,66 @@ impl MessageStream for RowMessages {
     }
 }
 
+/// Writes each row as an object with every column, or without the inferred fields that it lacks if
+/// those are many.
+pub struct RowWriter<'a> {
+    /// `None` if every row lacks many.
+    whole: Option<JsonWriter<'a>>,
+    /// How many columns no row has.
+    unused: usize,
+    /// Each other column's key and values, and the rows that lack it.
+    used: Vec<(Vec<u8>, JsonWriter<'a>, Option<BooleanBuffer>)>,
+}
+
+impl<'a> RowWriter<'a> {
+    pub fn new(rows: &'a Rows) -> Result<Self, Fault> {
+        let (batch, mut unused, mut used) = (&rows.batch, 0, Vec::new());
+        let presence = rows.presence.as_ref().filter(|it| it.inferred_columns > MAX_EMPTY_COLUMNS);
+        let columns = batch.schema_ref().fields().iter().zip(batch.columns()).enumerate();
+        for ((place, (field, array)), presence) in columns.zip(presence.into_iter().cycle()) {
+            let is_inferred = place < presence.inferred_columns;
+            if is_inferred
+                && array.null_count() == array.len()
+                && !presence.explicit_nulls.contains_key(&place)
+            {
+                unused += 1;
+                continue;
+            }
+            let absent = is_inferred.then(|| rows.absent(place)).flatten();
+            used.push((
+                KnownKey::new(field.name()).json,
+                JsonWriter::of_column(field, array)?,
+                absent,
+            ));
+        }
+        let whole = (unused <= MAX_EMPTY_COLUMNS).then(|| JsonWriter::new(batch)).transpose()?;
+        Ok(Self { whole, unused, used })
+    }
+
+    /// Appends one row, with no line break in or after it.
+    pub fn write_row(&self, row: usize, out: &mut Vec<u8>) {
+        let present = || {
+            self.used.iter().filter(|(.., absent)| !absent.as_ref().is_some_and(|it| it.value(row)))
+        };
+        if let Some(whole) = &self.whole
+            && self.unused + self.used.len() - present().count() <= MAX_EMPTY_COLUMNS
+        {
+            return whole.write_row(row, out);
+        }
+        out.push(b'{');
+        for (index, (key, values, _)) in present().enumerate() {
+            if index > 0 {
+                out.push(b',');
+            }
+            out.extend_from_slice(key);
+            values.write_row(row, out);
+        }
+        out.push(b'}');
+    }
+}
+
 fn messages(rows: &Rows, first: usize, spool: SpoolId) -> Result<Vec<Outgoing>, Fault> {
-    let writer = JsonWriter::new(&rows.batch)?;
+    let writer = RowWriter::new(rows)?;
     let (mut text, mut outgoing, mut size_bytes) = (Vec::new(), Vec::new(), 0);
     let describes_body = |name: &str| BODY_HEADERS.iter().any(|it| name.eq_ignore_ascii_case(it));
     let of_derived_row = Message::default();

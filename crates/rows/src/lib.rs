@@ -5,17 +5,20 @@
 //! one `Reader` interface, so row paths, inference, fitting and rescue are the same code for JSON,
 //! XML and Avro.
 //!
-//! - A value ends in its column or in `_rescued`, or its message is rejected. It is never changed.
+//! - A column is null only where its message had no value. Otherwise the column widens, or the
+//!   message is rejected.
 //! - A rejected message leaves no row behind.
-//! - An inferred schema only gains columns and fields.
+//! - A target that keeps types owns its [`TableSchema`], and the pipeline says how that must grow.
 
 mod advice;
 pub mod avro;
+mod columns;
 mod datacontract;
 mod decoder;
 mod envelope;
 mod format;
 pub mod fuzz;
+mod infer;
 mod json;
 mod json_rows;
 mod limits;
@@ -38,15 +41,22 @@ pub mod types;
 pub mod window;
 mod xml;
 
+pub use advice::MISSPELT_COLUMNS;
+pub use envelope::is_reserved;
+pub use infer::{Hold, Role, Seen, Shape};
 pub use json::{JsonWriter, write_bare, write_json_lines};
+pub use json_rows::RowWriter;
 pub use outline::Outline;
 pub use pipeline::{Pipeline, Rows, Step};
 pub use reader::Scalar;
 pub use replay::{is_passthrough, to_messages};
 pub use scalars::Cells;
-pub use schema::{ColumnSettings, SchemaSettings, Schemas, StoredSchema};
+pub use schema::{
+    ColumnSettings, Conflict, SchemaSettings, Schemas, StoredSchema, TableLimits, TableSchema,
+    Widening, parse_type,
+};
 pub use spec::{Mode, RowSettings, RowSpec};
-pub use table::Digits;
+pub use table::{Digits, Recast, parse_time};
 pub use types::{is_json, type_name};
 
 /// The engine's status, with the fields that this crate's stages add to each target.

@@ -12,6 +12,19 @@ pub(crate) const MAX_TYPE_DEPTH: usize = 20;
 /// Leaf columns of a schema, those inside structs included.
 pub(crate) const MAX_COLUMNS: usize = 4000;
 
+/// An object with more keys than this in all, or with more that look like ids, becomes a map.
+pub(crate) const MAX_FIELDS: usize = 500;
+pub(crate) const MAX_DATA_KEYS: usize = 64;
+
+/// A column with this many values is established, and does not change its kind unaided.
+pub(crate) const YOUNG_VALUES: u64 = 10_000;
+
+/// Past this many columns with no value, rows are written without them.
+pub(crate) const MAX_EMPTY_COLUMNS: usize = 100;
+
+/// A chunk of rows ends with the message that takes it past this size.
+pub(crate) const CHUNK_BYTES: usize = 8 << 20;
+
 /// A longer key is rescued rather than made a column.
 pub(crate) const MAX_KEY_BYTES: usize = 255;
 

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::RowSpec;
-use crate::format::{Parser, Visitor};
+use crate::format::{Body, Parser, Visitor};
 use crate::reader::{KeyKind, Kind, Read, Reader, each_field, each_item};
 use crate::schema::push_key;
 
@@ -46,11 +46,11 @@ impl RowSpec {
             parser.prepare(&records).await?;
             for record in &records {
                 if let Ok(Some(body)) = self.decoding.body(record) {
-                    _ = parser.read(&body, &mut survey);
+                    _ = parser.read(Body { bytes: &body, types: None }, &mut survey);
                 }
             }
         }
-        let xml = payload.rules.xml;
+        let xml = payload.rules.xml();
         let root = if xml { "" } else { "$" };
         Ok(Some(survey.root.into_outline(if xml { "/" } else { root }, root.to_owned(), xml)))
     }

@@ -1,22 +1,27 @@
 //! The columns that come from inside message bodies, for one batch.
 //!
-//! A message is either written whole or leaves no trace. The schema is learnt only while the
-//! columns are empty.
+//! A message is either written whole or leaves no trace. The schema changes only while the columns
+//! are empty.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow_array::ArrayRef;
-use arrow_schema::FieldRef;
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, new_null_array};
+use arrow_buffer::BooleanBufferBuilder;
+use arrow_schema::{DataType, FieldRef};
 use forebay_core::Rejection;
 use indexmap::IndexSet;
+use serde_json::value::RawValue;
 
-use crate::envelope::RESERVED_NAMES;
-use crate::format::{Parser, Visitor};
-use crate::limits::{MAX_COLUMNS, MAX_ROWS_A_MESSAGE, too_many_rows};
+use crate::format::{Body, Parser, Visitor};
+use crate::infer::{Learner, Syntax};
+use crate::limits::{MAX_ROWS_A_MESSAGE, too_many_rows};
+use crate::pipeline::Presence;
 use crate::reader::{Read, Reader, Stop};
-use crate::schema::StoredSchema;
+use crate::schema::TableSchema;
 use crate::spec::{PayloadSpec, Tombstones};
-use crate::table::{Column, Learner, Members, Names, Parents, Route, Selector, Table, Writer};
+use crate::table::{Column, Parents, Route, Selector, Table, Writer};
 use crate::types::{Field, Type};
 
 /// What one message gave.
@@ -27,149 +32,19 @@ pub(crate) struct Written {
     pub(crate) size_bytes: usize,
 }
 
+/// A chunk's columns.
+#[derive(Default)]
+pub(crate) struct Finished {
+    pub(crate) arrays: Vec<ArrayRef>,
+    pub(crate) rescued: Option<ArrayRef>,
+    pub(crate) presence: Presence,
+}
+
 pub(crate) struct Payload {
     pub(crate) parser: Parser,
     columns: Columns,
-    /// Names that a table has from earlier configs, which a new column must not reuse.
-    earlier_names: Vec<String>,
-}
-
-impl Payload {
-    pub(crate) fn new(spec: Arc<PayloadSpec>, stored: &StoredSchema) -> Self {
-        let stored = stored.for_inference();
-        let (table, parents, route) = match (&spec.declared, spec.routes.split_last()) {
-            (Some(declared), Some((route, outer))) => {
-                let table = Table { own: declared.members(), ..Table::default() };
-                (table, Parents::Declared(outer.to_vec()), route.clone())
-            }
-            _ => {
-                let [own, parents] =
-                    [&stored.columns, &stored.parents].map(|it| Members::of(it, None));
-                let inherits = if spec.rules.xml { Parents::None } else { Parents::All };
-                (Table { own, parents }, inherits, Route::default())
-            }
-        };
-        let used: usize =
-            stored.columns.iter().chain(&stored.parents).map(|it| it.kind.leaves()).sum();
-        let mut payload = Self {
-            parser: Parser::new(&spec.format),
-            columns: Columns {
-                table,
-                route,
-                selector: Selector::new(&spec, parents),
-                writer: Writer::new(spec.rules),
-                learner: Learner::new(spec.rules.xml, MAX_COLUMNS.saturating_sub(used)),
-                rescued: Column::new(&Type::Json, None),
-                absorbed: Vec::new(),
-                len: 0,
-                row_bytes: 0,
-                message: Written::default(),
-                spec,
-            },
-            earlier_names: stored.earlier.iter().map(|field| field.name.clone()).collect(),
-        };
-        payload.measure();
-        payload
-    }
-
-    /// Adds a message's rows. With `growing`, a sound message with a new field gives
-    /// [`Stop::Novelty`]; without, the field is rescued. `extra_bytes` is what each row takes in
-    /// other columns.
-    pub(crate) fn write(
-        &mut self,
-        body: Option<&[u8]>,
-        growing: bool,
-        extra_bytes: usize,
-    ) -> Read<Written> {
-        let columns = &mut self.columns;
-        (columns.writer.growing, columns.writer.looks_ahead) = (growing, false);
-        let stop = loop {
-            columns.message = Written::default();
-            columns.writer.begin_message();
-            let mut visitor = Write { columns, extra_bytes };
-            let written = match body {
-                Some(body) => self.parser.read(body, &mut visitor),
-                None => visitor.tombstone(),
-            };
-            let Err(stop) = written else {
-                columns.len += columns.message.rows;
-                return Ok(Written { size_bytes: columns.writer.size_bytes, ..columns.message });
-            };
-            columns.truncate(columns.len);
-            match stop {
-                Stop::RepeatedKey if !columns.writer.looks_ahead => {
-                    columns.writer.looks_ahead = true
-                }
-                _ => break stop,
-            }
-        };
-        if let Stop::Reject(_) = stop {
-            return Err(stop);
-        }
-        // A bad message must not cost its batch a second reading.
-        match self.try_learning(body.unwrap_or_default(), false) {
-            Err(rejected @ Stop::Reject(_)) => Err(rejected),
-            _ => Err(Stop::Novelty),
-        }
-    }
-
-    /// Grows the schema to take a message, unless it is bad. The columns must be empty.
-    pub(crate) fn learn(&mut self, body: &[u8]) {
-        if matches!(self.try_learning(body, false), Ok(true)) {
-            // The same bytes were just read to their end, so this cannot fail.
-            _ = self.try_learning(body, true);
-        }
-    }
-
-    fn try_learning(&mut self, body: &[u8], applies: bool) -> Read<bool> {
-        (self.columns.learner.applies, self.columns.learner.found) = (applies, false);
-        self.parser.read(body, &mut Learn { columns: &mut self.columns, rows: 0 })?;
-        Ok(self.columns.learner.found)
-    }
-
-    /// Names what was learnt. Call it before writing again.
-    pub(crate) fn end_learning(&mut self) {
-        let Table { own, parents } = &mut self.columns.table;
-        let ours = RESERVED_NAMES.into_iter().chain(self.earlier_names.iter().map(String::as_str));
-        let mut taken = Names::of(ours.chain(own.final_names()).chain(parents.final_names()));
-        own.name_new(&mut taken);
-        parents.name_new(&mut taken);
-        self.measure();
-    }
-
-    fn measure(&mut self) {
-        let Columns { table, writer, learner, row_bytes, .. } = &mut self.columns;
-        *row_bytes = table.own.width_bytes() + table.parents.width_bytes();
-        writer.has_room = learner.room > 0;
-    }
-
-    /// Forgets the rows that were not handed over.
-    pub(crate) fn clear(&mut self) {
-        self.columns.truncate(0);
-    }
-
-    /// The row's own columns, and those that it inherits.
-    pub(crate) fn fields(&self) -> (Vec<Field>, Vec<Field>) {
-        match &self.columns.spec.declared {
-            Some(declared) => (declared.fields.clone(), Vec::new()),
-            None => (self.columns.table.own.fields(), self.columns.table.parents.fields()),
-        }
-    }
-
-    /// The paths of some of the values that were rescued.
-    pub(crate) fn rescued_paths(&self) -> &IndexSet<String> {
-        &self.columns.writer.rescued_paths
-    }
-
-    /// Hands over the rows: the columns of [`fields`](Self::fields), and then `_rescued`.
-    pub(crate) fn finish(&mut self, fields: &[FieldRef]) -> (Vec<ArrayRef>, Option<ArrayRef>) {
-        let len = std::mem::take(&mut self.columns.len);
-        let Table { own, parents } = &mut self.columns.table;
-        let columns = own.columns.iter_mut().chain(&mut parents.columns).zip(fields);
-        let arrays = columns.map(|(column, field)| column.finish(len, field.data_type())).collect();
-        let rescued = self.columns.spec.rescued_field().map(|it| it.to_arrow());
-        (arrays, rescued.map(|field| self.columns.rescued.finish(len, field.data_type())))
-    }
+    /// How many messages have been learnt from.
+    learnt: usize,
 }
 
 struct Columns {
@@ -179,41 +54,190 @@ struct Columns {
     route: Route,
     selector: Selector,
     writer: Writer,
-    learner: Learner,
+    /// There is one unless the schema is declared.
+    learner: Option<Learner>,
     rescued: Column,
-    /// The latest writers' types that the schema is known to cover.
-    absorbed: Vec<Arc<Type>>,
+    originals: Column,
     /// The rows of whole messages.
     len: usize,
-    row_bytes: usize,
     /// What the message being written has given so far.
     message: Written,
 }
 
-impl Columns {
-    const REMEMBERED_WRITER_TYPES: usize = 16;
-
-    fn truncate(&mut self, len: usize) {
-        self.table.own.truncate(len);
-        self.table.parents.truncate(len);
-        self.rescued.truncate(len);
-        self.len = len;
+impl Payload {
+    pub(crate) fn new(spec: Arc<PayloadSpec>, mut learner: Option<Learner>) -> Self {
+        let (mut writer, mut table) = (Writer::new(spec.rules), Table::default());
+        let (parents, route) = match spec.routes.split_last() {
+            Some((route, outer)) => (Parents::Declared(outer.to_vec()), route.clone()),
+            None => (Parents::All, Route::default()),
+        };
+        if let Some(declared) = &spec.declared {
+            table.own = declared.members();
+            writer.row_bytes = table.own.width_bytes();
+        }
+        if let Some(learner) = &mut learner {
+            table = learner.build(&mut writer, false);
+        }
+        let [rescued, originals] = [(); 2].map(|()| Column::new(&Type::Json, None));
+        let (selector, parser) = (Selector::new(&spec, parents), Parser::new(&spec.format));
+        let (len, message) = Default::default();
+        let columns = Columns {
+            spec,
+            table,
+            route,
+            selector,
+            writer,
+            learner,
+            rescued,
+            originals,
+            len,
+            message,
+        };
+        Self { parser, columns, learnt: 0 }
     }
 
-    /// Learns a writer's type, or only tries to, and says whether there was anything to learn.
-    fn absorb(&mut self, kind: &Arc<Type>) -> bool {
-        if self.absorbed.iter().any(|known| Arc::ptr_eq(known, kind)) {
-            return false;
+    /// Adds a message's rows. With `growing`, a sound message for which the schema should change
+    /// gives [`Stop::Novelty`]. `extra_bytes` is what each row takes in other columns.
+    pub(crate) fn write(
+        &mut self,
+        body: Option<Body<'_>>,
+        growing: bool,
+        extra_bytes: usize,
+    ) -> Read<Written> {
+        let columns = &mut self.columns;
+        columns.writer.growing = growing && columns.learner.is_some();
+        columns.writer.looks_ahead = false;
+        loop {
+            columns.message = Written::default();
+            columns.writer.begin_message(columns.len);
+            columns.writer.rules.syntax = columns.spec.rules.syntax;
+            let mut visitor = Write { columns, extra_bytes };
+            let written = match body {
+                Some(body) => self.parser.read(body, &mut visitor),
+                None => visitor.tombstone(),
+            };
+            let stop = match written {
+                Ok(()) if columns.writer.has_novelty => Stop::Novelty,
+                Ok(()) => {
+                    columns.len += columns.message.rows;
+                    return Ok(Written {
+                        size_bytes: columns.writer.size_bytes,
+                        ..columns.message
+                    });
+                }
+                Err(stop) => stop,
+            };
+            columns.truncate(columns.len);
+            if !matches!(stop, Stop::RepeatedKey) || columns.writer.looks_ahead {
+                return Err(stop);
+            }
+            columns.writer.looks_ahead = true;
         }
-        let earlier = std::mem::take(&mut self.learner.found);
-        self.learner.writer_type(kind, &self.selector, &mut self.table);
-        let found = self.learner.found;
-        self.learner.found |= earlier;
-        if !found {
-            self.absorbed.truncate(Self::REMEMBERED_WRITER_TYPES);
-            self.absorbed.insert(0, kind.clone());
+    }
+
+    /// Grows the schema to take a message that gave [`Stop::Novelty`]. The columns must be empty.
+    pub(crate) fn learn(&mut self, body: Body<'_>) {
+        let Columns { learner: Some(learner), selector, writer, table, .. } = &mut self.columns
+        else {
+            return;
+        };
+        // The same bytes were just read to their end, so this cannot fail.
+        _ = self.parser.read(body, &mut learner.visitor(selector));
+        learner.measure();
+        // Building costs as much as the schema is wide. Until then new fields only seem new again.
+        self.learnt += 1;
+        if learner.must_build(writer) || self.learnt.is_power_of_two() {
+            *table = learner.build(writer, true);
         }
-        found
+    }
+
+    /// Builds the columns for what was learnt. They must be empty.
+    pub(crate) fn end_learning(&mut self) {
+        if let Columns { learner: Some(learner), writer, table, .. } = &mut self.columns {
+            *table = learner.build(writer, false);
+        }
+    }
+
+    /// Tells the schema of the values in the columns. Call it once for each chunk.
+    pub(crate) fn count(&mut self) {
+        if let Columns { learner: Some(learner), table, len: 1.., .. } = &mut self.columns {
+            learner.count(table);
+        }
+    }
+
+    /// Forgets the rows that were not handed over.
+    pub(crate) fn clear(&mut self) {
+        if self.columns.len > 0 {
+            self.columns.truncate(0);
+        }
+    }
+
+    pub(crate) fn inferred(&self) -> Option<&TableSchema> {
+        self.columns.learner.as_ref().map(|learner| &learner.schema)
+    }
+
+    pub(crate) fn fields(&self) -> Vec<Field> {
+        let Columns { spec, learner, .. } = &self.columns;
+        let declared = spec.declared.as_ref().map(|it| it.fields.clone());
+        declared.or_else(|| learner.as_ref().map(Learner::fields)).unwrap_or_default()
+    }
+
+    /// The paths of some of the values that were rescued.
+    pub(crate) fn rescued_paths(&self) -> &IndexSet<String> {
+        &self.columns.writer.rescued_paths
+    }
+
+    /// The paths of some of the fields that a declared schema has ignored.
+    pub(crate) fn ignored_paths(&self) -> &IndexSet<String> {
+        &self.columns.writer.ignored_paths
+    }
+
+    /// The keys that no declared path takes, in the rows or around them.
+    pub(crate) fn unknown_keys(&self) -> Vec<&str> {
+        let mut keys = Vec::new();
+        self.columns.route.unknown_keys(&mut keys);
+        self.columns.selector.unknown_keys(&mut keys);
+        keys
+    }
+
+    /// Hands over the rows, as columns of these [`fields`](Self::fields).
+    pub(crate) fn finish(&mut self, fields: &[FieldRef]) -> Finished {
+        let Columns { spec, table, learner, rescued, originals, len, .. } = &mut self.columns;
+        let (len, mut finished) = (std::mem::take(len), Finished::default());
+        finished.presence.idle = learner.as_ref().map(|it| it.idle(table)).unwrap_or_default();
+        // Columns without a value share one array of each type.
+        let mut nulls: HashMap<&DataType, ArrayRef> = HashMap::new();
+        for (place, (column, field)) in table.columns().zip(fields).enumerate() {
+            if !column.explicit_nulls.is_empty() {
+                let mut rows = BooleanBufferBuilder::new(len);
+                rows.append_n(len, false);
+                column.explicit_nulls.iter().for_each(|row| rows.set_bit(*row as usize, true));
+                finished.presence.explicit_nulls.insert(place, rows.finish());
+            }
+            let kind = field.data_type();
+            finished.arrays.push(match column.len() {
+                0 => nulls.entry(kind).or_insert_with(|| new_null_array(kind, len)).clone(),
+                _ => column.finish(len, kind),
+            });
+        }
+        if learner.is_some() {
+            finished.presence.inferred_columns = finished.arrays.len();
+        }
+        if originals.len() > 0 {
+            finished.presence.originals =
+                Some(originals.finish(len, &DataType::Utf8).as_string().clone());
+        }
+        finished.rescued = spec.rescued_field().map(|_| rescued.finish(len, &DataType::Utf8));
+        finished
+    }
+}
+
+impl Columns {
+    fn truncate(&mut self, len: usize) {
+        self.table.columns().for_each(|column| column.truncate(len));
+        self.rescued.truncate(len);
+        self.originals.truncate(len);
+        self.len = len;
     }
 }
 
@@ -224,12 +248,12 @@ struct Write<'a> {
 
 impl Write<'_> {
     fn tombstone(&mut self) -> Read {
-        let Columns { spec, table, len, message, writer, row_bytes, .. } = &mut *self.columns;
+        let Columns { spec, table, len, message, writer, .. } = &mut *self.columns;
         match spec.tombstones {
             Tombstones::Skip => Ok(()),
             Tombstones::Row => {
                 message.rows = 1;
-                writer.spend(*row_bytes + self.extra_bytes)?;
+                writer.spend(writer.row_bytes + self.extra_bytes)?;
                 check_required(spec, table, *len)
             }
             Tombstones::Reject => Err(Rejection::new(
@@ -242,62 +266,44 @@ impl Write<'_> {
 
 impl Visitor for Write<'_> {
     fn writer_type(&mut self, kind: &Arc<Type>) -> Read {
-        self.columns.learner.applies = false;
-        if self.columns.writer.growing && self.columns.absorb(kind) {
-            Err(Stop::Novelty)
-        } else {
-            Ok(())
+        let Columns { learner, writer, selector, .. } = &mut *self.columns;
+        writer.rules.syntax = Syntax::Typed;
+        if let Some(learner) = learner.as_mut().filter(|_| writer.growing && !writer.has_novelty) {
+            writer.has_novelty = !learner.covers(kind, selector);
         }
+        Ok(())
+    }
+
+    fn rescued_before(&mut self, path: String, value: &RawValue) {
+        self.columns.writer.rescued.add_json(path, value.get());
     }
 
     fn document(&mut self, reader: &mut impl Reader) -> Read {
         let Columns {
-            spec, table, route, selector, writer, rescued, len, row_bytes, message, ..
+            spec, table, route, selector, writer, rescued, originals, len, message, ..
         } = &mut *self.columns;
         selector.each_row(reader, &mut |reader, inherited| {
             let row = *len + message.rows;
-            count_row(&mut message.rows)?;
-            writer.spend(*row_bytes + self.extra_bytes)?;
+            message.rows += 1;
+            if message.rows > MAX_ROWS_A_MESSAGE {
+                return Err(too_many_rows().into());
+            }
             if spec.declared.is_some() {
                 writer.declared_row(reader, route, &mut table.own, row, inherited)?;
                 check_required(spec, table, row)?;
             } else {
                 writer.inferred_row(reader, table, row, inherited)?;
+                if row == 0 {
+                    writer.row_bytes =
+                        table.columns().filter(|it| it.len() > 0).map(|it| it.width_bytes).sum();
+                }
             }
-            message.rescued += writer.end_row(rescued, row);
-            Ok(())
+            let xml = writer.rules.xml();
+            message.rescued += writer.rescued.end_row(rescued, row, xml);
+            writer.originals.end_row(originals, row, xml);
+            writer.spend(writer.row_bytes + self.extra_bytes)
         })
     }
-}
-
-struct Learn<'a> {
-    columns: &'a mut Columns,
-    rows: usize,
-}
-
-impl Visitor for Learn<'_> {
-    fn writer_type(&mut self, kind: &Arc<Type>) -> Read {
-        self.columns.absorb(kind);
-        Ok(())
-    }
-
-    fn document(&mut self, reader: &mut impl Reader) -> Read {
-        let Columns { table, selector, learner, writer, .. } = &mut *self.columns;
-        if self.rows == 0 {
-            writer.begin_message();
-        }
-        selector.each_row(reader, &mut |reader, inherited| {
-            count_row(&mut self.rows)?;
-            writer.spend(inherited.iter().map(|it| it.size_bytes).sum())?;
-            learner.row(reader, table, inherited)
-        })
-    }
-}
-
-#[inline]
-fn count_row(rows: &mut usize) -> Read {
-    *rows += 1;
-    if *rows > MAX_ROWS_A_MESSAGE { Err(too_many_rows().into()) } else { Ok(()) }
 }
 
 fn check_required(spec: &PayloadSpec, table: &Table, row: usize) -> Read {

@@ -60,6 +60,8 @@ pub(crate) enum Stop {
     Reject(Box<Rejection>),
     /// The message has something that the inferred schema should gain.
     Novelty,
+    /// The message would pad the rows before it with too many nulls, so it starts the next chunk.
+    Full,
     /// An object has a key twice. The message is read again, looking ahead in each object.
     RepeatedKey,
 }
@@ -139,29 +141,6 @@ pub(crate) trait Reader {
         let key = self.key().map(|(text, kind)| (text.to_owned(), kind))?;
         self.seek(here);
         Ok(key)
-    }
-
-    /// Whether a value has anything in it but nulls and empty objects and arrays. If so the reader
-    /// stays before it, and if not it is passed.
-    fn holds_data(&mut self) -> Read<bool> {
-        let kind = self.peek()?;
-        let start = self.place();
-        let mut more = match kind {
-            Kind::Scalar => return Ok(true),
-            Kind::Null => return self.skip().map(|()| false),
-            Kind::Object | Kind::Array => self.open()?,
-        };
-        while more {
-            if kind == Kind::Object {
-                self.key()?;
-            }
-            if self.holds_data()? {
-                self.seek(start);
-                return Ok(true);
-            }
-            more = if kind == Kind::Object { self.more_fields()? } else { self.more_items()? };
-        }
-        Ok(false)
     }
 
     /// Where those keys of the next object start that come again later in it, in order. The reader

@@ -16,8 +16,11 @@ use crate::StoredSchema;
 use crate::advice::Advice;
 use crate::envelope::{Part, RESCUED};
 use crate::format::Format;
+use crate::infer::{Role, Shape, Syntax};
 use crate::pipeline::{Pipeline, Stage, StageKind};
-use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
+use crate::schema::{
+    Admit, ColumnSettings, Conflict, Declared, Path, PathStep, SchemaSettings, Schemas, TableSchema,
+};
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
 use crate::window::{WatermarkSettings, WindowSettings, WindowStage, Windowing};
@@ -65,6 +68,14 @@ pub(crate) enum Tombstones {
     Reject,
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MissingRows {
+    #[default]
+    Reject,
+    Skip,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Metadata {
@@ -94,6 +105,8 @@ pub struct RowSettings {
     encoding: Option<String>,
     /// Where the rows are in a document: JSONPath, or for XML a path of element names.
     rows: Option<String>,
+    /// What becomes of a message in which `rows` finds nothing or null. The default is `reject`.
+    missing_rows: Option<MissingRows>,
     /// The name of a schema under `[schemas]`, or `{ columns = […] }`. Without it, one is inferred.
     #[schemars(schema_with = "name_or_schema")]
     schema: Option<Value>,
@@ -144,6 +157,8 @@ pub(crate) struct Spec {
     pub(crate) text_mark: &'static [u8],
     pub(crate) payload: Option<Arc<PayloadSpec>>,
     pub(crate) has_row_path: bool,
+    /// Whether messages may be a change log's rows, which bring their types.
+    pub(crate) reads_types: bool,
     pub(crate) advice: Advice,
 }
 
@@ -158,6 +173,7 @@ pub(crate) struct PayloadSpec {
     pub(crate) routes: Vec<Route>,
     pub(crate) rules: Rules,
     pub(crate) tombstones: Tombstones,
+    pub(crate) missing_rows: MissingRows,
 }
 
 impl RowSpec {
@@ -199,7 +215,30 @@ impl RowSpec {
         }
     }
 
-    pub(crate) fn is_inferred(&self) -> bool {
+    /// The same rows, from a change log. Without a schema they keep the types that they have there.
+    #[must_use]
+    pub fn replayed(mut self) -> Self {
+        let reads_types = self.is_inferred();
+        Arc::get_mut(&mut self.decoding).expect("it has just been made").reads_types = reads_types;
+        self
+    }
+
+    /// Whether its messages give their values' types.
+    pub fn has_types(&self) -> bool {
+        let payload = self.decoding.payload.as_ref();
+        self.decoding.reads_types || payload.is_some_and(|it| matches!(it.format, Format::Avro(_)))
+    }
+
+    pub fn is_xml(&self) -> bool {
+        self.decoding.payload.as_ref().is_some_and(|payload| payload.rules.xml())
+    }
+
+    /// Whether a stage, such as a window, makes other columns of the decoder's.
+    pub fn is_reshaped(&self) -> bool {
+        self.stages().iter().any(|stage| stage.kind() != StageKind::Filter)
+    }
+
+    pub fn is_inferred(&self) -> bool {
         self.decoding.payload.is_some() && self.decoding.declared().is_none()
     }
 
@@ -295,18 +334,48 @@ impl RowSpec {
 
     /// The payload's columns as a lane with this state has them, in the form that declares them.
     pub fn columns_of(&self, stored: &StoredSchema) -> Option<SchemaSettings> {
-        let xml = self.decoding.payload.as_ref()?.rules.xml;
-        self.declared_schema().cloned().or_else(|| stored.to_settings(xml))
+        self.decoding.payload.as_ref()?;
+        self.declared_schema().cloned().or_else(|| stored.to_settings(self.is_xml()))
     }
 
-    /// Says why the change log or table of a lane with this state cannot take these rows.
-    pub fn check_against(&self, stored: &StoredSchema) -> Result<(), String> {
-        if self.stages().iter().any(|stage| stage.kind() != StageKind::Filter) {
-            // The table gets a stage's columns, which that stage checks.
-            return Ok(());
+    pub(crate) fn declared_shapes(&self) -> impl Iterator<Item = Shape> {
+        let fields = self.decoding.declared().into_iter().flat_map(|declared| &declared.fields);
+        fields.map(|it| Shape { role: Role::Unbound, is_declared: true, ..Shape::of_field(it) })
+    }
+
+    /// The columns of a table whose types the config settles.
+    fn given_shapes(&self, table: &TableSchema) -> Vec<Shape> {
+        let other = |field: &Field| Shape { role: Role::Other, ..Shape::of_field(field) };
+        if self.is_reshaped() {
+            return self.fixed_fields().iter().flatten().map(other).collect();
         }
-        stored.check(self.decoding.declared().map_or(&[], |declared| &declared.fields))?;
-        stored.check(&self.decoding.part_fields())
+        let has_binary =
+            |name: &str| table.column(name).is_some_and(|it| it.kind() == Type::Binary);
+        let parts = self.decoding.parts.iter();
+        let parts =
+            parts.filter(|(field, part)| !(*part == Part::KeyText && has_binary(&field.name)));
+        self.declared_shapes().chain(parts.map(|(field, _)| other(field))).collect()
+    }
+
+    /// Says why a change log or table with this schema cannot take these rows.
+    pub fn check_against(&self, table: &TableSchema) -> Result<(), Conflict> {
+        let given = self.given_shapes(table);
+        let mut own: TableSchema =
+            given.iter().filter_map(|it| table.column(&it.name)).cloned().collect();
+        own.limits.is_flat = table.limits.is_flat;
+        own.admit(given, Admit::Declared, self.is_xml())
+    }
+
+    /// Widens the columns of a table that the config has given a wider type.
+    pub fn widen_to_declared(&self, table: &mut TableSchema) -> Result<(), Conflict> {
+        for shape in self.given_shapes(table) {
+            if table.column(&shape.name).is_some()
+                && table.clone().admit([shape.clone()], Admit::Declared, self.is_xml()).is_err()
+            {
+                table.admit([shape], Admit::Exactly, self.is_xml())?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -327,6 +396,7 @@ impl Spec {
             text_mark: if reads_xml || payload.encoding != UTF_8 { UTF8_MARK } else { &[] },
             payload: (keys.mode == Mode::Payload).then(|| Arc::new(payload)),
             has_row_path: keys.rows.is_some(),
+            reads_types: false,
             advice: Advice::default(),
         }
     }
@@ -388,10 +458,11 @@ impl PayloadSpec {
             encoding,
             rules: Rules {
                 declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
-                xml,
+                syntax: if xml { Syntax::Xml } else { Syntax::Json },
                 zone,
             },
             tombstones: keys.tombstones.unwrap_or(default_tombstones),
+            missing_rows: keys.missing_rows.unwrap_or_default(),
             ends_in_items: rows.last() == Some(&PathStep::Any)
                 && keys.rows.as_ref().is_some_and(|text| text.ends_with(']')),
             rows,
@@ -441,6 +512,8 @@ fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), Settin
         ("encoding", "set `format` to \"json\", \"xml\" or \"string\"")
     } else if keys.rows.is_some() && is_whole_body {
         ("rows", "set `format` to \"json\", \"xml\" or \"avro\"")
+    } else if keys.missing_rows.is_some() && keys.rows.is_none() {
+        ("missing_rows", "set `rows`")
     } else if keys.unknown.is_some_and(|it| it != Unknown::Rescue) && keys.schema.is_none() {
         ("unknown", "declare a `schema`")
     } else {
@@ -455,6 +528,9 @@ fn row_path(text: &str, xml: bool) -> Result<Vec<PathStep>, SettingError> {
     if xml && path.above_row.is_some() {
         return Err(SettingError::new("the path to the rows does not start at the root element")
             .help("write all of it, as in `/Invoice/InvoiceLine`"));
+    }
+    if path.is_key {
+        return Err(SettingError::new("a key cannot be a row").help("remove the `~`"));
     }
     Ok(path.steps)
 }

@@ -8,7 +8,9 @@ use indexmap::IndexMap;
 
 use crate::json::{write_scalar, write_text};
 use crate::limits::{MAX_DEPTH, too_deep};
-use crate::reader::{KeyKind, Kind, KnownKey, Read, ReadPosition, Reader, Scalar};
+use crate::reader::{
+    KeyKind, Kind, KnownKey, Read, ReadPosition, Reader, Scalar, each_field, each_item,
+};
 
 enum Token {
     /// `after` is the index that follows the matching `End`.
@@ -38,6 +40,31 @@ impl Tape {
         self.text.clear();
         self.bytes.clear();
         self.unclosed.clear();
+    }
+
+    pub(crate) fn of(value: Scalar<'_>) -> Self {
+        let mut tape = Self::default();
+        tape.scalar(value);
+        tape
+    }
+
+    /// Passes a reader's next value, and adds it.
+    pub(crate) fn copy_from(&mut self, reader: &mut impl Reader) -> Read {
+        let kind = reader.peek()?;
+        if matches!(kind, Kind::Null | Kind::Scalar) {
+            self.scalar(reader.scalar()?);
+            return Ok(());
+        }
+        self.begin(kind)?;
+        match kind {
+            Kind::Array => each_item(reader, |reader, _| self.copy_from(reader))?,
+            _ => each_field(reader, |reader| {
+                self.key(reader.key()?.0, KeyKind::Plain);
+                self.copy_from(reader)
+            })?,
+        }
+        self.end();
+        Ok(())
     }
 
     /// Replaces the document with one that is only this value.
@@ -105,8 +132,12 @@ impl Tape {
         self.text.len() - text.len()..self.text.len()
     }
 
+    pub(crate) fn is_whole(&self) -> bool {
+        self.unclosed.is_empty() && !self.tokens.is_empty()
+    }
+
     pub(crate) fn reader(&self) -> TapeReader<'_> {
-        assert!(self.unclosed.is_empty() && !self.tokens.is_empty(), "a document is one value");
+        assert!(self.is_whole(), "a document is one value");
         TapeReader { tape: self, at: 0 }
     }
 }

@@ -1,12 +1,16 @@
 //! Shortcuts for this crate's tests.
 
+use arrow_array::{RecordBatch, StringArray};
 use arrow_schema::{Schema, SchemaRef};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Batch, Fault, Mark, Message, Outcome};
 use serde_json::Value;
 
 use crate::fuzz::at_once;
-use crate::{Pipeline, RowSpec, Schemas, Step, type_name, write_json_lines};
+use crate::{
+    Pipeline, Recast, RowSpec, Schemas, Step, StoredSchema, TableSchema, type_name,
+    write_json_lines,
+};
 
 /// A consumer's keys as TOML. The mode defaults to payload.
 pub(crate) fn try_spec(keys: &str) -> Result<RowSpec, SettingError> {
@@ -90,4 +94,70 @@ pub(crate) async fn drain(mut pipeline: Pipeline) -> Result<Decoded, Fault> {
     // serde refuses what no double can hold, and very deep values. `lines` has those.
     let rows = lines.iter().map(|line| serde_json::from_str(line).unwrap_or_default()).collect();
     Ok(Decoded { rows, lines, schema, outcome, starts })
+}
+
+/// Does what a change log does: it owns the schema, and rewrites its rows when that widens.
+#[derive(Default)]
+pub(crate) struct Log {
+    pub(crate) schema: TableSchema,
+    chunks: Vec<(RecordBatch, Option<StringArray>)>,
+    pub(crate) reasons: Vec<String>,
+}
+
+impl Log {
+    pub(crate) fn of(spec: &RowSpec, bodies: &[impl AsRef<[u8]>], batch_size: usize) -> Self {
+        let mut log = Self::default();
+        bodies.chunks(batch_size).for_each(|bodies| log.deliver(spec, &batch(bodies)).unwrap());
+        log
+    }
+
+    pub(crate) fn deliver(&mut self, spec: &RowSpec, batch: &Batch) -> Result<(), Fault> {
+        self.schema.limits.keeps_originals = true;
+        let (mut pipeline, mut new) =
+            (spec.pipeline(batch).for_table(self.schema.clone()), Vec::new());
+        let outcome = loop {
+            match at_once(pipeline.next())? {
+                Step::Start(_) => new.clear(),
+                Step::Rows(rows) => new.push((rows.batch.clone(), rows.originals().cloned())),
+                Step::Done(outcome) => break outcome,
+            }
+        };
+        self.reasons.extend(outcome.rejections.into_iter().map(|(_, it)| it.reason));
+        // Through its stored form, as the next batch would get it.
+        if let Some(state) = outcome.state {
+            self.widen_to(StoredSchema::read(&state)?.table().unwrap().clone());
+        }
+        self.chunks.extend(new);
+        Ok(())
+    }
+
+    pub(crate) fn widen_to(&mut self, wider: TableSchema) {
+        for (rows, originals) in &mut self.chunks {
+            if let Some(mut recast) = Recast::new(rows.schema_ref(), true, &self.schema, &wider) {
+                (*rows, *originals) = recast.apply(rows, originals.take()).unwrap();
+            }
+        }
+        self.schema = wider;
+    }
+
+    /// Each column as `name type`.
+    pub(crate) fn columns(&self) -> Vec<String> {
+        self.schema.columns().iter().map(|it| format!("{} {}", it.name, it.kind())).collect()
+    }
+
+    pub(crate) fn lines(&self) -> Vec<String> {
+        let mut text = Vec::new();
+        self.chunks.iter().for_each(|(rows, _)| write_json_lines(rows, &mut text).unwrap());
+        String::from_utf8(text).unwrap().lines().map(str::to_owned).collect()
+    }
+
+    /// Without the columns that are null, since early rows lack the later ones.
+    pub(crate) fn rows(&self) -> Vec<Value> {
+        let row = |line: &String| {
+            let mut row: serde_json::Map<_, _> = serde_json::from_str(line).unwrap();
+            row.retain(|_, value| !value.is_null());
+            row.into()
+        };
+        self.lines().iter().map(row).collect()
+    }
 }

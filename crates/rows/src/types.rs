@@ -85,6 +85,22 @@ impl Type {
         }
     }
 
+    pub fn is_number(&self) -> bool {
+        matches!(self, Self::Int | Self::BigInt | Self::Float | Self::Double | Self::Decimal { .. })
+    }
+
+    pub(crate) fn is_scalar(&self) -> bool {
+        !matches!(self, Self::Array(_) | Self::Map(_) | Self::Struct(_) | Self::Json)
+    }
+
+    /// Its spelling for a message, in which a large struct would drown the rest.
+    pub fn brief(&self) -> String {
+        const LONGEST_BYTES: usize = 60;
+        let text = self.to_string();
+        let end = text.floor_char_boundary(LONGEST_BYTES);
+        if end < text.len() { format!("{}…", &text[..end]) } else { text }
+    }
+
     fn arrow_field(&self, name: &str) -> ArrowField {
         let field = ArrowField::new(name, self.data_type(), true);
         match self {

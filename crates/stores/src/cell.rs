@@ -30,17 +30,7 @@ pub(crate) fn to_text(cell: Scalar<'_>) -> Option<Cow<'_, str>> {
 /// Reads text as an ISO 8601 date or time, cut to the microsecond. Other values stay as they are.
 pub(crate) fn parse_time(cell: Scalar) -> Scalar {
     let Scalar::Text(text) = cell else { return cell };
-    let text = &*with_seconds(text);
-    let spaced = || chrono::NaiveDateTime::parse_from_str(text, "%Y-%m-%d %H:%M:%S%.f");
-    if let Ok(time) = DateTime::parse_from_rfc3339(text).or_else(|_| text.parse()) {
-        Scalar::Timestamp(time.timestamp_micros())
-    } else if let Ok(time) = text.parse().or_else(|_| spaced()) {
-        Scalar::LocalTimestamp(time.and_utc().timestamp_micros())
-    } else if let Some(date) = text.parse::<NaiveDate>().ok().filter(|_| text.len() == 10) {
-        Scalar::Date(date.to_epoch_days())
-    } else {
-        cell
-    }
+    forebay_rows::parse_time(text).unwrap_or(cell)
 }
 
 /// A date or a time as microseconds since 1970. One with no zone is taken to be in UTC.
@@ -49,18 +39,5 @@ pub(crate) fn to_micros(cell: Scalar) -> Option<i64> {
         Scalar::Timestamp(micros) | Scalar::LocalTimestamp(micros) => Some(micros),
         Scalar::Date(days) => i64::from(days).checked_mul(DAY_MICROS),
         _ => None,
-    }
-}
-
-/// ISO 8601 lets a time end at its minutes, and chrono does not.
-fn with_seconds(text: &str) -> Cow<'_, str> {
-    const TO_MINUTES: usize = "2025-01-01T10:00".len();
-    let rest = text.as_bytes().get("2025-01-01".len()..).unwrap_or_default();
-    match rest {
-        [b'T' | b' ', _, _, b':', _, b'0'..=b'9']
-        | [b'T' | b' ', _, _, b':', _, b'0'..=b'9', b'Z' | b'+' | b'-', ..] => {
-            format!("{}:00{}", &text[..TO_MINUTES], &text[TO_MINUTES..]).into()
-        }
-        _ => text.into(),
     }
 }

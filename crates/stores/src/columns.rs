@@ -1,9 +1,17 @@
-//! Checks the column names in a target's options, where the config says what the columns are.
+//! The column names in a target's options.
 
+use arrow_schema::Fields;
 use forebay_core::settings::SettingError;
 use forebay_rows::RowSpec;
 
-/// `name` may also lead into a struct, or be one of Forebay's own, which start with `_`.
+/// The field with this name, or else one that differs only by case, since a column has the
+/// spelling that came first.
+pub(crate) fn place_of(fields: &Fields, name: &str) -> Option<usize> {
+    let alike = || fields.iter().position(|it| it.name().to_lowercase() == name.to_lowercase());
+    fields.find(name).map(|(place, _)| place).or_else(alike)
+}
+
+/// Refuses a name that the config's columns lack. It may also lead into a struct, or be one of Forebay's own, which start with `_`.
 pub(crate) fn check_column(spec: &RowSpec, name: &str) -> Result<(), SettingError> {
     if let Some(columns) = spec.stage_columns() {
         let known: Vec<&str> = columns.iter().map(String::as_str).collect();

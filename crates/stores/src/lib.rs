@@ -11,6 +11,7 @@ mod http;
 mod lines;
 pub mod postgres;
 mod service;
+mod table;
 mod waiting;
 
 pub use file::FILE;
@@ -20,3 +21,4 @@ pub use folder::STORE;
 pub use folder::{Entry, Folder, LocalFolder};
 pub use http::HTTP;
 pub use service::{Request, Service, ServiceConnector, not_offered};
+pub use table::{Survey, Table};

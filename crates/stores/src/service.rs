@@ -10,7 +10,7 @@ use forebay_core::text::Encoding;
 use forebay_core::{Connection, Database, Destination, Fault, Listing, Made, Source, Target};
 use forebay_rows::RowSpec;
 
-use crate::Folder;
+use crate::{Folder, Table};
 
 pub type ServiceConnector = Connector<Connect<dyn Service>>;
 
@@ -42,6 +42,11 @@ pub trait Service: Send + Sync {
 
     fn target(&self, _to: &Request, _rows: RowSpec) -> Made<dyn Target> {
         Err(not_offered("a target"))
+    }
+
+    /// The same target's schema, if it owns one.
+    fn table(&self, _to: &Request, _rows: RowSpec) -> Option<Made<dyn Table>> {
+        None
     }
 
     /// Checks that the service can be reached and takes the credentials.

@@ -40,6 +40,9 @@ pub enum Rewind {
     Time(Timestamp),
 }
 
+/// Gives the new bytes for the old, or why it cannot.
+pub type StateEdit = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync>;
+
 /// A change to one lane. Each gives the count of what it touched.
 #[derive(Clone)]
 pub enum LaneCommand {
@@ -55,6 +58,8 @@ pub enum LaneCommand {
     Rewind(Rewind),
     /// Lets the lane go on without the messages that its target has lost.
     Resume,
+    /// Changes what the lane keeps for its target, such as an inferred schema.
+    EditTargetState(StateEdit),
     /// Changes the summary of one stage, both as it is committed and as a prepared batch has it.
     EditStage {
         stage: &'static str,
@@ -111,6 +116,17 @@ impl LaneCommand {
             }
             // Closing the gap makes a record of its own.
             Self::Resume => return Ok(state.close_gap(platform.now())),
+            // The batch's own state would replace the edit.
+            Self::EditTargetState(_) if state.prepared().is_some() => {
+                let why =
+                    format!("`{}` is in the middle of a commit; let it run first", state.name);
+                return Err(AdminError::Refused(why));
+            }
+            Self::EditTargetState(edit) => {
+                let edited = edit(&state.target_state.0).map_err(AdminError::Refused)?;
+                state.target_state.0 = edited.into();
+                (1, "changed its schema".to_owned())
+            }
             Self::EditStage { stage, edit, action } => {
                 let states = state.all_stages().filter(|(name, _)| name == stage);
                 let counts = states.map(|(_, stored)| edit(&mut stored.summary));

@@ -209,6 +209,8 @@ pub(super) struct Counts {
     pub(super) lost: u64,
     pub(super) rows: u64,
     pub(super) rescued: u64,
+    #[serde(default)]
+    pub(super) no_rows: u64,
     #[serde(rename = "late_rows")]
     pub(super) set_aside: u64,
 }
@@ -251,6 +253,7 @@ impl LaneState {
         self.counts.lost += prepared.counts.lost;
         self.counts.rows += prepared.counts.rows;
         self.counts.rescued += prepared.counts.rescued;
+        self.counts.no_rows += prepared.counts.no_rows;
         self.counts.set_aside += prepared.counts.set_aside;
         self.held.given = self.held.given.max(prepared.held);
         self.wake_at = prepared.wake_at;

@@ -90,6 +90,9 @@ pub struct LaneStatus<S = StageStatus> {
     /// Those of `pending` that are rows already, and wait for the target's reader.
     #[serde(default)]
     pub held: u64,
+    /// Those of `delivered` that gave no row.
+    #[serde(default)]
+    pub no_rows: u64,
     pub rows: u64,
     pub rescued: u64,
     #[serde(flatten)]
@@ -193,6 +196,7 @@ impl LaneStatus {
             lost: self.lost,
             pending: self.pending,
             held: self.held,
+            no_rows: self.no_rows,
             rows: self.rows,
             rescued: self.rescued,
             stages: self.stages.into(),
@@ -219,6 +223,7 @@ impl LaneStatus {
             lost: state.counts.lost,
             pending: end_seq - state.next_seq + state.replay.len() + state.untaken(),
             held: state.untaken(),
+            no_rows: state.counts.no_rows,
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             stages: StageStatus {

@@ -51,6 +51,11 @@ impl Address {
         if address.built_in_name_kind().is_some_and(NameKind::is_local_path) {
             local_path(name)?;
         }
+        if name.contains("${") {
+            return Err(SettingError::new("variables are not expanded in an address").help(
+                "write it in full, or take all of it from one: address = { env = \"NAME\" }",
+            ));
+        }
         Ok(address)
     }
 

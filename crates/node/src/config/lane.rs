@@ -16,7 +16,8 @@ use super::key::Key;
 use super::keys::{BatchKeys, TargetKeys};
 
 /// The keys that have an effect only in payload mode.
-pub(super) const PAYLOAD_KEYS: [&str; 5] = ["rows", "schema", "unknown", "xml", "avro"];
+pub(super) const PAYLOAD_KEYS: [&str; 6] =
+    ["rows", "missing_rows", "schema", "unknown", "xml", "avro"];
 pub(super) const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
 
 #[derive(Clone)]

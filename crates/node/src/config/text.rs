@@ -41,7 +41,11 @@ pub fn local_path(text: &str) -> Result<&Path, SettingError> {
         ("the path is empty", "name a file or a folder")
     } else if has_drive || text.contains(|it: char| it == '\\' || it.is_control()) {
         ("this looks like a Windows path", "write it with / between folders, and no drive letter")
-    } else if text.starts_with("~/") || text.starts_with('$') {
+    } else if text.starts_with("~/")
+        || text.starts_with('$')
+        || text.contains("/$")
+        || text.contains("${")
+    {
         ("`~` and variables are not expanded in a path", "write the folder in full")
     } else if text.trim() != text {
         ("the path starts or ends with a space", "remove the space")
@@ -75,7 +79,17 @@ mod tests {
 
     #[test]
     fn paths_that_would_mislead_are_refused() {
-        for path in ["C:/data", "lake\\orders", "lake\new", "~/lake", "$HOME/lake", " lake", ""] {
+        for path in [
+            "C:/data",
+            "lake\\orders",
+            "lake\new",
+            "~/lake",
+            "$HOME/lake",
+            "lake/${ENV}",
+            "lake/$ENV",
+            " lake",
+            "",
+        ] {
             assert!(local_path(path).is_err(), "{path}");
         }
         assert!(local_path("../my lake/12:00").is_ok());

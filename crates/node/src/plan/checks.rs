@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use forebay_core::{Cause, Fault, Guarantee, Source, Target};
+use futures::FutureExt;
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::ConsumerPlan;
-use crate::config::AckWhen;
+use crate::config::{AckWhen, Config};
+use crate::tables::LaneTable;
 
 const LONGEST_TEST: Duration = Duration::from_secs(30);
 
@@ -44,13 +46,19 @@ pub async fn in_time<T>(call: impl Future<Output = Result<T, Fault>>) -> Result<
     forebay_core::network::within(LONGEST_TEST, "the service", call).await?
 }
 
-/// Tests the source and every target, and a trigger's result topics.
-pub async fn test_endpoints(plan: &ConsumerPlan) -> Vec<Test> {
+/// Tests the source, every target and whether it can take the schema, and a trigger's result topics.
+pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
     let ConsumerPlan { config: consumer, source, targets, .. } = plan;
     let mut tests =
         vec![Test::run(format!("{} from {}", consumer.name, consumer.from.shown), source.test())];
     for (lane, target) in consumer.lanes.iter().zip(targets) {
-        tests.push(Test::run(format!("{} to {}", consumer.name, lane.name), target.test()));
+        let test = async {
+            target.test().await?;
+            // What keeps the lane's own data from being read shows in status.
+            let Ok(table) = LaneTable::open(config, consumer, lane) else { return Ok(()) };
+            table.check().await
+        };
+        tests.push(Test::run(format!("{} to {}", consumer.name, lane.name), test.boxed()));
     }
     if let Some(jobs) = &plan.jobs {
         for (key, topic) in [("success", &jobs.success), ("failure", &jobs.failure)] {

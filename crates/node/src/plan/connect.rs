@@ -1,10 +1,12 @@
 //! Finds the connector of an address, and asks it for a source, a target or a destination.
 
-use forebay_core::connector::Role;
+use std::sync::Arc;
+
+use forebay_core::connector::{NameKind, Role};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Destination, Made, Source, Target};
 use forebay_rows::RowSpec;
-use forebay_stores::{Folder, Request, Service, not_offered};
+use forebay_stores::{Folder, Request, Service, Table, not_offered};
 
 use super::conflicts;
 use crate::catalog::{self, Connector, RUN_QUEUE};
@@ -76,6 +78,27 @@ pub(super) fn target(
     service.target(&request(consumer, to), rows).map_err(|error| to.locate(error))
 }
 
+/// The schema of a lane's target, if that owns one. A change log that Spark writes does not.
+pub fn table(
+    config: &Config,
+    consumer: &ConsumerConfig,
+    lane: &LaneConfig,
+) -> Result<Option<Arc<dyn Table>>, SettingError> {
+    let to = &lane.address;
+    if consumer.name == TRIGGER || is_for_spark(consumer, lane) {
+        return Ok(None);
+    }
+    let service = service_as(config, to, "a target", |it| it.target.is_some())?;
+    let table = service.table(&request(consumer, to), row_spec(config, consumer, lane)?);
+    table.transpose().map_err(|error| to.locate(error))
+}
+
+/// Whether Spark reads a lane's rows, and so pins their columns.
+pub fn is_for_spark(consumer: &ConsumerConfig, lane: &LaneConfig) -> bool {
+    lane.address.built_in_name_kind() == Some(NameKind::Route)
+        || (consumer.engine.is_some() && super::engine::runs(lane))
+}
+
 /// Where a command or a job publishes.
 pub fn destination(config: &Config, address: &Address) -> Made<dyn Destination> {
     let service = service_as(config, address, "a broker", |it| matches!(it.role, Role::Broker))?;
@@ -92,6 +115,7 @@ pub fn row_spec(
     consumer: &ConsumerConfig,
     lane: &LaneConfig,
 ) -> Result<RowSpec, SettingError> {
-    RowSpec::parse(&lane.row_settings(), &config.schemas()?, &consumer.from.shown)
-        .map_err(|error| lane.locate(error))
+    let spec = RowSpec::parse(&lane.row_settings(), &config.schemas()?, &consumer.from.shown);
+    let spec = spec.map_err(|error| lane.locate(error))?;
+    Ok(if config.is_change_log(&consumer.from) { spec.replayed() } else { spec })
 }

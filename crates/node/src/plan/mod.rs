@@ -18,7 +18,7 @@ use forebay_spark::SparkLane;
 use indexmap::IndexSet;
 
 pub use self::conflicts::real_path;
-pub use self::connect::{change_log, destination, row_spec, service, source};
+pub use self::connect::{change_log, destination, is_for_spark, row_spec, service, source, table};
 use crate::Failure;
 use crate::catalog::inbox::Inbox;
 use crate::config::{AckWhen, Config, ConsumerConfig, TRIGGER};

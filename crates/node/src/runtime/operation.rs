@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Failure;
 use crate::data::{DataFolder, platform};
 use crate::plan::ConsumerPlan;
+use crate::tables::LaneWidening;
 
 #[derive(Serialize, Deserialize)]
 pub enum Operation {
@@ -23,6 +24,7 @@ pub enum Operation {
     DropLateRows { lane: Option<String>, last_id: u64 },
     ResetWatermark { lane: Option<String>, to: Timestamp },
     SetWindowsAside { lane: Option<String> },
+    Widen { lane: String, change: LaneWidening },
 }
 
 /// Which dead letters: by default all, of every lane. Ids belong to one lane, so they need `lane`.
@@ -60,6 +62,7 @@ impl Operation {
             }
             Self::ResetWatermark { lane, to } => (window::reset_watermark(*to), lane.as_ref()),
             Self::SetWindowsAside { lane } => (window::set_aside(), lane.as_ref()),
+            Self::Widen { lane, change } => (change.command(), Some(lane)),
         };
         Some((command, lane.map_or(all, |lane| vec![lane.clone()])))
     }
@@ -75,6 +78,7 @@ impl Operation {
             Self::Drop(_) => format!("Dropped {} of `{consumer}`.", counted("dead letter")),
             Self::Skip { lane } => format!("Skipped {} for `{lane}`.", counted("message")),
             Self::Rewind { lane, .. } => format!("Queued {} for `{lane}`.", counted("message")),
+            Self::Widen { lane, .. } => format!("Widened the schema of `{lane}`."),
             Self::Resume { lane } => format!("`{lane}` goes on without {}.", counted("message")),
             Self::DropLateRows { .. } => {
                 format!("Dropped {} of `{consumer}`.", counted("late row"))

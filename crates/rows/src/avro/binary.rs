@@ -8,7 +8,7 @@ use forebay_core::Rejection;
 use super::cursor::{Cursor, Malformed};
 use super::json;
 use super::output::Output;
-use super::plan::{Member, Node, NodeId, Plan};
+use super::plan::{Branch, Member, Node, NodeId, Plan};
 use crate::reader::{Kind, Scalar};
 
 pub fn read_record(plan: &Plan, cursor: &mut Cursor, out: &mut Output) -> Result<(), Rejection> {
@@ -31,7 +31,15 @@ fn read(plan: &Plan, id: NodeId, cursor: &mut Cursor, out: &mut Output) -> Resul
         Node::Bytes(None, meaning) => meaning.write(cursor.bytes()?, out),
         Node::Bytes(Some(size), meaning) => meaning.write(cursor.take(*size)?, out),
         Node::Enum(symbols) => out.scalar(Scalar::Text(cursor.choice(symbols)?)),
-        Node::Union(branches) => read(plan, cursor.choice(branches)?.node, cursor, out),
+        Node::Union(branches) => match cursor.choice(branches)? {
+            Branch { node, tag: None, .. } => read(plan, *node, cursor, out),
+            Branch { node, tag: Some(tag), .. } => match plan.nodes[*node].taggable() {
+                Some(members) => {
+                    out.tagged(tag, false, |out| read_fields(plan, members, cursor, out))
+                }
+                None => out.tagged(tag, true, |out| read(plan, *node, cursor, out)),
+            },
+        },
         Node::Array(item) => {
             out.nested(Kind::Array, |out| cursor.items(|cursor| read(plan, *item, cursor, out)))
         }
@@ -41,19 +49,27 @@ fn read(plan: &Plan, id: NodeId, cursor: &mut Cursor, out: &mut Output) -> Resul
                 read(plan, *value, cursor, out)
             })
         }),
-        Node::Record(members) => out.nested(Kind::Object, |out| {
-            members.iter().try_for_each(|member| {
-                out.key(&member.name)?;
-                match &member.default {
-                    Some(default) if !member.is_written => {
-                        json::read(plan, member.node, default, out)
-                    }
-                    _ => read(plan, member.node, cursor, out),
-                }
-                .map_err(|rejection| within(member, rejection))
-            })
-        }),
+        Node::Record(members) => {
+            out.nested(Kind::Object, |out| read_fields(plan, members, cursor, out))
+        }
     }
+}
+
+#[inline]
+fn read_fields(
+    plan: &Plan,
+    members: &[Member],
+    cursor: &mut Cursor,
+    out: &mut Output,
+) -> Result<(), Rejection> {
+    members.iter().try_for_each(|member| {
+        out.key(&member.name)?;
+        match &member.default {
+            Some(default) if !member.is_written => json::read(plan, member.node, default, out),
+            _ => read(plan, member.node, cursor, out),
+        }
+        .map_err(|rejection| within(member, rejection))
+    })
 }
 
 /// Names the field; called from the innermost record outwards.

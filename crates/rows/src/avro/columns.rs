@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::plan::{Branch, Node, NodeId};
+use super::plan::{Branch, Node, NodeId, TAG};
+use crate::table::VALUE;
 use crate::types::{Field, Type};
 
 /// Named types that each hold several of the next would give a type of exponential size.
@@ -52,10 +53,20 @@ impl Typing<'_> {
         kind
     }
 
+    fn branch_type(&mut self, branch: &Branch) -> Type {
+        let (kind, tag) = (self.type_of(branch.node), Field::new(TAG, Type::String));
+        match (kind, self.nodes[branch.node].taggable()) {
+            (kind, _) if branch.tag.is_none() => kind,
+            (Type::Struct(fields), Some(_)) => Type::Struct([vec![tag], fields].concat()),
+            (kind, Some(_)) => kind,
+            (kind, None) => Type::Struct(vec![tag, Field::new(VALUE, kind)]),
+        }
+    }
+
     fn union_type(&mut self, branches: &[Branch]) -> Type {
         let nodes = self.nodes;
         let present = branches.iter().filter(|it| !matches!(nodes[it.node], Node::Null));
-        let kinds: Vec<Type> = present.map(|branch| self.type_of(branch.node)).collect();
+        let kinds: Vec<Type> = present.map(|branch| self.branch_type(branch)).collect();
         match &kinds[..] {
             [first, rest @ ..] if rest.iter().all(|kind| kind == first) => first.clone(),
             [Type::Int, Type::BigInt] | [Type::BigInt, Type::Int] => Type::BigInt,

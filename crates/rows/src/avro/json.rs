@@ -47,7 +47,15 @@ pub fn read(plan: &Plan, id: NodeId, value: &Value, out: &mut Output) -> Result<
         }
         (Node::Union(branches), _) => {
             let (branch, value) = branch_of(plan, branches, value).ok_or_else(mismatch)?;
-            read(plan, branch.node, value, out)
+            match (&branch.tag, plan.nodes[branch.node].taggable().zip(value.as_object())) {
+                (None, _) => read(plan, branch.node, value, out),
+                (Some(tag), Some((members, fields))) => {
+                    out.tagged(tag, false, |out| read_fields(plan, members, fields, out))
+                }
+                (Some(tag), None) => {
+                    out.tagged(tag, true, |out| read(plan, branch.node, value, out))
+                }
+            }
         }
         (Node::Array(item), Value::Array(values)) => out.nested(Kind::Array, |out| {
             values.iter().try_for_each(|value| read(plan, *item, value, out))

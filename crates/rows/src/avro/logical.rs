@@ -1,7 +1,7 @@
 //! Logical types: what a number or some bytes stand for.
 //!
 //! A value that cannot mean what its type says, such as the 25th hour, is passed on as the plain
-//! number or bytes. It then does not fit its column, and is rescued or rejected like any other.
+//! number or bytes. Its column then widens, or its message is rejected, as for any other.
 
 use std::fmt::Write;
 

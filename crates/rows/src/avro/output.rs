@@ -7,9 +7,10 @@ use std::fmt;
 
 use forebay_core::Rejection;
 
-use super::plan::Plan;
+use super::plan::{Plan, TAG};
 use crate::format::Visitor;
 use crate::reader::{KeyKind, Kind, Read, Scalar};
+use crate::table::VALUE;
 use crate::tape::Tape;
 
 /// About what a value takes in memory, beside its text.
@@ -83,6 +84,24 @@ impl<'a> Output<'a> {
         self.count(name.len())?;
         self.tape.key(name, KeyKind::Plain);
         Ok(())
+    }
+
+    /// Writes an object with a union's tag, and then the fields that `fill` writes or, if
+    /// `is_wrapped`, its one value.
+    pub fn tagged(
+        &mut self,
+        tag: &str,
+        is_wrapped: bool,
+        fill: impl FnOnce(&mut Self) -> Result<(), Rejection>,
+    ) -> Result<(), Rejection> {
+        self.nested(Kind::Object, |out| {
+            out.key(TAG)?;
+            out.scalar(Scalar::Text(tag))?;
+            if is_wrapped {
+                out.key(VALUE)?;
+            }
+            fill(out)
+        })
     }
 
     /// Writes an object or an array, whose content `fill` writes.

@@ -38,7 +38,12 @@ pub struct Branch {
     /// What the JSON encoding calls it.
     pub name: String,
     pub node: NodeId,
+    /// Its name as a value, where another branch's values could pass for its own.
+    pub tag: Option<String>,
 }
+
+/// The field that holds a branch's tag.
+pub const TAG: &str = "_type";
 
 #[derive(Clone)]
 pub struct Member {
@@ -100,7 +105,9 @@ impl Compiler<'_> {
             Schema::Map(map) => Node::Map(self.add(&map.types)?),
             Schema::Union(union) => {
                 let branches = union.variants().iter().map(|variant| self.branch(variant));
-                Node::Union(branches.collect::<Result<_, _>>()?)
+                let mut branches = branches.collect::<Result<Vec<_>, _>>()?;
+                tag_lookalikes(&mut branches, union.variants(), self.nodes);
+                Node::Union(branches)
             }
             Schema::Record(record) => {
                 let members = record.fields.iter().map(|field| {
@@ -133,7 +140,54 @@ impl Compiler<'_> {
             Node::Map(_) => "map",
             _ => "null",
         };
-        Ok(Branch { name: schema.name().map_or(unnamed.into(), |name| name.fullname(None)), node })
+        let name = schema.name().map_or(unnamed.into(), |name| name.fullname(None));
+        Ok(Branch { name, node, tag: None })
+    }
+}
+
+/// Tags records where a union has several, or a map too, and likewise enums and bytes.
+fn tag_lookalikes(branches: &mut [Branch], schemas: &[Schema], nodes: &[Node]) {
+    let short = |name: &str| name.rsplit('.').next().unwrap_or(name).to_owned();
+    // A record within itself has no node yet.
+    let look = |(branch, schema): (&Branch, &Schema)| match &nodes[branch.node] {
+        Node::Null if !matches!(schema, Schema::Null) => Some(Look::Object),
+        Node::Record(_) | Node::Map(_) => Some(Look::Object),
+        Node::Enum(_) => Some(Look::Symbol),
+        Node::Bytes(_, BytesMeaning::Plain) => Some(Look::Bytes),
+        Node::String => Some(Look::Text),
+        _ => None,
+    };
+    let looks: Vec<_> = branches.iter().zip(schemas).map(look).collect();
+    let count = |look| looks.iter().filter(|it| **it == Some(look)).count();
+    let [objects, symbols, bytes, texts] =
+        [Look::Object, Look::Symbol, Look::Bytes, Look::Text].map(count);
+    let mut short_names: HashMap<String, usize> = HashMap::new();
+    branches.iter().for_each(|it| *short_names.entry(short(&it.name)).or_default() += 1);
+    for (branch, look) in branches.iter_mut().zip(looks) {
+        let is_tagged = match look {
+            Some(Look::Object) => objects > 1,
+            Some(_) => symbols > 1 || (bytes > 0 && symbols + bytes + texts > 1),
+            None => false,
+        };
+        let name = Some(short(&branch.name)).filter(|it| short_names[it] == 1);
+        branch.tag = is_tagged.then(|| name.unwrap_or_else(|| branch.name.clone()));
+    }
+}
+
+/// What a branch's values look like in a row.
+#[derive(Clone, Copy, PartialEq)]
+enum Look {
+    Object,
+    Symbol,
+    Bytes,
+    Text,
+}
+
+impl Node {
+    /// The fields of a record that can have a tag beside them. Any other tagged value is wrapped.
+    pub fn taggable(&self) -> Option<&[Member]> {
+        let Self::Record(members) = self else { return None };
+        members.iter().all(|it| !it.name.eq_ignore_ascii_case(TAG)).then_some(members)
     }
 }
 

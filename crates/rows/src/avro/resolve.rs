@@ -16,9 +16,10 @@ pub fn apply(nodes: &mut [Node], writer: NodeId, reader: NodeId) {
         }
         if let Node::Union(branches) = &nodes[writer] {
             waiting.extend(branches.iter().map(|it| (it.node, counterpart(nodes, it, reader))));
+            take_tags(nodes, writer, reader);
             continue;
         }
-        let unnamed = Branch { name: String::new(), node: writer };
+        let unnamed = Branch { name: String::new(), node: writer, tag: None };
         match (&nodes[writer], &nodes[counterpart(nodes, &unnamed, reader)]) {
             (Node::Array(written), Node::Array(read)) | (Node::Map(written), Node::Map(read)) => {
                 waiting.push((*written, *read));
@@ -28,6 +29,17 @@ pub fn apply(nodes: &mut [Node], writer: NodeId, reader: NodeId) {
             }
             _ => {}
         }
+    }
+}
+
+/// A branch that is alone among the writer's may be one of several among the reader's.
+fn take_tags(nodes: &mut [Node], writer: NodeId, reader: NodeId) {
+    let Ok([Node::Union(written), Node::Union(read)]) = nodes.get_disjoint_mut([writer, reader])
+    else {
+        return;
+    };
+    for branch in written.iter_mut().filter(|it| it.tag.is_none()) {
+        branch.tag = read.iter().find(|it| it.name == branch.name).and_then(|it| it.tag.clone());
     }
 }
 

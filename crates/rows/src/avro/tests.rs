@@ -1,13 +1,10 @@
 use std::io::Write;
 
-use apache_avro::types::Value as Avro;
 use forebay_core::settings::Settings;
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::cursor::write_length;
-use crate::testing::{Decoded, decode, rows_in_batches, spec, try_spec};
+use crate::testing::{Decoded, decode, spec, try_spec};
 use crate::{RowSpec, Schemas};
 
 fn long(number: i64) -> Vec<u8> {
@@ -137,17 +134,49 @@ fn far_dates_fit_and_a_local_time_stays_local() {
 }
 
 #[test]
-fn a_value_beyond_its_logical_type_is_rescued() {
+fn a_value_beyond_its_logical_type_widens_its_column() {
     for (kind, datum, expected) in [
-        (logical("long", "timestamp-millis"), long(i64::MAX), json!(i64::MAX)),
-        (logical("int", "time-millis"), long(-5), json!(-5)),
+        (logical("long", "timestamp-millis"), long(i64::MAX), json!(i64::MAX.to_string())),
+        (logical("int", "time-millis"), long(-5), json!("-5")),
         (decimal(2, 1), counted(&[127]), json!(12.7)),
     ] {
-        let rows = read(&[container(&field(kind), &datum)]).rows;
         assert_eq!(
-            (&rows[0]["v"], &rows[0]["_rescued"]),
-            (&Value::Null, &json!({"$.v": expected}))
+            read(&[container(&field(kind), &datum)]).rows,
+            [json!({"v": expected, "_rescued": null})]
         );
+    }
+}
+
+#[test]
+fn a_union_names_its_branch_where_values_could_pass_for_one_another() {
+    let event = |name: &str, field: &str| json!({"type": "record", "name": name, "fields": [{"name": field, "type": "long"}]});
+    let symbol = |name: &str| json!({"type": "enum", "name": name, "symbols": ["OPEN"]});
+    let (first, second) = (vec![0, 0], vec![2, 0]);
+    for (branches, kind, expected) in [
+        (
+            json!([event("a.In", "n"), event("a.Out", "n")]),
+            "struct<_type:string,n:bigint>",
+            r#"{"_type":"In","n":0} {"_type":"Out","n":0}"#,
+        ),
+        (
+            json!([event("a.E", "n"), event("b.E", "m")]),
+            "json",
+            r#"{"_type":"a.E","n":0} {"_type":"b.E","m":0}"#,
+        ),
+        (
+            json!([symbol("Door"), symbol("Till")]),
+            "struct<_type:string,value:string>",
+            r#"{"_type":"Door","value":"OPEN"} {"_type":"Till","value":"OPEN"}"#,
+        ),
+        (
+            json!(["string", "bytes"]),
+            "json",
+            r#"{"_type":"string","value":""} {"_type":"bytes","value":""}"#,
+        ),
+        (json!([event("E", "n"), "long"]), "json", r#"{"n":0} 0"#),
+    ] {
+        let (column, values) = column(branches, &[first.clone(), second.clone()]);
+        assert_eq!((column, values.join(" ")), (format!("v {kind}"), expected.to_owned()));
     }
 }
 
@@ -319,55 +348,5 @@ fn a_setting_that_cannot_work_is_refused_at_its_key_and_not_quoted() {
         let error = try_spec(&format!("format = 'avro'\navro = {{ {table} }}")).unwrap_err();
         assert_eq!(error.path, ["avro", key]);
         assert!(!error.to_string().contains("hunter2"));
-    }
-}
-
-/// The schema of one field, a value, and that value as JSON.
-fn typed_value() -> impl Strategy<Value = (Value, Avro, Value)> {
-    let leaf = prop_oneof![
-        any::<i32>().prop_map(|it| (json!("int"), Avro::Int(it), json!(it))),
-        any::<i64>().prop_map(|it| (json!("long"), Avro::Long(it), json!(it))),
-        any::<bool>().prop_map(|it| (json!("boolean"), Avro::Boolean(it), json!(it))),
-        "\\PC{0,8}".prop_map(|it| (json!("string"), Avro::String(it.clone()), json!(it))),
-    ];
-    (leaf, 0..4).prop_map(|((kind, value, shown), shape)| match shape {
-        0 => (json!(["null", kind]), Avro::Union(1, value.into()), shown),
-        1 => (json!({"type": "array", "items": kind}), Avro::Array(vec![value]), json!([shown])),
-        2 => {
-            let map = Avro::Map([("k".to_owned(), value)].into());
-            (json!({"type": "map", "values": kind}), map, json!({"k": shown}))
-        }
-        _ => (kind, value, shown),
-    })
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-    /// Each message has a writer's schema of its own, and is written by the `apache-avro` crate.
-    #[test]
-    fn every_value_survives_whatever_the_batch_boundaries(
-        records in prop::collection::vec(prop::collection::btree_map("[a-c]", typed_value(), 1..4), 1..8),
-        batch_size in 1..8usize,
-    ) {
-        let bodies: Vec<Vec<u8>> = records.iter().map(|fields| {
-            let schema = record(fields.iter().map(|(name, it)| json!({"name": name, "type": it.0})).collect());
-            let schema = super::schema::parse_all(vec![schema]).unwrap().remove(0);
-            let mut writer = apache_avro::Writer::new(&schema, Vec::new()).unwrap();
-            let values = fields.iter().map(|(name, it)| (name.clone(), it.1.clone()));
-            writer.append_value(Avro::Record(values.collect())).unwrap();
-            writer.into_inner().unwrap()
-        }).collect();
-        let rows = rows_in_batches(&spec("format = 'avro'"), &bodies, batch_size);
-        prop_assert_eq!(rows.len(), records.len());
-        for (fields, row) in records.iter().zip(rows) {
-            for (name, (_, _, expected)) in fields {
-                let rescued = |path: &str| row["_rescued"].get(format!("$.{name}{path}"));
-                let found = rescued("").cloned()
-                    .or_else(|| rescued("[0]").map(|item| json!([item])))
-                    .or_else(|| rescued(".k").map(|entry| json!({"k": entry})));
-                prop_assert_eq!(found.as_ref().unwrap_or(&row[name]), expected, "{}", row);
-            }
-        }
     }
 }

@@ -6,6 +6,7 @@
 //!   operations. Otherwise the row's message is rejected.
 
 mod rows;
+mod schemas;
 mod stage;
 #[cfg(test)]
 mod tests;
@@ -17,12 +18,14 @@ use arrow_array::{Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{Schema, SchemaRef};
 use forebay_core::{Batch, FIRST_DERIVED_SEQ, Fault, Outcome, Rejection, SpoolId, blocking};
 
+pub(crate) use self::rows::Presence;
 pub use self::rows::{Op, Rows};
+use self::schemas::BatchSchemas;
 pub use self::stage::{Effects, Input, Pass, Stage, StageKind};
-use crate::RowSpec;
 use crate::decoder::{Decoded, Decoder, Options};
 use crate::envelope::ORIGIN_NAMES;
 use crate::types::{Field, Type};
+use crate::{RowSpec, TableSchema};
 
 pub enum Step {
     /// The schema of the rows that follow. If it comes again, forget all rows so far.
@@ -34,13 +37,13 @@ pub enum Step {
 /// After a fault, drop it, and read the batch again with a new one.
 pub struct Pipeline {
     /// Made by the first step, once its options are known.
-    decoder: Option<Decoder>,
+    decoding: Option<(Decoder, BatchSchemas)>,
     options: Options,
     stages: Vec<Arc<dyn Stage>>,
     spec: RowSpec,
     batch: Batch,
-    /// Whether the rows go to a change log or table, whose columns cannot change their types.
-    is_table: bool,
+    /// The schema of the target, if it keeps one.
+    table: Option<TableSchema>,
     with_origin: bool,
     with_ops: bool,
     /// An error waits for the end of the batch, since a later message may bring a missing column.
@@ -60,14 +63,15 @@ struct Reading {
 
 impl Pipeline {
     pub(crate) fn new(spec: &RowSpec, stages: Vec<Arc<dyn Stage>>, batch: &Batch) -> Self {
-        let is_table = stages.iter().all(|stage| stage.kind() == StageKind::Filter);
+        let is_reshaped = stages.iter().any(|stage| stage.kind() != StageKind::Filter);
+        let holds = stages.iter().flat_map(|stage| stage.holds(batch)).collect();
         Self {
-            decoder: None,
-            options: Options { is_table, ..Options::default() },
+            decoding: None,
+            options: Options { is_reshaped, holds, ..Options::default() },
             stages,
             spec: spec.clone(),
             batch: batch.clone(),
-            is_table: true,
+            table: None,
             with_origin: false,
             with_ops: false,
             reading: None,
@@ -75,6 +79,22 @@ impl Pipeline {
             row_count: 0,
             ready: VecDeque::new(),
         }
+    }
+
+    /// For a target that owns its schema. The rows then have its names and types, except where
+    /// [`table`](Self::table) says that it must change.
+    #[must_use]
+    pub fn for_table(self, table: TableSchema) -> Self {
+        Self { table: Some(table), ..self }
+    }
+
+    /// The schema that the target needs for the rows so far. Its types are final at
+    /// [`Step::Start`], and the rest at [`Step::Done`].
+    ///
+    /// # Panics
+    /// Before the first step, and without [`for_table`](Self::for_table).
+    pub fn table(&self) -> &TableSchema {
+        self.decoding.as_ref().and_then(|it| it.1.table()).expect("a table was given")
     }
 
     /// Ends every row with `_spool`, `_seq` and `_row`.
@@ -98,7 +118,7 @@ impl Pipeline {
         self
     }
 
-    /// Once an inferred schema has columns it gains none, and new fields are rescued.
+    /// Once an inferred schema has columns, they keep their types, and new fields are rescued.
     #[must_use]
     pub fn pinned(mut self) -> Self {
         self.options.is_pinned = true;
@@ -106,8 +126,9 @@ impl Pipeline {
     }
 
     /// For rows that leave as messages, which cannot be taken back and keep no types.
-    pub(crate) fn for_messages(mut self) -> Self {
-        (self.is_table, self.options.is_table, self.options.reads_whole) = (false, false, true);
+    #[must_use]
+    pub fn for_messages(mut self) -> Self {
+        self.options.for_messages = true;
         self.settled()
     }
 
@@ -118,9 +139,14 @@ impl Pipeline {
             if let Some(step) = self.ready.pop_front() {
                 return Ok(step);
             }
-            let decoder = match &mut self.decoder {
-                Some(decoder) => decoder,
-                None => self.decoder.insert(Decoder::new(&self.spec, &self.batch, self.options)?),
+            let (decoder, _) = match &mut self.decoding {
+                Some(decoding) => decoding,
+                None => {
+                    let (spec, batch, options) = (&self.spec, &self.batch, self.options.clone());
+                    let schemas = BatchSchemas::open(spec, batch, self.table.take(), &options)?;
+                    let decoder = Decoder::new(spec, batch, schemas.decoder_schema(), options);
+                    self.decoding.insert((decoder, schemas))
+                }
             };
             let decoded = decoder.next().await?;
             if self.stages.is_empty() {
@@ -133,7 +159,7 @@ impl Pipeline {
 
     fn take(&mut self, decoded: Decoded) -> Result<(), Fault> {
         let (rows, fields) = match decoded {
-            Decoded::Rows(rows, fields) => (rows, fields),
+            Decoded::Rows(rows, fields) => (*rows, fields),
             Decoded::Done(outcome) => return self.finish(outcome),
         };
         if fields.is_some() {
@@ -143,26 +169,24 @@ impl Pipeline {
         if let Some(Ok(reading)) = &mut self.reading
             && let Some(rows) = reading.process(rows, self.with_ops)?
         {
-            self.give(rows);
+            self.give(rows)?;
         }
         Ok(())
     }
 
     fn begin(&self, mut fields: Option<Vec<Field>>) -> Result<Reading, Fault> {
-        let (batch, is_inferred) = (&self.batch, self.spec.is_inferred());
+        let batch = &self.batch;
         let unusable = |error| {
             Fault::halt(format!(
                 "{error}. These columns are inferred from the messages so far; a `schema` can \
                  declare them"
             ))
         };
-        let last_to_shape = self.stages.iter().rposition(|it| it.kind() != StageKind::Filter);
         let mut reading = Reading { passes: VecDeque::new(), effects: Effects::new(batch) };
-        for (index, stage) in self.stages.iter().enumerate() {
+        for stage in &self.stages {
             let output =
                 fields.as_ref().map(|it| stage.output(it)).transpose().map_err(unusable)?;
-            let shapes_table = self.is_table && last_to_shape == Some(index);
-            let input = Input { batch, fields: fields.as_deref(), is_inferred, shapes_table };
+            let input = Input { batch, fields: fields.as_deref() };
             let pass = stage.clone().begin(&input, &mut reading.effects)?;
             reading.passes.push_back((pass, stage.reads_ops()));
             fields = output;
@@ -176,7 +200,7 @@ impl Pipeline {
         while let Some((pass, _)) = reading.passes.pop_front() {
             for derived in pass.finish(&mut reading.effects)? {
                 if let Some(rows) = reading.process(derived, self.with_ops)? {
-                    self.give(rows);
+                    self.give(rows)?;
                 }
             }
         }
@@ -187,11 +211,18 @@ impl Pipeline {
             self.ready.push_back(Step::Start(schema));
         }
         let outcome = reading.effects.into_outcome(decoded)?;
-        self.ready.push_back(Step::Done(Outcome { rows: self.row_count, ..outcome }));
+        let (decoder, schemas) = self.decoding.as_mut().expect("the first step made them");
+        let state = schemas.close(decoder, &self.batch, self.row_count > 0);
+        self.ready.push_back(Step::Done(Outcome { rows: self.row_count, state, ..outcome }));
         Ok(())
     }
 
-    fn give(&mut self, mut rows: Rows) {
+    fn give(&mut self, mut rows: Rows) -> Result<(), Fault> {
+        let (decoder, schemas) = self.decoding.as_mut().expect("the first step made them");
+        if self.row_count == 0 {
+            schemas.start(decoder, rows.batch.schema_ref())?;
+        }
+        rows.batch = schemas.conform(rows.batch)?;
         if self.with_origin {
             rows.batch = with_origin(&rows, self.batch.mark().spool);
         }
@@ -201,6 +232,7 @@ impl Pipeline {
         }
         self.row_count += rows.seqs.len() as u64;
         self.ready.push_back(Step::Rows(rows));
+        Ok(())
     }
 }
 

@@ -10,8 +10,8 @@ use forebay_core::{
 };
 
 use super::Rows;
-use crate::JsonWriter;
 use crate::types::Field;
+use crate::{Hold, JsonWriter};
 
 /// Set-aside rows are stored whenever this many bytes of them have gathered.
 const SET_ASIDE_FRAME_BYTES: usize = 1 << 20;
@@ -37,6 +37,11 @@ pub trait Stage: Send + Sync {
         false
     }
 
+    /// The inferred columns that must not follow the data freely in this batch.
+    fn holds(&self, _batch: &Batch) -> Vec<(String, Hold)> {
+        Vec::new()
+    }
+
     /// Starts a reading. [`output`](Self::output) has accepted the input's columns.
     fn begin(
         self: Arc<Self>,
@@ -60,10 +65,6 @@ pub struct Input<'a> {
     pub batch: &'a Batch,
     /// `None` if the columns are inferred and the batch has no rows.
     pub fields: Option<&'a [Field]>,
-    pub is_inferred: bool,
-    /// Whether this stage settles the columns of a change log or table. It must then refuse to
-    /// change the type of one that it has given before.
-    pub shapes_table: bool,
 }
 
 /// One stage's work on one reading of a batch. Dropping it must leave no trace.
@@ -152,6 +153,7 @@ impl Effects {
         self.store_set_aside()?;
         self.rejections.extend(decoded.rejections);
         let rejections = self.rejections.into_iter().collect();
-        Ok(Outcome { rejections, rescued: decoded.rescued, state: decoded.state, ..self.outcome })
+        let Outcome { rescued, no_rows, .. } = decoded;
+        Ok(Outcome { rejections, rescued, no_rows, ..self.outcome })
     }
 }

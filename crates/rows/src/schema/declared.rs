@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Path, PathStep, parse_type, push_key};
 use crate::envelope::RESERVED_NAMES;
+use crate::infer::{Role, Shape};
 use crate::limits::MAX_COLUMNS;
 use crate::table::{Column, Members, Names, Pattern, Route};
 use crate::types::{Field, Type};
@@ -49,13 +50,17 @@ impl ColumnSettings {
     }
 
     /// The column that reads what an inferred one did.
-    pub(crate) fn of_inferred(field: &Field, xml: bool) -> Self {
-        let path = field.key.as_ref().map(|key| {
-            let mut path = "@".to_owned();
-            push_key(&mut path, key);
-            if xml { key.clone() } else { path }
+    pub(crate) fn of_inferred(shape: &Shape, xml: bool) -> Self {
+        let path = shape.key.as_ref().map(|key| match (shape.role, xml) {
+            (Role::Outer, _) => Path::of_outer(key, xml),
+            (_, true) => key.clone(),
+            _ => {
+                let mut path = "@".to_owned();
+                push_key(&mut path, key);
+                path
+            }
         });
-        Self::new(&field.name, &field.kind, path)
+        Self::new(&shape.name, &shape.kind(), path)
     }
 }
 
@@ -146,11 +151,19 @@ impl Declared {
             let path = match &column.path {
                 Some(text) => Path::parse(text, xml).map_err(located)?,
                 None => {
-                    Path { above_row: Some(0), steps: vec![PathStep::Key(column.name.clone())] }
+                    let steps = vec![PathStep::Key(column.name.clone())];
+                    Path { above_row: Some(0), steps, is_key: false }
                 }
             };
             let (depth, steps) = path.anchor(rows, xml).map_err(located)?;
-            routes[depth].add(steps, index);
+            if !path.is_key {
+                routes[depth].add(steps, index);
+            } else if steps.is_empty() && depth > 0 {
+                routes[depth - 1].key_columns.push(index);
+            } else {
+                let error = SettingError::new("`~` gives the key at a `*` of `rows`");
+                return Err(located(error.help("write the start of `rows` before it")));
+            }
         }
         Ok(routes)
     }
@@ -158,7 +171,9 @@ impl Declared {
     pub(crate) fn members(&self) -> Members {
         let mut members = Members::default();
         for (field, pattern) in self.fields.iter().zip(&self.patterns) {
-            members.add(&field.name, &field.name, Column::new(&field.kind, pattern.as_ref()));
+            let mut column = Column::new(&field.kind, pattern.as_ref());
+            column.is_top = true;
+            members.add(&field.name, &field.name, column);
         }
         members
     }

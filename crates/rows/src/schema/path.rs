@@ -6,6 +6,9 @@ use forebay_core::settings::SettingError;
 
 use crate::limits::MAX_DEPTH;
 
+/// What the path of a value from around the row starts with.
+pub(crate) const ROOT: &str = "$root";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum PathStep {
     Key(String),
@@ -46,21 +49,41 @@ pub(crate) struct Path {
     /// How many steps above the row it starts. `None` starts at the document's root.
     pub(crate) above_row: Option<usize>,
     pub(crate) steps: Vec<PathStep>,
+    /// It ends in `*~`, and stands for the key at that step.
+    pub(crate) is_key: bool,
 }
 
 impl Path {
     pub(crate) fn parse(text: &str, xml: bool) -> Result<Self, SettingError> {
+        let keyed = text.strip_suffix('~').filter(|it| it.ends_with('*') || it.ends_with("*]"));
         let (parsed, help) = match xml {
-            true => (xml_path(text), "write local names with `/` between, as in `/Order/Line/@id`"),
-            false => (json_path(text), "write JSONPath, as in `$.lines[*]` or `$['a b'].c[0]`"),
+            true => (
+                xml_path(keyed.unwrap_or(text)),
+                "write local names with `/` between, as in `/Order/Line/@id`",
+            ),
+            false => (
+                json_path(keyed.unwrap_or(text)),
+                "write JSONPath, as in `$.lines[*]` or `$['a b'].c[0]`",
+            ),
         };
         let is_short = |path: Self| match path.steps.len() > MAX_DEPTH as usize {
             true => Err("it is deeper than any document"),
-            false => Ok(path),
+            false => Ok(Self { is_key: keyed.is_some(), ..path }),
         };
         parsed.and_then(is_short).map_err(|problem| {
             SettingError::new(format!("cannot use the path {text:?}: {problem}")).help(help)
         })
+    }
+
+    /// The path that declares an inferred outer column with this key.
+    pub(crate) fn of_outer(key: &str, xml: bool) -> String {
+        let json = key.replacen(ROOT, "$", 1);
+        let Some(path) = Self::parse(&json, false).ok().filter(|_| xml) else { return json };
+        let name = |step: &PathStep| match step {
+            PathStep::Key(key) => format!("/{key}"),
+            _ => "/*".to_owned(),
+        };
+        path.steps.iter().map(name).chain(path.is_key.then(|| "~".to_owned())).collect()
     }
 
     /// Splits it into how many steps of the row path it shares, and the steps after those.
@@ -124,7 +147,7 @@ fn json_path(text: &str) -> Result<Path, &'static str> {
             steps.push(bracketed(&mut rest)?);
         }
     }
-    Ok(Path { above_row, steps })
+    Ok(Path { above_row, steps, is_key: false })
 }
 
 fn bracketed(rest: &mut &str) -> Result<PathStep, &'static str> {
@@ -184,5 +207,5 @@ fn xml_path(text: &str) -> Result<Path, &'static str> {
             }
         }
     }
-    Ok(Path { above_row, steps })
+    Ok(Path { above_row, steps, is_key: false })
 }

@@ -24,17 +24,26 @@ const NAMES: &[&str] = &[
     "map",
 ];
 
-pub(crate) fn parse_type(text: &str) -> Result<Type, SettingError> {
-    let mut spelling = Spelling { rest: text };
-    let kind = spelling.kind(0)?;
-    if spelling.rest.trim().is_empty() { Ok(kind) } else { Err(spelling.expected("the end")) }
+pub fn parse_type(text: &str) -> Result<Type, SettingError> {
+    Spelling { rest: text, max_depth: MAX_TYPE_DEPTH }.whole()
+}
+
+/// Reads a struct of a row's columns.
+pub(crate) fn parse_row_type(text: &str) -> Result<Type, SettingError> {
+    Spelling { rest: text, max_depth: MAX_TYPE_DEPTH + 1 }.whole()
 }
 
 struct Spelling<'a> {
     rest: &'a str,
+    max_depth: usize,
 }
 
 impl<'a> Spelling<'a> {
+    fn whole(mut self) -> Result<Type, SettingError> {
+        let kind = self.kind(0)?;
+        if self.rest.trim().is_empty() { Ok(kind) } else { Err(self.expected("the end")) }
+    }
+
     fn expected(&self, what: &str) -> SettingError {
         let place = match self.rest.trim() {
             "" => "at its end".to_owned(),
@@ -62,7 +71,7 @@ impl<'a> Spelling<'a> {
     }
 
     fn kind(&mut self, depth: usize) -> Result<Type, SettingError> {
-        if depth > MAX_TYPE_DEPTH {
+        if depth > self.max_depth {
             let problem = format!("the type is nested deeper than {MAX_TYPE_DEPTH} levels");
             return Err(SettingError::new(problem).help("keep the inner part as `json`"));
         }
@@ -119,10 +128,11 @@ impl<'a> Spelling<'a> {
     /// A field is named after its key. Keys that differ only by case get a suffix, as inferred
     /// ones do.
     fn fields(&mut self, depth: usize) -> Result<Type, SettingError> {
-        let (mut fields, mut names) = (Vec::<Field>::new(), Names::default());
+        let (mut fields, mut names) = (Vec::new(), Names::default());
+        let mut keys = std::collections::HashSet::new();
         loop {
             let key = self.field_key()?;
-            if fields.iter().any(|field| field.key() == key) {
+            if !keys.insert(key.clone()) {
                 return Err(SettingError::new(format!("the struct has the field {key:?} twice")));
             }
             self.take(':');

@@ -13,10 +13,12 @@ use arrow_array::{
     ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, ListArray, MapArray, PrimitiveArray,
     StringArray, StructArray,
 };
+use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_buffer::{Buffer, NullBuffer, NullBufferBuilder, OffsetBuffer};
 use arrow_schema::{ArrowError, DataType};
 
 use super::members::Members;
+use super::rule::Rule;
 use super::time::Pattern;
 use crate::types::Type;
 
@@ -25,10 +27,13 @@ pub(crate) struct Column {
     len: usize,
     /// Which rows are null, up to the last that is. Later rows are not.
     nulls: NullBufferBuilder,
-    /// This batch made the column, so later values of the batch may still change its type.
-    pub(super) provisional: bool,
+    pub(super) rule: Rule,
+    /// Whether it is a column of the table, and not a part of one.
+    pub(crate) is_top: bool,
+    /// The rows of a top column that had the field, with no value.
+    pub(crate) explicit_nulls: Vec<u32>,
     /// The bytes that a row takes here even when it is null.
-    pub(super) width_bytes: usize,
+    pub(crate) width_bytes: usize,
     pub(super) pattern: Option<Arc<Pattern>>,
 }
 
@@ -51,6 +56,19 @@ pub(super) enum Data {
     Struct(Box<Members>),
 }
 
+impl Data {
+    /// The columns of its fields, or of its items.
+    pub(super) fn parts(&mut self) -> &mut [Column] {
+        match self {
+            Self::List { items, .. } | Self::Map { values: items, .. } => {
+                std::slice::from_mut(items)
+            }
+            Self::Struct(members) => &mut members.columns,
+            _ => &mut [],
+        }
+    }
+}
+
 /// Offsets fit 32 bits because a chunk ends long before it holds 2 GiB.
 pub(super) struct Strings {
     offsets: Vec<i32>,
@@ -66,6 +84,10 @@ impl Strings {
     pub(super) fn push(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
         self.offsets.push(self.bytes.len() as i32);
+    }
+
+    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
+        self.offsets.windows(2).map(|it| &self.bytes[it[0] as usize..it[1] as usize])
     }
 
     fn finish(&mut self) -> (OffsetBuffer<i32>, Buffer) {
@@ -97,23 +119,14 @@ impl Column {
             }
             Type::Struct(fields) => Data::Struct(Box::new(Members::of(fields, pattern))),
         };
-        let mut column = Self::of(data);
-        column.pattern = pattern.cloned();
-        column.width_bytes = column.measure();
-        column
-    }
-
-    pub(super) fn of(data: Data) -> Self {
-        let nulls = NullBufferBuilder::new(0);
-        Self { data, len: 0, nulls, provisional: false, width_bytes: 0, pattern: None }
-    }
-
-    pub(super) fn measure(&self) -> usize {
-        match &self.data {
+        let width_bytes = match &data {
             Data::Struct(members) => members.width_bytes(),
             Data::Decimal { .. } => 16,
             _ => 8,
-        }
+        };
+        let (nulls, pattern) = (NullBufferBuilder::new(0), pattern.cloned());
+        let (rule, explicit_nulls) = Default::default();
+        Self { data, len: 0, nulls, rule, is_top: false, explicit_nulls, width_bytes, pattern }
     }
 
     pub(crate) fn kind(&self) -> Type {
@@ -139,6 +152,14 @@ impl Column {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    /// How many of its rows are not null.
+    pub(crate) fn count(&self) -> usize {
+        let known = self.nulls.len();
+        let valid =
+            self.nulls.as_slice().map(|it| UnalignedBitChunk::new(it, 0, known).count_ones());
+        self.len - known + valid.unwrap_or(known)
     }
 
     pub(super) fn is_scalar(&self) -> bool {
@@ -178,6 +199,14 @@ impl Column {
         self.pad(self.len + 1);
     }
 
+    /// Adds a null for a field that is there.
+    pub(super) fn push_explicit_null(&mut self) {
+        if self.is_top {
+            self.explicit_nulls.push(self.len as u32);
+        }
+        self.push_null();
+    }
+
     /// Adds nulls until it has `len` rows.
     pub(crate) fn pad(&mut self, len: usize) {
         if len > self.len {
@@ -193,6 +222,8 @@ impl Column {
             return;
         }
         self.nulls.truncate(len);
+        self.explicit_nulls
+            .truncate(self.explicit_nulls.partition_point(|it| (*it as usize) < len));
         self.resize(len);
         match &mut self.data {
             Data::String(strings) | Data::Binary(strings) | Data::Json(strings) => {
@@ -288,6 +319,7 @@ impl Column {
         self.nulls.append_n_non_nulls(len - self.nulls.len());
         let nulls = self.nulls.finish();
         self.len = 0;
+        self.explicit_nulls.clear();
         Ok(match (&mut self.data, data_type) {
             (Data::Boolean(values), _) => Arc::new(BooleanArray::new(take(values).into(), nulls)),
             (Data::Int(values), _) => primitive::<Int32Type>(values, nulls, data_type),

@@ -2,22 +2,27 @@
 
 mod column;
 mod fit;
-mod infer;
+mod keys;
 mod members;
+mod misfit;
 mod number;
+mod recast;
 mod rescue;
+mod restore;
 mod route;
+mod rule;
 mod select;
 mod time;
 mod write;
 
 pub(crate) use column::Column;
 pub(crate) use fit::Rules;
-pub(crate) use infer::Learner;
 pub(crate) use members::{Members, Names};
 pub use number::Digits;
+pub use recast::Recast;
 pub(crate) use route::Route;
-pub(crate) use select::{Parents, Selector};
+pub(crate) use select::{Inherited, Parents, Selector, Source};
+pub use time::parse_time;
 pub(crate) use time::{Pattern, Zone};
 pub(crate) use write::Writer;
 
@@ -25,7 +30,7 @@ pub(crate) use write::Writer;
 pub(crate) const VALUE: &str = "value";
 
 /// The key of an XML element's text, beside attributes or children.
-const TEXT: &str = "#text";
+pub(crate) const TEXT: &str = "#text";
 
 /// The payload's columns.
 #[derive(Default)]
@@ -34,4 +39,10 @@ pub(crate) struct Table {
     pub(crate) own: Members,
     /// The inferred fields of the objects around a row, each keyed by its path from the root.
     pub(crate) parents: Members,
+}
+
+impl Table {
+    pub(crate) fn columns(&mut self) -> impl Iterator<Item = &mut Column> {
+        self.own.columns.iter_mut().chain(&mut self.parents.columns)
+    }
 }

@@ -93,6 +93,14 @@ impl<'a> Digits<'a> {
         Some(if self.is_negative { -magnitude - i128::from(shift < 0) } else { magnitude })
     }
 
+    /// The number times ten to the power `scale`, to the nearest whole number.
+    pub(super) fn rounded(&self, scale: u8) -> Option<i128> {
+        let kept = usize::try_from(self.precision() + self.exponent + i64::from(scale));
+        let is_up = kept.is_ok_and(|kept| self.digits().nth(kept).is_some_and(|it| it >= b'5'));
+        let magnitude = Self { is_negative: false, ..*self }.floor(scale)? + i128::from(is_up);
+        Some(if self.is_negative { -magnitude } else { magnitude })
+    }
+
     /// Whether the shortest text of `value` is this same number.
     pub(super) fn is_shortest_form_of(&self, value: impl lexical_core::ToLexical) -> bool {
         let mut buffer = [0; lexical_core::BUFFER_SIZE];

@@ -1,9 +1,10 @@
-//! The values of one row that have no column to go to, and the paths that name them.
+//! The values of one row that its columns do not hold as written, and the paths that name them.
 
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
 
+use super::column::Column;
 use crate::json::write_text;
 use crate::reader::{Read, Reader};
 use crate::schema::push_key;
@@ -48,7 +49,7 @@ impl Trail<'_> {
 }
 
 #[derive(Default)]
-pub(super) struct Rescued {
+pub(crate) struct Rescued {
     entries: Vec<Entry>,
     values: Vec<u8>,
 }
@@ -75,9 +76,33 @@ impl Rescued {
         Ok(size_bytes)
     }
 
-    #[inline]
+    /// Takes a value that is JSON already.
+    pub(crate) fn add_json(&mut self, path: String, json: &str) {
+        let start = self.values.len();
+        self.values.extend_from_slice(json.as_bytes());
+        self.entries.push(Entry { path, is_repeat: false, value: start..self.values.len() });
+    }
+
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    pub(super) fn truncate(&mut self, len: usize) {
+        self.entries.truncate(len);
+    }
+
+    /// Moves the row's values into `column`, and says how many there were.
+    #[inline]
+    pub(crate) fn end_row(&mut self, column: &mut Column, row: usize, xml: bool) -> usize {
+        let count = self.entries.len();
+        if count > 0 {
+            let mut json = Vec::with_capacity(self.values.len() + 32 * count);
+            self.write(xml, &mut json);
+            self.clear();
+            column.pad(row);
+            column.push_bytes(Some(&json));
+        }
+        count
     }
 
     pub(super) fn clear(&mut self) {
@@ -87,7 +112,7 @@ impl Rescued {
 
     /// Writes one JSON object, in which no key comes twice: the repeats of an XML element get their
     /// index, and those of a JSON key `#2`, `#3` and so on.
-    pub(super) fn write(&self, xml: bool, out: &mut Vec<u8>) {
+    fn write(&self, xml: bool, out: &mut Vec<u8>) {
         let mut counts: HashMap<&str, usize> = HashMap::new();
         for (index, entry) in self.entries.iter().enumerate() {
             out.push(if index == 0 { b'{' } else { b',' });

@@ -4,19 +4,23 @@ use std::collections::BTreeMap;
 
 use forebay_core::Rejection;
 
-use super::members::{Keys, Members};
+use super::keys::{Keys, Object};
+use super::members::Members;
+use super::misfit::located;
 use super::rescue::Trail;
 use super::select::{Inherited, Source};
-use super::write::{Writer, located};
+use super::write::Writer;
 use super::{TEXT, VALUE};
 use crate::reader::{Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::schema::PathStep;
-use crate::spec::Unknown;
+use crate::tape::Tape;
 
 #[derive(Default, Clone)]
 pub(crate) struct Route {
     /// The columns whose path ends here.
     columns: Vec<usize>,
+    /// The columns that take the key of each value here that leads to rows.
+    pub(crate) key_columns: Vec<usize>,
     keys: Keys,
     fields: Vec<Route>,
     items: BTreeMap<usize, Route>,
@@ -56,14 +60,20 @@ impl Route {
         self.is_end() && self.columns.is_empty()
     }
 
+    /// Adds the keys that came, at any depth, and that no path takes.
+    pub(crate) fn unknown_keys<'a>(&'a self, found: &mut Vec<&'a str>) {
+        found.extend(self.keys.unknown());
+        self.fields.iter().chain(self.items.values()).for_each(|it| it.unknown_keys(found));
+    }
+
     /// Passes a value, and notes where each column's value is in it.
     pub(super) fn locate(&mut self, reader: &mut impl Reader, found: &mut Vec<Inherited>) -> Read {
         let kind = reader.peek()?;
         let place = reader.place();
         match kind {
             Kind::Object if !self.fields.is_empty() => {
-                let mut previous = None;
-                each_field(reader, |reader| match self.keys.read(reader, &mut previous)? {
+                let mut object = Object::new(reader, true);
+                each_field(reader, |reader| match self.keys.read(reader, &mut object)? {
                     Some(index) => self.fields[index].locate(reader, found),
                     None => reader.skip(),
                 })?;
@@ -80,8 +90,12 @@ impl Route {
             },
         }
         let size_bytes = reader.place().at - place.at;
-        let inherit =
-            |column: &usize| Inherited { source: Source::Column(*column), place, size_bytes };
+        let inherit = |column: &usize| Inherited {
+            source: Source::Column(*column),
+            place,
+            size_bytes,
+            is_key: false,
+        };
         found.extend(self.columns.iter().map(inherit));
         Ok(())
     }
@@ -104,7 +118,7 @@ impl Writer {
             Some(value) => {
                 self.follow(reader, &mut route.fields[value], target, &Trail::ROW, false)?
             }
-            None if is_bare && !self.rules.xml && route.columns.is_empty() && !route.is_end() => {
+            None if is_bare && !self.rules.xml() && route.columns.is_empty() && !route.is_end() => {
                 let reason = "a row is not an object, and the schema has no column `value` for \
                               it; add one, or check `rows`";
                 let start = reader.place();
@@ -115,14 +129,20 @@ impl Writer {
         }
         let end = reader.place();
         // Of a key that JSON repeats, the last value counts.
-        let last_wins = !self.rules.xml;
+        let last_wins = !self.rules.xml();
         for index in 0..inherited.len() {
             let found = &inherited[if last_wins { inherited.len() - 1 - index } else { index }];
             let Source::Column(column) = found.source else { continue };
             self.spend(found.size_bytes)?;
             if !(last_wins && target.members.columns[column].len() > row) {
                 reader.seek(found.place);
-                self.column(reader, target, column, &Trail::Root("its path"))?;
+                let trail = &Trail::Root("its path");
+                if found.is_key {
+                    let tape = Tape::of(Scalar::Text(reader.key()?.0));
+                    self.column(&mut tape.reader(), target, column, trail)?;
+                } else {
+                    self.column(reader, target, column, trail)?;
+                }
             }
         }
         reader.seek(end);
@@ -169,14 +189,11 @@ impl Writer {
         let start = reader.place();
         for &column in &route.columns {
             // An element's text goes to its column, and its attributes may have their own.
-            let takes_text = self.rules.xml && kind == Kind::Object && !route.is_end();
+            let takes_text = self.rules.xml() && kind == Kind::Object && !route.is_end();
             let takes_text = takes_text && target.members.columns[column].is_scalar();
-            let rules = self.rules;
-            if takes_text {
-                self.rules.declared = Some(Unknown::Ignore);
-            }
+            self.skips_attributes = takes_text;
             let written = self.column(reader, target, column, trail);
-            self.rules = rules;
+            self.skips_attributes = false;
             written?;
             is_kept |= !takes_text;
             reader.seek(start);
@@ -188,17 +205,17 @@ impl Writer {
                 match route.items.get_mut(&index) {
                     Some(route) => self.branch(reader, route, target, trail, is_kept),
                     None if is_kept => reader.skip(),
-                    None => self.stray(reader, trail, false),
+                    None => self.stray(reader, trail),
                 }
             }),
             Kind::Null => reader.skip(),
-            _ => match route.keys.find_if(self.rules.xml, TEXT) {
+            _ => match route.keys.find_if(self.rules.xml(), TEXT) {
                 Some(text) => self.branch(reader, &mut route.fields[text], target, trail, is_kept),
                 None if is_kept => reader.skip(),
-                None if self.rules.xml && reader.scalar()? == Scalar::Text("") => Ok(()),
+                None if self.rules.xml() && reader.scalar()? == Scalar::Text("") => Ok(()),
                 None => {
                     reader.seek(start);
-                    self.stray(reader, trail, false)
+                    self.stray(reader, trail)
                 }
             },
         }
@@ -213,10 +230,11 @@ impl Writer {
         is_kept: bool,
     ) -> Read {
         let overridden = if self.looks_ahead { reader.overridden_keys()? } else { Vec::new() };
-        let (mut more, mut previous) = (reader.open()?, None);
+        let mut object = Object::new(reader, self.is_careful());
+        let mut more = reader.open()?;
         while more {
             let key_place = reader.place();
-            let index = route.keys.read(reader, &mut previous)?;
+            let index = route.keys.read(reader, &mut object)?;
             match index.filter(|_| overridden.binary_search(&key_place.at).is_err()) {
                 Some(index) => {
                     let trail = &Trail::Key(trail, route.keys.text(index));
@@ -226,7 +244,12 @@ impl Writer {
                 None if !route.columns.is_empty() && reader.key_at(key_place)?.0 == TEXT => {
                     reader.skip()?;
                 }
-                None => self.overridden(reader, key_place, trail)?,
+                None => {
+                    if index.is_none() && route.keys.was_new {
+                        self.note_ignored(reader, key_place, trail)?;
+                    }
+                    self.overridden(reader, key_place, trail)?;
+                }
             }
             more = reader.more_fields()?;
         }

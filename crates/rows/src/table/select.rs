@@ -1,36 +1,39 @@
 //! Finds a document's rows, and the values around each that it inherits.
 
 use forebay_core::Rejection;
+use forebay_core::settings::nearest;
 
+use super::misfit::located;
 use super::route::Route;
-use super::write::located;
+use super::{TEXT, VALUE};
+use crate::infer::{Role, Shape};
+use crate::limits::MAX_COLUMNS;
 use crate::reader::{KeyKind, Kind, Read, ReadPosition, Reader, each_field, each_item};
-use crate::schema::{PathStep, push_key};
-use crate::spec::PayloadSpec;
+use crate::schema::{Path, PathStep, ROOT, push_key};
+use crate::spec::{MissingRows, PayloadSpec};
 use crate::types::Type;
 
 /// A value outside a row that is repeated on it.
 pub(crate) struct Inherited {
-    pub(super) source: Source,
-    pub(super) place: ReadPosition,
+    pub(crate) source: Source,
+    pub(crate) place: ReadPosition,
     /// What reading it again costs.
     pub(crate) size_bytes: usize,
+    /// Whether `place` is that of a key, which is the value.
+    pub(crate) is_key: bool,
 }
 
-pub(super) enum Source {
+pub(crate) enum Source {
     Column(usize),
     /// An inferred field: its path from the root, and the name that its column should have.
     Field {
         path: String,
         name: String,
+        kind: KeyKind,
     },
 }
 
-/// An inherited field's path and name, and its writer's type.
-type ParentType<'a> = ((String, String), &'a Type);
-
 pub(crate) enum Parents {
-    None,
     /// Every other field of the objects on the way to a row.
     All,
     /// The declared paths that start at each step of the way.
@@ -42,13 +45,26 @@ pub(crate) struct Selector {
     ends_in_items: bool,
     parents: Parents,
     xml: bool,
+    skips_missing: bool,
     inherited: Vec<Inherited>,
+    /// Whether the document had a row, or an empty list where rows would be.
+    has_found: bool,
+    /// How many steps the path came, and the value there.
+    furthest: (usize, ReadPosition),
 }
 
 impl Selector {
     pub(crate) fn new(spec: &PayloadSpec, parents: Parents) -> Self {
-        let (steps, ends_in_items, xml) = (spec.rows.clone(), spec.ends_in_items, spec.rules.xml);
-        Self { steps, ends_in_items, parents, xml, inherited: Vec::new() }
+        Self {
+            steps: spec.rows.clone(),
+            ends_in_items: spec.ends_in_items,
+            parents,
+            xml: spec.rules.xml(),
+            skips_missing: spec.missing_rows == MissingRows::Skip,
+            inherited: Vec::new(),
+            has_found: false,
+            furthest: (0, ReadPosition { at: 0, depth: 0 }),
+        }
     }
 
     /// Passes a document. `on_row` has to pass each row.
@@ -59,7 +75,31 @@ impl Selector {
         on_row: &mut impl FnMut(&mut R, &[Inherited]) -> Read,
     ) -> Read {
         self.inherited.clear();
-        self.descend(reader, 0, on_row)
+        match self.steps.first() {
+            None => self.descend(reader, 0, on_row),
+            // Senders put several documents into one array.
+            Some(PathStep::Key(_)) if reader.peek()? == Kind::Array => {
+                each_item(reader, |reader, _| self.search(reader, on_row))
+            }
+            Some(_) => self.search(reader, on_row),
+        }
+    }
+
+    fn search<R: Reader>(
+        &mut self,
+        reader: &mut R,
+        on_row: &mut impl FnMut(&mut R, &[Inherited]) -> Read,
+    ) -> Read {
+        (self.has_found, self.furthest) = (false, (0, reader.place()));
+        self.descend(reader, 0, on_row)?;
+        if self.has_found || self.skips_missing { Ok(()) } else { self.refuse_missing(reader) }
+    }
+
+    /// The keys around the rows that no declared path takes.
+    pub(crate) fn unknown_keys<'a>(&'a self, found: &mut Vec<&'a str>) {
+        if let Parents::Declared(routes) = &self.parents {
+            routes.iter().for_each(|route| route.unknown_keys(found));
+        }
     }
 
     /// Whether an array where the path ends gives a row for each item, rather than one row.
@@ -79,40 +119,83 @@ impl Selector {
         on_row: &mut impl FnMut(&mut R, &[Inherited]) -> Read,
     ) -> Read {
         let kind = reader.peek()?;
+        if depth >= self.furthest.0 {
+            self.furthest = (depth, reader.place());
+        }
         let Some(step) = self.steps.get(depth) else {
+            if kind == Kind::Null && depth > 0 && !self.xml && self.spreads_arrays() {
+                return reader.skip();
+            }
+            self.has_found = true;
             return match kind {
                 Kind::Array if self.spreads_arrays() => {
                     each_item(reader, |reader, _| on_row(reader, &self.inherited))
                 }
-                Kind::Null if depth > 0 && !self.xml && self.spreads_arrays() => reader.skip(),
                 _ => on_row(reader, &self.inherited),
             };
         };
         let wanted_index = if let PathStep::Index(index) = step { Some(*index) } else { None };
+        let is_keyed = matches!(step, PathStep::Key(_));
+        // In XML, a parent with no such child is an empty list.
+        self.has_found |= self.xml && depth > 0 && depth + 1 == self.steps.len();
         match (step, kind) {
-            // Senders put several documents into one array.
-            (PathStep::Key(_), Kind::Array) => {
-                return each_item(reader, |reader, _| self.descend(reader, depth, on_row));
-            }
             (PathStep::Key(_) | PathStep::Any, Kind::Object) | (_, Kind::Array) => {}
             _ if kind == Kind::Null || self.xml => return reader.skip(),
             _ => return self.refuse(reader, depth),
         }
         let outer = self.inherited.len();
-        self.inherit(reader, depth)?;
+        if kind == Kind::Object || !is_keyed {
+            self.inherit(reader, depth)?;
+        }
+        let mut is_empty = kind == Kind::Array || !is_keyed;
         if kind == Kind::Array {
-            each_item(reader, |reader, index| match wanted_index {
-                Some(wanted) if wanted != index => reader.skip(),
-                _ => self.descend(reader, depth + 1, on_row),
+            each_item(reader, |reader, index| {
+                is_empty = false;
+                match wanted_index {
+                    Some(wanted) if wanted != index => reader.skip(),
+                    _ => self.descend(reader, depth + usize::from(!is_keyed), on_row),
+                }
             })?;
         } else if self.takes_object_whole(depth) {
             on_row(reader, &self.inherited)?;
         } else {
-            each_field(reader, |reader| match self.leads_to_rows(reader.key()?, depth) {
-                true => self.descend(reader, depth + 1, on_row),
-                false => reader.skip(),
+            each_field(reader, |reader| {
+                is_empty = false;
+                self.field(reader, depth, on_row)
             })?;
         }
+        self.has_found |= is_empty;
+        self.inherited.truncate(outer);
+        Ok(())
+    }
+
+    /// Passes a key and its value. Under a `*`, the rows inherit the key.
+    fn field<R: Reader>(
+        &mut self,
+        reader: &mut R,
+        depth: usize,
+        on_row: &mut impl FnMut(&mut R, &[Inherited]) -> Read,
+    ) -> Read {
+        let (place, outer) = (reader.place(), self.inherited.len());
+        let key = reader.key()?;
+        if !self.leads_to_rows(key, depth) {
+            return reader.skip();
+        }
+        let inherit = |source| Inherited { source, place, size_bytes: key.0.len(), is_key: true };
+        match &self.parents {
+            _ if self.steps[depth] != PathStep::Any => {}
+            Parents::Declared(routes) => {
+                let columns = routes[depth].key_columns.iter();
+                self.inherited.extend(columns.map(|it| inherit(Source::Column(*it))));
+            }
+            Parents::All if self.xml && depth == 0 => {}
+            Parents::All => {
+                let (path, name) =
+                    (self.path_to(ROOT, depth + 1) + "~", self.outer_name(depth, "key"));
+                self.inherited.push(inherit(Source::Field { path, name, kind: KeyKind::Plain }));
+            }
+        }
+        self.descend(reader, depth + 1, on_row)?;
         self.inherited.truncate(outer);
         Ok(())
     }
@@ -135,6 +218,40 @@ impl Selector {
         Err(located(Rejection::new(reason), reader, start))
     }
 
+    /// Rejects a document in which the path found nothing.
+    #[cold]
+    fn refuse_missing(&self, reader: &mut impl Reader) -> Read {
+        let (depth, place) = self.furthest;
+        reader.seek(place);
+        let path = self.path_to("$", depth);
+        let path = if self.xml { Path::of_outer(&path, true) } else { path };
+        let path = if depth == 0 { "the document" } else { &path };
+        let problem = match (self.steps.get(depth), reader.peek()?) {
+            (Some(PathStep::Key(wanted)), Kind::Object) => {
+                let mut keys = Vec::new();
+                each_field(reader, |reader| {
+                    keys.push(reader.key()?.0.to_owned());
+                    keys.truncate(MAX_COLUMNS);
+                    reader.skip()
+                })?;
+                let near = nearest(wanted, keys.iter().map(String::as_str));
+                let hint = near.map(|it| format!(" (it has `{it}`)")).unwrap_or_default();
+                format!("{path} has no `{wanted}`{hint}")
+            }
+            (None, _) if self.steps.last() == Some(&PathStep::Key("after".into())) => format!(
+                "{path} is null, as in a Debezium delete. To apply one takes `unwrap = \"debezium\"`, \
+                 which this version lacks"
+            ),
+            (_, Kind::Null) => format!("{path} is null"),
+            _ => format!("{path} has nothing at the next step"),
+        };
+        let reason = format!(
+            "`rows` finds nothing: {problem}; correct `rows`, or accept such messages with \
+             `missing_rows = \"skip\"`"
+        );
+        Err(located(Rejection::new(reason), reader, place))
+    }
+
     /// Notes what the rows inside the next value inherit from it. The reader stays before it.
     fn inherit(&mut self, reader: &mut impl Reader, depth: usize) -> Read {
         let start = reader.place();
@@ -142,21 +259,22 @@ impl Selector {
             (Parents::Declared(routes), _) if !routes[depth].is_empty() => {
                 routes[depth].locate(reader, &mut self.inherited)?;
             }
-            (Parents::All, PathStep::Key(_)) => {
-                let mut more = reader.open()?;
-                while more {
-                    let key = reader.key()?;
-                    let field =
-                        (!self.leads_to_rows(key, depth)).then(|| self.parent(depth, key.0));
+            (Parents::All, step) if self.xml || matches!(step, PathStep::Key(_)) => {
+                each_field(reader, |reader| {
+                    let (key, kind) = reader.key()?;
+                    // The text of an element around the rows would hold them all.
+                    let is_outer =
+                        !(self.leads_to_rows((key, kind), depth) || self.xml && key == TEXT);
+                    let field = is_outer.then(|| self.outer(depth, key));
                     let place = reader.place();
                     reader.skip()?;
                     if let Some((path, name)) = field {
                         let size_bytes = path.len() + reader.place().at - place.at;
-                        let source = Source::Field { path, name };
-                        self.inherited.push(Inherited { source, place, size_bytes });
+                        let source = Source::Field { path, name, kind };
+                        self.inherited.push(Inherited { source, place, size_bytes, is_key: false });
                     }
-                    more = reader.more_fields()?;
-                }
+                    Ok(())
+                })?;
             }
             _ => {}
         }
@@ -171,32 +289,40 @@ impl Selector {
     }
 
     /// The path and the column name of a field of the object that is `depth` steps down.
-    fn parent(&self, depth: usize, key: &str) -> (String, String) {
-        let mut path = self.path_to("$root", depth);
+    fn outer(&self, depth: usize, key: &str) -> (String, String) {
+        let mut path = self.path_to(ROOT, depth);
         push_key(&mut path, key);
+        (path, self.outer_name(depth, key))
+    }
+
+    /// The fields of the root keep their names, and deeper ones get their path as a prefix.
+    fn outer_name(&self, depth: usize, key: &str) -> String {
         let mut name = String::new();
-        for step in &self.steps[..depth] {
+        for step in self.steps[..depth].iter().skip(self.xml.into()) {
             if let PathStep::Key(outer) = step {
                 name.extend([outer, "_"]);
             }
         }
-        (path, name + key)
+        name + key
     }
 
-    /// The type of the rows in a document of type `kind`, and of the fields that they inherit.
-    pub(super) fn row_type<'a>(
-        &self,
-        mut kind: &'a Type,
-    ) -> Option<(&'a Type, Vec<ParentType<'a>>)> {
-        let mut parents = Vec::new();
+    /// The fields of the rows in a document of type `kind`, and then those that they inherit.
+    pub(crate) fn row_of(&self, mut kind: &Type) -> Option<Vec<Shape>> {
+        let mut outer = Vec::new();
         for (depth, step) in self.steps.iter().enumerate() {
             while let (PathStep::Key(_), Type::Array(item)) = (step, kind) {
                 kind = item;
             }
             kind = match (step, kind) {
                 (PathStep::Key(key), Type::Struct(fields)) => {
-                    let others = fields.iter().filter(|field| field.name != *key);
-                    parents.extend(others.map(|it| (self.parent(depth, &it.name), &it.kind)));
+                    outer.extend(fields.iter().filter(|field| field.name != *key).map(|field| {
+                        let (path, name) = self.outer(depth, &field.name);
+                        Shape {
+                            key: Some(path),
+                            role: Role::Outer,
+                            ..Shape::new(&name, &field.kind)
+                        }
+                    }));
                     &fields.iter().find(|field| field.name == *key)?.kind
                 }
                 (_, Type::Struct(_) | Type::Map(_)) if self.takes_object_whole(depth) => kind,
@@ -204,9 +330,15 @@ impl Selector {
                 _ => return None,
             };
         }
-        match kind {
-            Type::Array(item) if self.spreads_arrays() => Some((item, parents)),
-            _ => Some((kind, parents)),
+        if let (Type::Array(item), true) = (kind, self.spreads_arrays()) {
+            kind = item;
         }
+        let own = match kind {
+            Type::Struct(fields) => fields.iter().map(Shape::of_field).collect(),
+            // The values of these tell which columns they need.
+            Type::Map(_) | Type::Json => Vec::new(),
+            _ => vec![Shape::new(VALUE, kind)],
+        };
+        Some([own, outer].concat())
     }
 }

@@ -6,6 +6,7 @@ use chrono::{
 };
 
 use super::number::Digits;
+use crate::reader::Scalar;
 
 /// The years 1 to 9999. An epoch number outside them is in another unit than the pattern says.
 const EPOCH_MICROS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
@@ -127,6 +128,17 @@ impl Moment {
         };
         i32::try_from(micros / DAY_MICROS).ok().filter(|_| micros % DAY_MICROS == 0)
     }
+}
+
+/// Reads ISO 8601 as a declared column does, cut to the microsecond.
+pub fn parse_time(text: &str) -> Option<Scalar<'static>> {
+    Some(match iso(text.as_bytes())? {
+        moment @ Moment::Local(_) if text.len() == "2025-01-01".len() => {
+            Scalar::Date(moment.days()?)
+        }
+        moment @ Moment::Local(_) => Scalar::LocalTimestamp(moment.local_micros()?),
+        moment => Scalar::Timestamp(moment.utc_micros(Zone::Utc)?),
+    })
 }
 
 fn number(digits: &[u8]) -> Option<u32> {

@@ -2,37 +2,70 @@
 //!
 //! Any error leaves columns half-written; the caller truncates them to where the message began.
 
+use std::collections::HashSet;
+
 use forebay_core::Rejection;
 use indexmap::IndexSet;
 
 use super::column::{Column, Data};
-use super::fit::{self, Rules};
-use super::infer::widens;
+use super::fit::{self, Fitted, Rules};
+use super::keys::Object;
 use super::members::Members;
+use super::misfit::{self, located};
 use super::rescue::{Rescued, Trail};
 use super::select::{Inherited, Source};
 use super::{TEXT, Table, VALUE};
-use crate::limits::{MAX_DECODED_BYTES, MAX_KEY_BYTES, too_large};
-use crate::reader::{KeyKind, Kind, Read, ReadPosition, Reader, Scalar, Stop, each_item};
+use crate::infer::{Age, Change, Hold};
+use crate::limits::{CHUNK_BYTES, MAX_DECODED_BYTES, MAX_KEY_BYTES, YOUNG_VALUES, too_large};
+use crate::reader::{
+    KeyKind, Kind, Read, ReadPosition, Reader, Scalar, Stop, each_field, each_item,
+};
 use crate::spec::Unknown;
+use crate::tape::Tape;
 
-/// How many columns with rescued values one batch reports.
+/// How many paths of rescued values, and of ignored ones, one batch reports.
 const MAX_REPORTED_PATHS: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct Writer {
-    pub(super) rules: Rules,
-    /// Whether to stop at something that the inferred schema should gain, rather than rescue it.
+    pub(crate) rules: Rules,
+    /// Whether to look for what the inferred schema should gain.
     pub(crate) growing: bool,
+    /// Whether the message has such a thing. It is passed over, so the rows are of no use.
+    pub(crate) has_novelty: bool,
     /// Whether the inferred schema is below its limit of columns.
     pub(crate) has_room: bool,
+    /// Whether a null alone makes a column.
+    pub(crate) keeps_nulls: bool,
+    /// The names, in lower case, of the table's columns that no field has filled yet.
+    pub(crate) unbound: HashSet<String>,
     /// Whether to look through each object for repeated keys first.
     pub(crate) looks_ahead: bool,
+    /// Whether other columns see to the attributes of the element at hand.
+    pub(super) skips_attributes: bool,
     /// About what the message's rows take so far.
     pub(crate) size_bytes: usize,
+    /// What a row takes in the columns that this chunk has used.
+    pub(crate) row_bytes: usize,
+    /// What the message may spend on padding the rows before it, if there are any.
+    padding_bytes_left: Option<usize>,
     pub(crate) rescued_paths: IndexSet<String>,
-    rescued: Rescued,
+    pub(crate) ignored_paths: IndexSet<String>,
+    pub(crate) rescued: Rescued,
+    /// What young columns do not spell as it was written.
+    pub(crate) originals: Rescued,
     scratch: Vec<u8>,
+}
+
+/// What became of a scalar.
+enum Placed {
+    Done,
+    /// It is in its column, and its text belongs in `_rescued` too.
+    Rescue,
+    /// It is in its column, and its text belongs among the originals.
+    Keep,
+    Novel,
+    Not,
 }
 
 impl Writer {
@@ -40,29 +73,23 @@ impl Writer {
         Self { rules, ..Self::default() }
     }
 
-    pub(crate) fn begin_message(&mut self) {
-        self.size_bytes = 0;
+    pub(crate) fn begin_message(&mut self, rows_before: usize) {
+        (self.size_bytes, self.has_novelty) = (0, false);
+        self.padding_bytes_left = (rows_before > 0).then_some(CHUNK_BYTES);
         self.rescued.clear();
+        self.originals.clear();
+    }
+
+    /// Whether a column that is filled twice would go unnoticed.
+    #[inline(always)]
+    pub(super) fn is_careful(&self) -> bool {
+        self.looks_ahead || self.rules.xml()
     }
 
     #[inline(always)]
     pub(crate) fn spend(&mut self, size_bytes: usize) -> Read {
         self.size_bytes += size_bytes;
         if self.size_bytes > MAX_DECODED_BYTES { Err(too_large().into()) } else { Ok(()) }
-    }
-
-    /// Moves what the row had rescued into `column`, and says how many values that was.
-    #[inline]
-    pub(crate) fn end_row(&mut self, column: &mut Column, row: usize) -> usize {
-        let count = self.rescued.len();
-        if count > 0 {
-            self.scratch.clear();
-            self.rescued.write(self.rules.xml, &mut self.scratch);
-            self.rescued.clear();
-            column.pad(row);
-            column.push_bytes(Some(&self.scratch));
-        }
-        count
     }
 
     /// Writes a row under an inferred schema.
@@ -74,35 +101,59 @@ impl Writer {
         row: usize,
         inherited: &[Inherited],
     ) -> Read {
-        match reader.peek()? {
-            Kind::Object => self.fields(reader, &mut table.own, row, &Trail::ROW)?,
-            _ => self.keyed(reader, &mut table.own, VALUE, row, &Trail::ROW)?,
+        let own = &mut table.own;
+        if reader.peek()? == Kind::Object {
+            self.fields(reader, own, row, &Trail::ROW)?;
+        } else if let Some(index) = own.keys.find(VALUE).or_else(|| own.keys.find_alike(VALUE)) {
+            self.member(reader, &mut own.columns[index], row, &Trail::ROW)?;
+        } else {
+            self.new_field(reader, own, Some(VALUE), &Trail::ROW)?;
         }
         let end = reader.place();
-        for Inherited { source, place, size_bytes } in inherited {
-            if let Source::Field { path, .. } = source {
-                self.spend(*size_bytes)?;
-                reader.seek(*place);
-                self.keyed(reader, &mut table.parents, path, row, &Trail::Root(path))?;
+        for outer in inherited {
+            self.spend(outer.size_bytes)?;
+            reader.seek(outer.place);
+            if outer.is_key {
+                let tape = Tape::of(Scalar::Text(reader.key()?.0));
+                self.outer(&mut tape.reader(), &mut table.parents, row, outer, inherited)?;
+            } else {
+                self.outer(reader, &mut table.parents, row, outer, inherited)?;
             }
         }
         reader.seek(end);
         Ok(())
     }
 
-    /// Writes a value under a key that the document does not spell out.
-    fn keyed(
+    /// Writes one of the values that a row inherits.
+    fn outer(
         &mut self,
         reader: &mut impl Reader,
-        members: &mut Members,
-        key: &str,
+        parents: &mut Members,
         row: usize,
-        trail: &Trail<'_>,
+        outer: &Inherited,
+        all: &[Inherited],
     ) -> Read {
-        match members.keys.find(key) {
-            Some(index) => self.member(reader, &mut members.columns[index], row, trail),
-            None if self.has_no_data(reader)? => Ok(()),
-            None => self.stray(reader, trail, key.len() <= MAX_KEY_BYTES),
+        let Source::Field { path, name, kind } = &outer.source else { return Ok(()) };
+        let alike = || {
+            let index = parents.keys.find_alike(path)?;
+            let own = parents.keys.text(index).to_lowercase();
+            let paths = || {
+                all.iter().filter_map(|it| match &it.source {
+                    Source::Field { path, .. } => Some(path.as_str()),
+                    Source::Column(_) => None,
+                })
+            };
+            let exact = paths().find(|it| *it == parents.keys.text(index));
+            let winner = exact.or_else(|| paths().find(|it| it.to_lowercase() == own));
+            (winner == Some(path)).then_some(index)
+        };
+        let trail = &Trail::Root(path);
+        match parents.keys.find(path).or_else(alike) {
+            Some(index) => self.member(reader, &mut parents.columns[index], row, trail),
+            None => {
+                let is_usable = *kind != KeyKind::Foreign && name.len() <= MAX_KEY_BYTES;
+                self.new_field(reader, parents, is_usable.then_some(name), trail)
+            }
         }
     }
 
@@ -114,10 +165,11 @@ impl Writer {
         trail: &Trail<'_>,
     ) -> Read {
         let overridden = if self.looks_ahead { reader.overridden_keys()? } else { Vec::new() };
-        let (mut more, mut previous) = (reader.open()?, None);
+        let mut object = Object::new(reader, self.is_careful());
+        let mut more = reader.open()?;
         while more {
             let key_place = reader.place();
-            let index = members.keys.read(reader, &mut previous)?;
+            let index = members.keys.read(reader, &mut object)?;
             match index {
                 _ if overridden.binary_search(&key_place.at).is_ok() => {
                     self.overridden(reader, key_place, trail)?;
@@ -126,7 +178,7 @@ impl Writer {
                     let trail = Trail::Key(trail, members.keys.text(index));
                     self.member(reader, &mut members.columns[index], row, &trail)?;
                 }
-                None => self.unknown_field(reader, key_place, trail)?,
+                None => self.unknown_field(reader, members, key_place, trail)?,
             }
             more = reader.more_fields()?;
         }
@@ -142,7 +194,7 @@ impl Writer {
         row: usize,
         trail: &Trail<'_>,
     ) -> Read {
-        if column.len() != row || self.rules.xml {
+        if column.len() != row || self.rules.xml() {
             return self.irregular_member(reader, column, row, trail);
         }
         self.value(reader, column, trail)
@@ -156,9 +208,12 @@ impl Writer {
         row: usize,
         trail: &Trail<'_>,
     ) -> Read {
+        if column.len() == 0 && column.is_top && row > 0 && self.rules.declared.is_none() {
+            self.begin_column(column, row)?;
+        }
         column.pad(row);
         let is_repeat = column.len() > row;
-        if self.rules.xml && matches!(column.data, Data::List { .. }) {
+        if self.rules.xml() && matches!(column.data, Data::List { .. }) {
             if !is_repeat {
                 column.begin_nested();
             }
@@ -170,18 +225,30 @@ impl Writer {
             column.end_nested();
             return Ok(());
         }
-        match self.rules.declared {
+        match self.rules.xml() {
             _ if !is_repeat => self.value(reader, column, trail),
-            _ if !self.rules.xml && !self.looks_ahead => Err(Stop::RepeatedKey),
-            None if self.rules.xml && self.growing && column.provisional => Err(Stop::Novelty),
-            None => self.rescue(reader, trail, true),
-            Some(_) => Err(Rejection::new(format!(
-                "{} comes more than once, and its type {} holds one value; declare it as an array",
-                trail.path(),
-                column.kind()
-            ))
-            .into()),
+            false if !self.looks_ahead => Err(Stop::RepeatedKey),
+            false if self.rules.declared.is_none() => self.rescue(reader, trail, true),
+            true if self.growing && column.rule.allows(Change::Nesting) => self.novel(reader),
+            _ => Err(misfit::repeated(column, trail)),
         }
+    }
+
+    /// A column that the chunk has not used costs nothing, so its first value pays for the rows before.
+    #[cold]
+    fn begin_column(&mut self, column: &Column, row: usize) -> Read {
+        let size_bytes = row * column.width_bytes;
+        self.row_bytes += column.width_bytes;
+        if let Some(left) = &mut self.padding_bytes_left {
+            *left = left.checked_sub(size_bytes).ok_or(Stop::Full)?;
+        }
+        self.spend(size_bytes)
+    }
+
+    /// Passes a value for which the inferred schema should change.
+    fn novel(&mut self, reader: &mut impl Reader) -> Read {
+        self.has_novelty = true;
+        reader.skip()
     }
 
     /// Adds one row to `column`.
@@ -199,56 +266,87 @@ impl Writer {
         if fit::push_plain(column, value) {
             return Ok(());
         }
-        if self.growing && column.provisional && widens(column, value).is_some() {
-            return Err(Stop::Novelty);
+        match self.place(column, value) {
+            Placed::Done => Ok(()),
+            placed => {
+                reader.seek(start);
+                self.odd_scalar(reader, column, placed, trail)
+            }
+        }
+    }
+
+    /// Adds a scalar that is not plainly of its column's type, if it fits.
+    #[inline(never)]
+    fn place(&mut self, column: &mut Column, value: Scalar<'_>) -> Placed {
+        if matches!(value, Scalar::Null) {
+            column.push_explicit_null();
+            return if column.rule.keeps_null { Placed::Keep } else { Placed::Done };
         }
         if let Scalar::Bytes(bytes) = value {
             self.size_bytes += bytes.len();
         }
-        let is_blank =
-            self.rules.xml && matches!(value, Scalar::Text(it) if it.trim_ascii().is_empty());
-        let takes_text = matches!(column.data, Data::Json(_) | Data::Struct(_));
-        if !(is_blank && takes_text)
-            && fit::push(column, value, self.rules, &mut self.scratch).is_some()
-        {
-            return Ok(());
+        if column.rule.is_inferred() {
+            let kind = self.rules.syntax.type_of(value);
+            if self.growing && column.would_change_for(kind.as_ref(), self.rules.xml()) {
+                column.push_null();
+                return Placed::Novel;
+            }
+            if kind.is_none() && column.is_scalar() {
+                column.push_explicit_null();
+                return Placed::Rescue;
+            }
         }
-        reader.seek(start);
-        self.odd_scalar(reader, column, is_blank, trail)
+        if matches!(column.data, Data::Json(_) | Data::Struct(_)) {
+            return Placed::Not;
+        }
+        match fit::push(column, value, self.rules, &mut self.scratch) {
+            None => Placed::Not,
+            Some(Fitted::Rounded) => Placed::Rescue,
+            _ if column.rule.keeps_spelling
+                && !fit::spells_alike(column, value, &mut self.scratch) =>
+            {
+                Placed::Keep
+            }
+            Some(Fitted::Exactly) => Placed::Done,
+        }
     }
 
-    /// A scalar that is not of its column's type.
+    /// Passes a scalar that [`place`](Self::place) has not finished with.
     #[inline(never)]
     fn odd_scalar(
         &mut self,
         reader: &mut impl Reader,
         column: &mut Column,
-        is_blank: bool,
+        placed: Placed,
         trail: &Trail<'_>,
     ) -> Read {
-        let row = column.len();
-        match &mut column.data {
-            Data::Json(_) => self.json(reader, column),
-            // An element without attributes or children is only its text.
-            Data::Struct(members) if self.rules.xml => {
-                let text = members.keys.find(TEXT);
-                if text.is_none() && !is_blank {
-                    let grows = self.growing && self.has_room;
-                    return if grows {
-                        Err(Stop::Novelty)
-                    } else {
-                        self.misfit(reader, column, trail)
-                    };
-                }
-                column.begin_nested();
-                match (text, &mut column.data) {
-                    (Some(text), Data::Struct(members)) => {
-                        self.member(reader, &mut members.columns[text], row, trail)
-                    }
-                    _ => reader.skip(),
-                }
-            }
+        match (placed, &column.data) {
+            (Placed::Rescue, _) => self.rescue(reader, trail, false),
+            (Placed::Keep, _) => self.keep_original(reader, trail),
+            (Placed::Novel, _) => self.novel(reader),
+            (_, Data::Json(_)) => self.json(reader, column),
+            (_, Data::Struct(_)) if self.rules.xml() => self.bare_element(reader, column, trail),
             _ => self.misfit(reader, column, trail),
+        }
+    }
+
+    /// An XML element that is only its text, for a struct.
+    fn bare_element(
+        &mut self,
+        reader: &mut impl Reader,
+        column: &mut Column,
+        trail: &Trail<'_>,
+    ) -> Read {
+        let (start, row) = (reader.place(), column.len());
+        let is_blank = matches!(reader.scalar()?, Scalar::Text(it) if it.trim_ascii().is_empty());
+        reader.seek(start);
+        column.begin_nested();
+        let Data::Struct(members) = &mut column.data else { return Ok(()) };
+        match members.keys.find(TEXT) {
+            Some(text) => self.member(reader, &mut members.columns[text], row, trail),
+            None if is_blank => reader.skip(),
+            None if self.rules.declared.is_some() => self.misfit(reader, column, trail),
+            None => self.new_field(reader, members, Some(TEXT), &Trail::Key(trail, TEXT)),
         }
     }
 
@@ -262,8 +360,19 @@ impl Writer {
         match (&column.data, kind) {
             (Data::Struct(_) | Data::Map { .. }, Kind::Object)
             | (Data::List { .. }, Kind::Array) => {}
-            (Data::Json(_), _) => return self.json(reader, column),
-            (_, Kind::Object) if self.rules.xml => return self.element_text(reader, column, trail),
+            (Data::Json(_), _) => {
+                if self.growing && column.rule.age == Age::Open {
+                    self.has_novelty |= kind == Kind::Array || self.has_fields(reader)?;
+                }
+                return self.json(reader, column);
+            }
+            _ if self.growing && column.rule.allows(Change::Nesting) => {
+                column.push_null();
+                return self.novel(reader);
+            }
+            (_, Kind::Object) if self.rules.xml() => {
+                return self.element_text(reader, column, trail);
+            }
             _ => return self.misfit(reader, column, trail),
         }
         let row = column.len();
@@ -279,6 +388,18 @@ impl Writer {
         }
         column.end_nested();
         Ok(())
+    }
+
+    /// Whether the next object has a field that would get a column. The reader stays before it.
+    fn has_fields(&self, reader: &mut impl Reader) -> Read<bool> {
+        let (start, mut has_fields) = (reader.place(), false);
+        each_field(reader, |reader| {
+            reader.key()?;
+            has_fields |= self.keeps_nulls || reader.peek()? != Kind::Null;
+            reader.skip()
+        })?;
+        reader.seek(start);
+        Ok(has_fields)
     }
 
     #[inline(never)]
@@ -299,7 +420,7 @@ impl Writer {
                 self.spend(key.len() + values.width_bytes)?;
                 keys.push_bytes(Some(key.as_bytes()));
                 self.member(reader, values, values.len(), &Trail::Key(trail, &key))?;
-            } else if self.rules.xml {
+            } else if self.rules.xml() {
                 let path = Trail::Key(trail, &key).path();
                 return Err(Rejection::new(format!("{path} comes more than once in a map")).into());
             } else {
@@ -318,7 +439,7 @@ impl Writer {
         Ok(())
     }
 
-    /// An XML element with attributes, for a column that takes only its text.
+    /// An XML element with attributes or mixed content, for a column that takes only its text.
     #[inline(never)]
     fn element_text(
         &mut self,
@@ -326,81 +447,110 @@ impl Writer {
         column: &mut Column,
         trail: &Trail<'_>,
     ) -> Read {
-        if self.growing && self.has_room && column.provisional {
-            return Err(Stop::Novelty);
-        }
         let (start, row) = (reader.place(), column.len());
-        let mut more = reader.open()?;
-        while more {
+        let (mut has_text, mut has_children) = (false, false);
+        each_field(reader, |reader| {
             let (key, _) = reader.key()?;
-            if key != TEXT && !key.starts_with('@') {
-                reader.seek(start);
-                return self.misfit(reader, column, trail);
-            }
-            reader.skip()?;
-            more = reader.more_fields()?;
-        }
+            has_text |= key == TEXT;
+            has_children |= key != TEXT && !key.starts_with('@');
+            reader.skip()
+        })?;
         reader.seek(start);
-        more = reader.open()?;
-        while more {
+        if has_children && !has_text {
+            return self.misfit(reader, column, trail);
+        }
+        each_field(reader, |reader| {
             let key_place = reader.place();
             match reader.key()?.0 {
-                TEXT => self.member(reader, column, row, trail)?,
-                _ => self.overridden(reader, key_place, trail)?,
+                TEXT => self.member(reader, column, row, trail),
+                // The text of children is part of the element's.
+                key if self.skips_attributes || !key.starts_with('@') => reader.skip(),
+                _ => {
+                    if row == 0 {
+                        self.note_ignored(reader, key_place, trail)?;
+                    }
+                    self.overridden(reader, key_place, trail)
+                }
             }
-            more = reader.more_fields()?;
-        }
+        })?;
         column.pad(row + 1);
         Ok(())
     }
 
     #[cold]
     fn misfit(&mut self, reader: &mut impl Reader, column: &mut Column, trail: &Trail<'_>) -> Read {
-        if self.rules.declared.is_none() {
-            column.push_null();
-            return self.rescue(reader, trail, false);
-        }
-        let (start, mut value) = (reader.place(), Vec::new());
-        reader.copy_json(&mut value)?;
-        let value = String::from_utf8_lossy(&value);
-        let shown = &value[..value.floor_char_boundary(60)];
-        let cut = if shown.len() < value.len() { "…" } else { "" };
-        let remedy = match column.data {
-            Data::Date(_) | Data::Timestamp(_) | Data::TimestampNtz(_) => "`type` or `pattern`",
-            _ => "`type`",
-        };
-        let (path, kind) = (trail.path(), column.kind());
-        let reason = format!("{shown}{cut} at {path} does not fit {kind}; check its {remedy}");
-        Err(located(Rejection::new(reason), reader, start))
-    }
-
-    /// Passes a value that a column would not be made for: under an inferred schema, one that has
-    /// only nulls and empty objects and arrays.
-    fn has_no_data(&mut self, reader: &mut impl Reader) -> Read<bool> {
-        match self.rules.declared {
-            None => Ok(!reader.holds_data()?),
-            Some(Unknown::Ignore) => reader.skip().map(|()| true),
-            Some(_) => Ok(false),
+        match (&column.rule.hold, &column.data) {
+            (Hold::UserMade, Data::String(_)) => self.json(reader, column),
+            _ => misfit::misfit(reader, column, trail),
         }
     }
 
     /// A field that has no column. The reader is past its key.
     #[inline(never)]
-    pub(super) fn unknown_field(
+    fn unknown_field(
+        &mut self,
+        reader: &mut impl Reader,
+        members: &Members,
+        key_place: ReadPosition,
+        trail: &Trail<'_>,
+    ) -> Read {
+        if self.rules.declared.is_some() {
+            if members.keys.was_new {
+                self.note_ignored(reader, key_place, trail)?;
+            }
+            return self.overridden(reader, key_place, trail);
+        }
+        let null_counts =
+            self.keeps_nulls || members.rule.keeps_spelling || !self.unbound.is_empty();
+        if !null_counts && reader.peek()? == Kind::Null {
+            return reader.skip();
+        }
+        let (key, kind) = reader.key_at(key_place)?;
+        let is_usable = kind != KeyKind::Foreign && key.len() <= MAX_KEY_BYTES;
+        self.new_field(reader, members, is_usable.then_some(&key), &Trail::Key(trail, &key))
+    }
+
+    /// A value that the inferred schema has no column for. `name` is that of the column, if it
+    /// can have one.
+    fn new_field(
+        &mut self,
+        reader: &mut impl Reader,
+        members: &Members,
+        name: Option<&str>,
+        trail: &Trail<'_>,
+    ) -> Read {
+        let is_null = reader.peek()? == Kind::Null;
+        let may_add = name.is_some() && self.has_room;
+        let adds = may_add && !members.is_full && (!is_null || self.keeps_nulls);
+        let binds = |name: &str| {
+            members.rule.column.is_none() && self.unbound.contains(&name.to_lowercase())
+        };
+        match is_null {
+            _ if self.growing && (adds || name.is_some_and(binds)) => self.novel(reader),
+            true if members.rule.keeps_spelling => self.keep_original(reader, trail),
+            true => reader.skip(),
+            false if may_add => Err(misfit::too_many_fields(members, trail)),
+            false => self.rescue(reader, trail, false),
+        }
+    }
+
+    /// Notes a field that a declared schema ignores. The reader is past its key.
+    #[cold]
+    pub(super) fn note_ignored(
         &mut self,
         reader: &mut impl Reader,
         key_place: ReadPosition,
         trail: &Trail<'_>,
     ) -> Read {
-        if self.has_no_data(reader)? {
-            return Ok(());
+        let is_ignored = self.rules.declared == Some(Unknown::Ignore);
+        if is_ignored && self.ignored_paths.len() < MAX_REPORTED_PATHS {
+            let (key, _) = reader.key_at(key_place)?;
+            self.ignored_paths.insert(Trail::Key(trail, &key).column_path());
         }
-        let (key, kind) = reader.key_at(key_place)?;
-        let can_be_column = kind != KeyKind::Foreign && key.len() <= MAX_KEY_BYTES;
-        self.stray(reader, &Trail::Key(trail, &key), can_be_column)
+        Ok(())
     }
 
-    /// A field whose place in a column is taken by another value. The reader is past its key.
+    /// A field that will get no column. The reader is past its key.
     pub(super) fn overridden(
         &mut self,
         reader: &mut impl Reader,
@@ -411,18 +561,12 @@ impl Writer {
             return reader.skip();
         }
         let (key, _) = reader.key_at(key_place)?;
-        self.stray(reader, &Trail::Key(trail, &key), false)
+        self.stray(reader, &Trail::Key(trail, &key))
     }
 
-    /// A value that has no column.
-    pub(super) fn stray(
-        &mut self,
-        reader: &mut impl Reader,
-        trail: &Trail<'_>,
-        can_be_column: bool,
-    ) -> Read {
+    /// A value that will get no column.
+    pub(super) fn stray(&mut self, reader: &mut impl Reader, trail: &Trail<'_>) -> Read {
         match self.rules.declared {
-            None if self.growing && self.has_room && can_be_column => Err(Stop::Novelty),
             None | Some(Unknown::Rescue) => self.rescue(reader, trail, false),
             Some(Unknown::Ignore) => reader.skip(),
             Some(Unknown::Reject) => {
@@ -444,11 +588,13 @@ impl Writer {
         }
         self.spend(size_bytes)
     }
-}
 
-pub(super) fn located(rejection: Rejection, reader: &impl Reader, place: ReadPosition) -> Stop {
-    match reader.byte_offset(place) {
-        Some(offset) => rejection.at_byte(offset).into(),
-        None => rejection.into(),
+    /// Originals are of use only while a column is young, so a row keeps no more than that many.
+    fn keep_original(&mut self, reader: &mut impl Reader, trail: &Trail<'_>) -> Read {
+        if self.originals.len() >= YOUNG_VALUES as usize {
+            return reader.skip();
+        }
+        let size_bytes = self.originals.add(reader, trail, false)?;
+        self.spend(size_bytes)
     }
 }

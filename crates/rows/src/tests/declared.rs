@@ -2,8 +2,7 @@ use forebay_core::FaultKind;
 use serde_json::json;
 
 use crate::fuzz::at_once;
-use crate::testing::in_batches;
-use crate::testing::{batch, decode, drain, spec, try_spec};
+use crate::testing::{Log, batch, decode, drain, spec, try_spec};
 
 fn columns(columns: &str) -> String {
     format!("schema.columns = [{columns}]")
@@ -204,47 +203,73 @@ fn a_scalar_row_needs_the_column_value() {
 }
 
 #[test]
-fn a_column_that_was_ever_written_cannot_change_its_type() {
+fn a_column_that_was_ever_written_keeps_its_type_until_it_is_widened() {
     let body = [r#"{"a":1,"s":{"x":1}}"#];
-    let mut state = in_batches(&spec(""), &[&body])[0].outcome.state.clone().unwrap();
-    let mut run = |schema: &str| {
-        let pipeline = spec(&columns(schema)).pipeline(&batch(&body).with_state(state.clone()));
-        let decoded = at_once(drain(pipeline))?;
-        state = decoded.outcome.state.unwrap_or(state.clone());
-        Ok::<_, forebay_core::Fault>(())
-    };
+    let mut log = Log::of(&spec(""), &body, 1);
+    let mut run = |schema: &str| log.deliver(&spec(&columns(schema)), &batch(&body));
     run("{ name = 'b', type = 'date' }, { name = 's', type = 'struct<y:int>' }").unwrap();
     for (schema, reason) in [
-        (
-            "{ name = 'A', type = 'double' }",
-            "`a` has been written as bigint, and cannot become double",
-        ),
-        ("{ name = 's', type = 'struct<x:int>' }", "`s.x` has been written as bigint"),
-        ("{ name = 'b', type = 'string' }", "`b` has been written as date"),
+        ("{ name = 'A', type = 'double' }", "as bigint, and cannot become double until its rows"),
+        ("{ name = 's', type = 'struct<x:date>' }", "`s.x` has been written as bigint"),
+        ("{ name = 'b', type = 'int' }", "may not hold its values; choose string"),
     ] {
         let fault = run(schema).unwrap_err();
         assert!(fault.kind == FaultKind::Halt && fault.message.contains(reason), "{fault}");
     }
-    run("{ name = 'a', type = 'bigint' }").unwrap();
+    run("{ name = 'A', type = 'int' }").unwrap();
+
+    let (wider, mut schema) =
+        (spec(&columns("{ name = 'a', type = 'double' }")), log.schema.clone());
+    wider.widen_to_declared(&mut schema).unwrap();
+    log.widen_to(schema);
+    log.deliver(&wider, &batch(&[r#"{"a":0.5}"#])).unwrap();
+    let values: Vec<_> = log.rows().iter().map(|row| row["a"].as_f64()).collect();
+    assert_eq!(values, [Some(1.0), None, Some(1.0), Some(0.5)]);
 }
 
 #[test]
 fn inference_goes_on_from_the_types_of_earlier_schemas_and_modes() {
-    let narrow = columns("{ name = 's', type = 'struct<y:bigint>' }");
-    let mut state = Vec::new();
-    let mut run = |keys: &str, body: &str| {
-        let pipeline = spec(keys).pipeline(&batch(&[body]).with_state(state.clone()));
-        let decoded = at_once(drain(pipeline)).unwrap();
-        state = decoded.outcome.state.unwrap_or(state.clone());
-        decoded.lines
-    };
-    run("", r#"{"a":1,"s":{"x":1}}"#);
+    let mut log = Log::default();
+    let mut run = |keys: &str, body: &str| log.deliver(&spec(keys), &batch(&[body])).unwrap();
     run("mode = 'passthrough'", "{}");
-    run(&narrow, "{}");
-    assert_eq!(
-        run("", r#"{"a":2,"s":{"x":"text"},"key":"k"}"#),
-        [r#"{"s":{"y":null,"x":null},"a":2,"key_2":"k","_rescued":{"$.s.x":"text"}}"#]
+    run(&columns("{ name = 'n', type = 'bigint' }, { name = 'on', type = 'date' }"), "{}");
+    run("", r#"{"n":"2","on":"2025-03-01","key":"k"}"#);
+    run("", r#"{"n":2.5}"#);
+    assert_eq!(log.rows()[2..], [json!({"n": 2, "on": "2025-03-01", "key_2": "k"})]);
+    assert!(
+        log.reasons[0]
+            .contains("column `n`: 2.5 at $.n does not fit bigint, which is the column's declared")
     );
+}
+
+#[test]
+fn a_key_fills_a_column_of_another_case_unless_the_object_has_both() {
+    let spec = spec(&format!(
+        "rows = 'l'\n{}",
+        columns(
+            "{ name = 'userid', type = 'int' }, { name = 's', type = 'struct<a:int>' },
+             { name = 'shop', type = 'int', path = '$.shop' }"
+        )
+    ));
+    let bodies = [
+        r#"{"Shop":1,"l":{"UserId":2,"S":{"A":3}}}"#,
+        r#"{"shop":1,"SHOP":9,"l":{"UserId":9,"userid":2,"USERID":9,"s":{"a":3,"A":9}}}"#,
+    ];
+    assert_eq!(decode(&spec, &bodies).lines, [r#"{"userid":2,"s":{"a":3},"shop":1}"#; 2]);
+}
+
+#[test]
+fn notices_name_ignored_fields_and_columns_without_a_value() {
+    let spec = spec(&columns(
+        "{ name = 'id', type = 'int' }, { name = 'totl', type = 'int' },
+         { name = 'note', type = 'string' }, { name = 'x', type = 'int', path = 'p.x' }",
+    ));
+    let first = batch(&[r#"{"id":1,"total":2,"note":null,"notes":1,"p":{"x":1,"y":2}}"#]);
+    at_once(drain(spec.pipeline(&first))).unwrap();
+    let notices: Vec<_> = first.notices().list().into_iter().map(|it| it.message).collect();
+    assert!(notices[0].starts_with("the schema ignores $.total, $.notes, $.p.y;"), "{notices:?}");
+    assert!(notices[1].ends_with("fields: for `totl`, did you mean `total`?"), "{notices:?}");
+    assert_eq!(notices[2], "no message has had a value for `totl`, `note`");
 }
 
 #[test]

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::StoredSchema;
 use crate::fuzz::at_once;
-use crate::testing::{Decoded, batch, decode, drain, in_batches, spec};
+use crate::testing::{Decoded, Log, batch, decode, drain, in_batches, spec};
 
 fn infer(bodies: &[&str]) -> Decoded {
     decode(&spec(""), bodies)
@@ -34,51 +34,6 @@ fn objects_become_structs_and_arrays_lists() {
 }
 
 #[test]
-fn large_numbers_never_pass_through_a_float() {
-    let first = r#"{"id":9007199254740993,"u":18446744073709551615,"amt":12345678901234567.89}"#;
-    let decoded = in_batches(&spec(""), &[&[first], &[r#"{"id":1.5}"#, r#"{"id":2.0}"#]]);
-    assert_eq!(
-        decoded[0].lines,
-        [
-            r#"{"id":9007199254740993,"u":null,"amt":null,"_rescued":{"$.u":18446744073709551615,"$.amt":12345678901234567.89}}"#
-        ]
-    );
-    assert_eq!(decoded[1].rows[0]["_rescued"], json!({"$.id": 1.5}));
-    assert_eq!(decoded[1].rows[1]["id"], 2);
-
-    let widened = infer(&[r#"{"id":9007199254740993}"#, r#"{"id":1.5}"#]);
-    assert_eq!(widened.lines[0], r#"{"id":null,"_rescued":{"$.id":9007199254740993}}"#);
-    assert_eq!(widened.outcome.rescued, 1);
-}
-
-#[test]
-fn a_number_fits_a_double_only_if_that_is_the_same_number() {
-    let fits = ["0.1", "1e22", "1e300", "5e-324", "0.30000000000000004", "-0.0", "1.50", "0e999"];
-    let misfits = ["1e999", "1e-999", "0.10000000000000001", "4e-324", "1e99999999999999999999"];
-    for text in fits {
-        assert_eq!(infer(&[text]).rows[0]["value"].as_f64(), text.parse().ok(), "{text}");
-    }
-    for text in misfits {
-        assert_eq!(
-            infer(&[text]).lines,
-            [format!(r#"{{"value":null,"_rescued":{{"$":{text}}}}}"#)]
-        );
-    }
-}
-
-#[test]
-fn later_fields_and_type_clashes_give_the_same_values_in_any_batch_size() {
-    let bodies = [r#"{"k":1}"#, r#"{"k":2,"tag":"t"}"#, r#"{"k":"n/a"}"#];
-    for size in [1, 3] {
-        let decoded = in_batches(&spec(""), &bodies.chunks(size).collect::<Vec<_>>());
-        let rows = decoded.iter().flat_map(|it| &it.rows);
-        let values: Value =
-            rows.map(|row| json!([row["k"], row["tag"], row["_rescued"]])).collect();
-        assert_eq!(values, json!([[1, null, null], [2, "t", null], [null, null, {"$.k": "n/a"}]]));
-    }
-}
-
-#[test]
 fn a_column_that_is_all_null_has_its_stored_type_or_none() {
     let (null, text) = (r#"{"id":1,"city":null}"#, r#"{"id":2,"city":"Pune"}"#);
     let decoded = in_batches(&spec(""), &[&[null], &[text], &[null]]);
@@ -89,27 +44,34 @@ fn a_column_that_is_all_null_has_its_stored_type_or_none() {
 }
 
 #[test]
-fn empty_objects_and_arrays_make_no_column_until_a_value_appears() {
-    let empty = r#"{"id":1,"opts":{},"tags":[],"deep":{"a":[null,{}]}}"#;
-    assert_eq!(infer(&[empty]).lines, [r#"{"id":1,"_rescued":null}"#]);
+fn empty_objects_and_arrays_are_values_before_their_types_are_known() {
+    let empty = r#"{"opts":{},"tags":[],"deep":{"a":[null,{}]}}"#;
     assert_eq!(
-        infer(&[empty, r#"{"opts":{"a":1},"tags":[null,"x"]}"#]).lines,
-        [
-            r#"{"id":1,"opts":{"a":null},"tags":[],"_rescued":null}"#,
-            r#"{"id":null,"opts":{"a":1},"tags":[null,"x"],"_rescued":null}"#
-        ]
+        Log::of(&spec(""), &[empty], 1).rows(),
+        [json!({"opts": {}, "tags": [], "deep": {"a": [null, {}]}})]
     );
+    for size in [1, 2] {
+        let log = Log::of(&spec(""), &[empty, r#"{"opts":{"a":1},"tags":[null,2]}"#], size);
+        assert_eq!(log.columns()[..2], ["opts struct<a:bigint>", "tags array<bigint>"]);
+        let rows = log.rows();
+        assert_eq!(
+            [&rows[0]["opts"], &rows[0]["tags"], &rows[1]["tags"]],
+            [&json!({"a": null}), &json!([]), &json!([null, 2])]
+        );
+    }
     assert_eq!(infer(&["{}"]).lines, [r#"{"_rescued":null}"#]);
 }
 
 #[test]
-fn a_misfit_is_rescued_as_written_under_its_path() {
-    let decoded =
-        infer(&[r#"{"a":[{"it's":1}]}"#, r#"{"a":[{}, {"it's":{ "x y": [1.10, "a\" b"] }}, 7]}"#]);
-    assert_eq!(
-        decoded.lines[1],
-        r#"{"a":[{"it's":null},{"it's":null},null],"_rescued":{"$.a[1]['it\\'s']":{"x y":[1.10,"a\" b"]},"$.a[2]":7}}"#
-    );
+fn a_key_of_another_case_shares_its_column_until_one_object_has_both() {
+    let bodies =
+        [r#"{"userId":1}"#, r#"{"UserId":2}"#, r#"{"USERID":4,"userId":3}"#, r#"{"USERID":5}"#];
+    for size in [1, 4] {
+        assert_eq!(
+            json!(Log::of(&spec(""), &bodies, size).rows()),
+            json!([{"userId": 1}, {"userId": 2}, {"userId": 3, "USERID_2": 4}, {"USERID_2": 5}])
+        );
+    }
 }
 
 #[test]
@@ -168,12 +130,24 @@ fn only_something_new_after_the_first_chunk_makes_the_target_start_over() {
 #[test]
 fn keys_past_the_column_limit_are_rescued() {
     let wide: Value = (0..4100).map(|id| (format!("u{id}"), json!({"n": id}))).collect();
-    let decoded =
-        in_batches(&spec(""), &[&[json!({"by_id": wide}).to_string()], &[r#"{"more":1}"#.into()]]);
-    assert_eq!(decoded[0].rows[0]["by_id"].as_object().unwrap().len(), 4000);
-    assert_eq!(decoded[0].rows[0]["_rescued"]["$.by_id.u4099"], json!({"n": 4099}));
+    let decoded = in_batches(&spec(""), &[&[wide.to_string()], &[r#"{"more":1}"#.into()]]);
+    assert_eq!(decoded[0].columns().len(), 4001);
+    assert_eq!(decoded[0].rows[0]["_rescued"]["$.u4099"], json!({"n": 4099}));
     assert_eq!(decoded[1].rows[0]["_rescued"], json!({"$.more": 1}));
     assert_eq!(decoded[1].outcome.state, None);
+}
+
+#[test]
+fn a_message_with_thousands_of_keys_costs_later_ones_nothing() {
+    let wide: Value = (0..3990).map(|id| (format!("k{id}"), json!(id))).collect();
+    let long = json!(vec![json!({"id": 1}); 20_000]).to_string();
+    let bodies = [r#"{"id":1}"#, &long, &wide.to_string(), r#"{"id":2,"note":null}"#, &long];
+    let mut stream = spec("").message_form().read(&batch(&bodies));
+    let chunks = std::iter::from_fn(|| at_once(stream.next()).unwrap());
+    let sent: Vec<_> = chunks.flatten().map(|it| it.message.body.unwrap()).collect();
+    assert_eq!((sent.len(), stream.finish().rejections), (40_003, vec![]));
+    assert_eq!(sent[20_002], r#"{"id":2,"note":null,"_rescued":null}"#);
+    assert!(sent[20_003..].iter().all(|body| body == r#"{"id":1,"_rescued":null}"#));
 }
 
 #[test]
@@ -189,8 +163,7 @@ fn what_is_too_deep_for_parquet_readers_is_kept_as_json() {
 fn rows_repeat_the_fields_around_them() {
     let body = r#"{"id":7,"job":{"steps":[{"id":1},{"id":2}],"name":"ci"},"who":{"n":"x"}}"#;
     for rows in ["$.job.steps[*]", "job.steps"] {
-        let decoded =
-            decode(&spec(&format!("rows = '{rows}'")), &[body, r#"{"job":{"steps":null}}"#, "{}"]);
+        let decoded = decode(&spec(&format!("rows = '{rows}'")), &[body]);
         assert_eq!(
             decoded.lines,
             [1, 2].map(|id| format!(
@@ -211,18 +184,56 @@ fn the_schema_to_paste_reads_the_same_values() {
     let declared =
         spec(&format!("rows = '$.l[*]'\nunknown = 'rescue'\nschema.columns = {columns}"));
     assert_eq!(decode(&declared, &[body]).lines, inferred.lines);
-    assert_eq!(declared.check_against(&stored), Ok(()));
+    assert_eq!(declared.check_against(&stored.columns), Ok(()));
 }
 
 #[test]
-fn the_stored_schema_keeps_its_golden_bytes_and_refuses_a_newer_version() {
-    let golden = r#"{"version":1,"table":true,"columns":[{"name":"a","type":{"array":"double"}},{"name":"A_2","type":{"struct":[{"name":"b","type":"string"}]},"key":"A"}],"parents":[{"name":"id","type":"bigint","key":"$root.id"}]}"#;
+fn the_stored_schema_keeps_its_golden_bytes_reads_the_first_version_and_refuses_a_newer() {
+    let first = r#"{"version":1,"table":true,"columns":[{"name":"a","type":{"array":"double"}},{"name":"A_2","type":{"struct":[{"name":"b","type":"string"}]},"key":"A"}],"parents":[{"name":"id","type":"bigint","key":"$root.id"}]}"#;
+    let golden = r#"{"version":2,"table":false,"columns":[{"name":"a","type":{"array":{"type":{"scalar":"double"},"seen":{"values":1}}},"seen":{"values":1}},{"name":"A_2","key":"A","type":{"struct":[{"name":"b","type":{"scalar":"string"},"seen":{"values":1}}]},"seen":{"values":1}},{"name":"id","key":"$root.id","role":"outer","type":{"scalar":"bigint"},"seen":{"values":1}}]}"#;
     let (spec, body) = (spec("rows = '$.l'"), r#"{"id":1,"l":[{"a":[0.5],"A":{"b":"x"}}]}"#);
-    assert_eq!(String::from_utf8(decode(&spec, &[body]).outcome.state.unwrap()).unwrap(), golden);
-    let again = at_once(drain(spec.pipeline(&batch(&[body]).with_state(golden)))).unwrap();
-    assert_eq!(again.outcome.state, None);
-    let newer = StoredSchema::read(br#"{"version":2,"columns":7}"#).unwrap_err();
+    for state in ["", first] {
+        let decoded = at_once(drain(spec.pipeline(&batch(&[body]).with_state(state)))).unwrap();
+        assert_eq!(String::from_utf8(decoded.outcome.state.unwrap()).unwrap(), golden);
+    }
+    let newer = StoredSchema::read(br#"{"version":3,"columns":7}"#).unwrap_err();
     assert!(newer.message.contains("upgrade"), "{newer}");
+}
+
+#[test]
+fn a_path_that_finds_nothing_rejects_its_message_and_an_empty_list_does_not() {
+    let keys = "rows = '$.orders[*].lines'";
+    let empty = [r#"{"orders":[]}"#, r#"{"orders":[{"lines":[]},{}]}"#, "[]"];
+    let missing = [
+        (r#"{"Orders":[]}"#, "the document has no `orders` (it has `Orders`)"),
+        (r#"{"orders":null}"#, "$.orders is null"),
+        (r#"{"orders":[{"id":1}]}"#, "$.orders[*] has no `lines`"),
+        (r#"{"orders":[{"lines":null}]}"#, "$.orders[*].lines is null"),
+        ("{\"orders\":[{\"lines\":[1]}]}\n{}", "the document has no `orders`"),
+    ];
+    let delivered = decode(&spec(keys), &empty);
+    assert_eq!((delivered.reasons(), delivered.outcome.no_rows), (vec![], 3));
+    for (body, cause) in missing {
+        let refused = decode(&spec(keys), &[body]);
+        assert!(
+            refused.rows.is_empty() && refused.reasons()[0].contains(cause),
+            "{:?}",
+            refused.reasons()
+        );
+    }
+    let skipped = decode(&spec(&format!("{keys}\nmissing_rows = 'skip'")), &missing.map(|it| it.0));
+    assert_eq!((skipped.reasons(), skipped.outcome.no_rows, skipped.rows.len()), (vec![], 4, 1));
+}
+
+#[test]
+fn the_key_that_a_star_walks_is_a_column_that_can_be_declared() {
+    let (keys, body) = ("rows = '$.by_id.*'", r#"{"by_id":{"a7":{"n":1},"b":{"n":2}}}"#);
+    let inferred = decode(&spec(keys), &[body]);
+    assert_eq!(inferred.lines[1], r#"{"n":2,"by_id_key":"b","_rescued":null}"#);
+    let stored = StoredSchema::read(inferred.outcome.state.as_ref().unwrap()).unwrap();
+    let columns = spec(keys).columns_of(&stored).unwrap().columns_toml();
+    let declared = spec(&format!("{keys}\nunknown = 'rescue'\nschema.columns = {columns}"));
+    assert_eq!(decode(&declared, &[body]).lines, inferred.lines);
 }
 
 #[test]

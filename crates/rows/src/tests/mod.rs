@@ -2,6 +2,8 @@
 
 mod declared;
 mod inferred;
+mod joins;
 mod json;
 mod modes;
 mod properties;
+mod widening;

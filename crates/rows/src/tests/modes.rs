@@ -39,15 +39,15 @@ fn passthrough_rows_replay_as_the_original_messages() {
     let pipeline = spec("mode = 'passthrough'").pipeline(&batch_of(&messages));
     let rows = first_rows(&mut pipeline.with_origin());
     assert!(is_passthrough(rows.batch.schema_ref()));
-    assert_eq!(to_messages(&rows.batch).unwrap(), messages);
-    assert_eq!(to_messages(&rows.batch.slice(1, 2)).unwrap(), messages[1..3]);
+    assert_eq!(to_messages(&rows.batch, false).unwrap(), messages);
+    assert_eq!(to_messages(&rows.batch.slice(1, 2), true).unwrap(), messages[1..3]);
 }
 
 #[test]
 fn other_rows_replay_as_json_without_their_origin() {
     let rows = first_rows(&mut spec("").pipeline(&batch(&[r#"{"a":1}"#])).with_origin());
     assert_eq!(
-        to_messages(&rows.batch).unwrap()[0].body.as_deref(),
+        to_messages(&rows.batch, false).unwrap()[0].body.as_deref(),
         Some(&br#"{"a":1,"_rescued":null}"#[..])
     );
 }

@@ -123,6 +123,11 @@ impl OpenWindows for FixedWindows {
         self.by_start.values_mut().for_each(|window| window.is_changed.fill(is_changed));
     }
 
+    fn visit_totals(&mut self, visit: &mut dyn FnMut(&mut Totals)) {
+        visit(&mut self.no_totals);
+        self.by_start.values_mut().for_each(|window| visit(&mut window.totals));
+    }
+
     fn write_changed(&self, out: &mut Vec<u8>) {
         for (start, window) in &self.by_start {
             let count = window.changed_slots().count();

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::typing::{field_named, key_field};
 use super::{Aggregate, BOUND_NAMES, Function, Shape, Watermark, Window};
+use crate::infer::{Change, Seen, wider};
 use crate::types::{Field, Type};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,6 +42,14 @@ impl Measure {
         let column = aggregate.column.as_ref().map(|name| field_named(input, name)).transpose()?;
         let result = Field::new(&aggregate.name, aggregate.result_type(column.as_ref())?);
         Ok(Self { function: aggregate.function, column, result })
+    }
+
+    /// Whether `new` reads a wider number, to which the running values can be converted.
+    pub(super) fn widens_to(&self, new: &Self) -> bool {
+        let Some((old, new)) = self.column.as_ref().zip(new.column.as_ref()) else { return false };
+        let is_wider =
+            old.kind != new.kind && wider(&old.kind, &new.kind, Seen::default()) == new.kind;
+        is_wider && Change::between(&old.kind, &new.kind) == Change::Number
     }
 }
 
@@ -81,13 +90,19 @@ impl Layout {
         bounds.into_iter().chain(self.by.iter().cloned()).chain(results).collect()
     }
 
+    pub(super) fn is_widened_by(&self, new: &Self) -> bool {
+        self.measures.iter().zip(&new.measures).any(|(old, new)| old.widens_to(new))
+    }
+
     /// What keeps windows that were opened under this layout from going on under `new`.
     pub(super) fn conflict_with(&self, new: &Self) -> Option<&'static str> {
         // A struct that is only counted may gain fields.
         let same = |old: &Measure, new: &Measure| {
             let name = |measure: &Measure| measure.column.as_ref().map(|it| it.name.clone());
             (old.function, name(old)) == (new.function, name(new))
-                && (old.function == Function::Count || old.column == new.column)
+                && (old.function == Function::Count
+                    || old.column == new.column
+                    || old.widens_to(new))
         };
         let same_measures = self.measures.len() == new.measures.len()
             && self.measures.iter().zip(&new.measures).all(|(old, new)| same(old, new));

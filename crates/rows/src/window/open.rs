@@ -52,6 +52,8 @@ pub(super) trait OpenWindows: Send {
 
     fn mark_all(&mut self, is_changed: bool);
 
+    fn visit_totals(&mut self, visit: &mut dyn FnMut(&mut Totals));
+
     fn write_changed(&self, out: &mut Vec<u8>);
 
     /// Takes in what was written, in place of what it held for the same keys. Windows only ever

@@ -17,7 +17,7 @@ use super::triage::{Rules, Triage, column};
 use super::{Watermark, Window, WindowStage};
 use crate::pipeline::{Effects, Input, Pass};
 use crate::types::Field;
-use crate::{Cells, Rows, StoredSchema};
+use crate::{Cells, Rows};
 
 /// `idle` counts from the last message, but a source that has just connected may be about to give
 /// its backlog. It must have been quiet this long, or `idle` if that is less.
@@ -43,10 +43,7 @@ pub(super) struct Run {
     /// Whether the last batch left the watermark waiting for a backlog.
     was_waiting: bool,
     next_seq: u64,
-    /// The inferred columns that the window reads.
-    inferred: Vec<Field>,
     has_rows: bool,
-    shapes_table: bool,
 }
 
 impl Run {
@@ -69,9 +66,7 @@ impl Run {
             was_waiting: event_time.is_some(),
             event_time: event_time.unwrap_or_default(),
             next_seq: FIRST_DERIVED_SEQ + facts.closed,
-            inferred: Vec::new(),
             has_rows: false,
-            shapes_table: input.shapes_table,
         };
         if facts.must_set_aside {
             run.set_windows_aside(effects)?;
@@ -83,10 +78,6 @@ impl Run {
             (Some((time, window)), Some(fields)) => {
                 let layout = Layout::new(time, window, fields);
                 let layout = layout.map_err(|_| run.edited("`by` or `aggregate` has changed"))?;
-                if input.is_inferred {
-                    let is_read = |field: &&Field| layout.input().any(|it| it.name == field.name);
-                    run.inferred = fields.iter().filter(is_read).cloned().collect();
-                }
                 run.adopt(layout)?;
             }
             (None, _) if stored.is_some() => return Err(run.edited("it has no `window` any more")),
@@ -104,14 +95,18 @@ impl Run {
     }
 
     fn adopt(&mut self, new: Layout) -> Result<(), Fault> {
-        let (old, _) = self.loaded.open.get_or_insert_with(|| (new.clone(), empty_windows(&new)));
-        match old.conflict_with(&new) {
-            Some(what) => Err(self.edited(&format!("{what} has changed"))),
-            None => {
-                *old = new;
-                Ok(())
-            }
+        let empty = || (new.clone(), empty_windows(&new));
+        let (old, windows) = self.loaded.open.get_or_insert_with(empty);
+        if let Some(what) = old.conflict_with(&new) {
+            return Err(self.edited(&format!("{what} has changed")));
         }
+        if old.is_widened_by(&new) {
+            windows.visit_totals(&mut |totals| totals.widen(old, &new));
+            windows.mark_all(true);
+            self.loaded.is_base_wrong = true;
+        }
+        *old = new;
+        Ok(())
     }
 
     /// Returns the rows that were taken, if some were not.
@@ -124,7 +119,6 @@ impl Run {
             watermark: self.watermark,
             // A clock that is set back makes no row late.
             processing_time: self.batch.planned_at().as_micros().max(self.watermark),
-            inferred: &self.inferred,
         };
         let triage = Triage::new(rows, &rules);
         if let Some(name) = &windowing.watermark.column {
@@ -261,16 +255,6 @@ impl Run {
         }
         Some(Timestamp::from_micros(at))
     }
-
-    /// A table's columns cannot change their types, whether or not a window made them.
-    fn check_table(&mut self) -> Result<(), Fault> {
-        let Some((layout, _)) = &self.loaded.open else { return Ok(()) };
-        let (fields, written) = (layout.output(), &mut self.loaded.header.written);
-        StoredSchema::read(self.batch.state())?.check(&fields).map_err(Fault::halt)?;
-        written.check(&fields).map_err(Fault::halt)?;
-        *written = written.after(true, fields, Vec::new(), &[]);
-        Ok(())
-    }
 }
 
 impl Pass for Run {
@@ -288,9 +272,6 @@ impl Pass for Run {
         let config = stage.windowing.as_ref().map(|windowing| &windowing.watermark);
         let watermark = config.map_or(Ok(0), |config| self.next_watermark(config))?;
         let closed = self.close(watermark)?;
-        if self.shapes_table && !closed.is_empty() {
-            self.check_table()?;
-        }
         let mut given = Vec::new();
         for chunk in &closed {
             let rows = Rows::derived(chunk.rows.clone(), chunk.first_seq);

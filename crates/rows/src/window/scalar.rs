@@ -23,7 +23,7 @@ pub(super) fn is_bytes(kind: &Type) -> bool {
 }
 
 /// Zero has no sign, and every NaN is the same and the largest.
-fn ordinal_of(value: f64) -> i128 {
+pub(super) fn ordinal_of(value: f64) -> i128 {
     let bits = if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits() as i64;
     i128::from(if bits < 0 { bits ^ i64::MAX } else { bits })
 }

@@ -172,6 +172,10 @@ impl OpenWindows for Sessions {
         self.lists.iter_mut().for_each(|list| list.is_changed = is_changed);
     }
 
+    fn visit_totals(&mut self, visit: &mut dyn FnMut(&mut Totals)) {
+        visit(&mut self.totals);
+    }
+
     fn write_changed(&self, out: &mut Vec<u8>) {
         let lists = self.lists.iter().enumerate();
         for (number, list) in lists.filter(|(_, it)| it.is_changed && !it.sessions.is_empty()) {

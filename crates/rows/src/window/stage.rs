@@ -9,9 +9,12 @@ use super::facts::{STAGE, WindowFacts};
 use super::layout::Layout;
 use super::run::Run;
 use super::stored::StateCache;
-use super::{Watermark, Window, Windowing};
+use super::{Function, Watermark, Window, Windowing};
+use crate::Hold;
 use crate::pipeline::{Effects, Input, Pass, Stage, StageKind};
 use crate::types::Field;
+
+const GROUPED: &str = "open windows are grouped by the column; declare its type in a `schema`";
 
 pub(crate) struct WindowStage {
     pub(crate) windowing: Option<Windowing>,
@@ -53,6 +56,19 @@ impl Stage for WindowStage {
 
     fn column_names(&self) -> Option<Vec<&str>> {
         self.window().map(|(_, window)| window.column_names().collect())
+    }
+
+    fn holds(&self, batch: &Batch) -> Vec<(String, Hold)> {
+        let Some(Windowing { watermark, window }) = &self.windowing else { return Vec::new() };
+        let mut holds = Vec::from_iter(watermark.column.iter().map(|it| (it.clone(), Hold::Kind)));
+        let Some(window) = window else { return holds };
+        let has_open =
+            WindowFacts::of(&batch.stage_state(STAGE).summary).is_some_and(|it| it.open > 0);
+        let key = if has_open { Hold::Frozen(GROUPED.into()) } else { Hold::Scalar };
+        holds.extend(window.by.iter().map(|name| (name.clone(), key.clone())));
+        let measured = window.aggregates.iter().filter(|it| it.function != Function::Count);
+        holds.extend(measured.filter_map(|it| Some((it.column.clone()?, Hold::Kind))));
+        holds
     }
 
     fn begin(

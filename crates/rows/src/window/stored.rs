@@ -12,7 +12,6 @@ use super::codec::{Input, put_bytes};
 use super::event_time::EventTime;
 use super::layout::Layout;
 use super::open::{OpenWindows, Stats, empty_windows};
-use crate::StoredSchema;
 
 /// Version 1 has no `event_time` in its header.
 const VERSION: u8 = 2;
@@ -34,8 +33,6 @@ pub(super) struct Header {
     carried_bytes: usize,
     /// There is one while a window is open.
     layout: Option<Layout>,
-    /// The columns that the lane's table has been given.
-    pub(super) written: StoredSchema,
     /// There is one while the watermark waits for a backlog.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) event_time: Option<EventTime>,
@@ -45,7 +42,8 @@ pub(super) struct Header {
 pub(super) struct LoadedState {
     pub(super) header: Header,
     pub(super) open: Option<(Layout, Box<dyn OpenWindows>)>,
-    /// The base holds windows that are gone but end after the watermark, so it must be rewritten.
+    /// The base must be rewritten: it has narrower numbers, or windows that are gone but end after
+    /// the watermark.
     pub(super) is_base_wrong: bool,
 }
 

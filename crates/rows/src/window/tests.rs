@@ -355,17 +355,17 @@ fn a_result_cannot_change_its_type_in_a_table() {
 }
 
 #[test]
-fn inferred_columns_may_come_late_in_a_batch_and_a_rescued_value_is_not_taken_for_null() {
+fn inferred_columns_may_come_late_in_a_batch_and_open_totals_widen_with_them() {
     let keys = "watermark.time = 'processing'\nwindow = { size = '1s', aggregate.x = 'sum(v)' }";
     let mut lane = Lane::new(keys);
     assert!(lane.fault(&[json!({"w": 1})]).contains("unknown column `v`"));
     let mut rows = vec![json!({"w": "x".repeat(600_000)}); 3];
     rows.extend([json!({"v": 1}), json!({"v": 2})]);
     lane.deliver(&rows);
-    lane.deliver(&[json!({"v": 2.5}), json!({"v": 4, "w": {"not": "text"}})]);
+    lane.deliver(&[json!({"v": 2.5}), json!({"v": "n/a"}), json!({"v": 4, "w": {"not": "text"}})]);
     lane.now_us += 1_000_000;
-    assert_eq!(lane.deliver(&[]).rows[0]["x"], 7);
-    assert_eq!(lane.reasons(), [super::triage::VALUE_RESCUED]);
+    assert_eq!(lane.deliver(&[]).rows[0]["x"], 9.5);
+    assert!(lane.reasons().is_empty());
 }
 
 #[test]

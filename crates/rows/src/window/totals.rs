@@ -13,7 +13,7 @@ use arrow_buffer::i256;
 use super::Function;
 use super::codec::{Input, put_bytes, put_number, put_signed};
 use super::layout::{Layout, Measure};
-use super::scalar::{Pair, bytes_column, is_bytes, ordinal_column};
+use super::scalar::{Pair, bytes_column, is_bytes, ordinal_column, ordinal_of};
 use crate::Cells;
 use crate::types::Type;
 
@@ -55,6 +55,15 @@ impl Totals {
                 Values::FloatSum(sums) => sums.resize(slots, 0.0),
                 Values::Extreme(_, held) => held.resize(slots, 0),
                 Values::ExtremeBytes { held, .. } => held.resize(slots, Vec::new()),
+            }
+        }
+    }
+
+    /// Converts the running values of each aggregate whose column has become a wider number.
+    pub(super) fn widen(&mut self, old: &Layout, new: &Layout) {
+        for (total, (old, new)) in self.0.iter_mut().zip(old.measures.iter().zip(&new.measures)) {
+            if let (Some(from), Some(to), true) = (&old.column, &new.column, old.widens_to(new)) {
+                total.values.widen(&from.kind, &to.kind);
             }
         }
     }
@@ -153,6 +162,33 @@ impl Totals {
     }
 }
 
+impl Values {
+    /// A float is held as a double already.
+    fn widen(&mut self, from: &Type, to: &Type) {
+        let factor = 10_i128.pow((scale_of(to) - scale_of(from)).into());
+        match (&mut *self, from, to) {
+            (_, Type::Float, _) => {}
+            (Self::ExactSum(sums), _, Type::Double) => {
+                *self = Self::FloatSum(sums.iter().map(|sum| sum.as_i128() as f64).collect());
+            }
+            (Self::ExactSum(sums), ..) => {
+                sums.iter_mut().for_each(|sum| *sum = sum.wrapping_mul(i256::from_i128(factor)));
+            }
+            (Self::Extreme(_, held), _, Type::Double) => {
+                held.iter_mut().for_each(|value| *value = ordinal_of(*value as f64));
+            }
+            (Self::Extreme(_, held), ..) => {
+                held.iter_mut().for_each(|it| *it = it.saturating_mul(factor))
+            }
+            _ => {}
+        }
+    }
+}
+
+fn scale_of(kind: &Type) -> u8 {
+    if let Type::Decimal { scale, .. } = kind { *scale } else { 0 }
+}
+
 fn replace(held: &mut Vec<u8>, value: &[u8], size_bytes: &mut usize) {
     *size_bytes = *size_bytes - held.len() + value.len();
     value.clone_into(held);
@@ -241,7 +277,6 @@ pub(super) fn results<'a>(
         let values = slots.map(|(total, slot)| total.float(slot, is_average));
         return Some(Arc::new(values.collect::<Float64Array>()));
     }
-    let scale_of = |kind: &Type| if let Type::Decimal { scale, .. } = kind { *scale } else { 0 };
     let (scale, input_scale) =
         (scale_of(&output.kind), measure.column.as_ref().map_or(0, |it| scale_of(&it.kind)));
     let values = slots.enumerate().map(|(place, (total, slot))| match &total.values {

@@ -2,21 +2,15 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
-use std::collections::HashMap;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::TimestampMicrosecondType;
-use arrow_array::{Array, ArrayRef, StringArray};
+use arrow_array::{Array, ArrayRef};
 use forebay_core::Timestamp;
-use serde::de::IgnoredAny;
 
 use super::Watermark;
 use super::layout::{Spans, micros};
 use crate::Rows;
-use crate::envelope::RESCUED;
-use crate::schema::push_key;
-use crate::table::VALUE;
-use crate::types::Field;
 
 /// Later times could overflow once a window's length is added. It is 146,000 years away.
 const LAST_TIME_US: i64 = i64::MAX / 2;
@@ -24,8 +18,6 @@ const LAST_TIME_US: i64 = i64::MAX / 2;
 pub(super) const LATE: &str = "the watermark had passed its window";
 pub(super) const NO_TIME: &str = "it has no event time";
 pub(super) const FUTURE: &str = "its event time is too far in the future";
-pub(super) const VALUE_RESCUED: &str =
-    "a value that the window needs does not fit its inferred column";
 
 pub(super) struct Triage<'a> {
     rows: &'a Rows,
@@ -42,8 +34,6 @@ pub(super) struct Rules<'a> {
     pub(super) spans: Option<Spans>,
     pub(super) watermark: i64,
     pub(super) processing_time: i64,
-    /// The inferred columns that the window reads.
-    pub(super) inferred: &'a [Field],
 }
 
 /// The column was there when the rows' schema was checked.
@@ -62,8 +52,6 @@ impl<'a> Triage<'a> {
         };
         let (received, set_aside, taken) = (OnceCell::new(), Vec::new(), Vec::with_capacity(count));
         let mut triage = Self { rows, received, times, taken, set_aside };
-        let rescued = rows.batch.column_by_name(RESCUED).map(|it| it.as_string::<i32>());
-        let rescued = rescued.filter(|it| it.null_count() < count && !rules.inferred.is_empty());
         let max_future = config.max_future.map(micros);
         let first_arrival = rows.records.iter().map(|it| it.received_at.as_micros()).min();
         let least_limit = max_future.map_or(LAST_TIME_US, |it| first_arrival.unwrap_or(0) + it);
@@ -75,9 +63,6 @@ impl<'a> Triage<'a> {
                     && max_future.is_none_or(|it| time > triage.origin(row).1.as_micros() + it)
             };
             let reason = match (time, rules.spans) {
-                _ if rescued.is_some_and(|it| lacks_value(rows, it, row, rules.inferred)) => {
-                    VALUE_RESCUED
-                }
                 (None, Some(_)) => NO_TIME,
                 (Some(time), spans)
                     if is_future(time) && (spans.is_some() || max_future.is_some()) =>
@@ -112,22 +97,4 @@ impl<'a> Triage<'a> {
         });
         (self.rows.seqs[row], received[row])
     }
-}
-
-/// Whether one of these columns is null only because its value was rescued. A total that took it
-/// for null would be silently wrong.
-fn lacks_value(rows: &Rows, rescued: &StringArray, row: usize, fields: &[Field]) -> bool {
-    let mut nulls = fields.iter().filter(|it| column(rows, &it.name).is_null(row)).peekable();
-    if rescued.is_null(row) || nulls.peek().is_none() {
-        return false;
-    }
-    let Ok(paths) = serde_json::from_str::<HashMap<String, IgnoredAny>>(rescued.value(row)) else {
-        return true;
-    };
-    nulls.any(|field| {
-        let mut own = "$".to_owned();
-        push_key(&mut own, field.key());
-        let is_parent = field.key().starts_with("$root") && paths.contains_key(field.key());
-        is_parent || paths.contains_key(&own) || (field.name == VALUE && paths.contains_key("$"))
-    })
 }

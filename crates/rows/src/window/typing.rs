@@ -14,10 +14,6 @@ pub(super) fn field_named(fields: &[Field], name: &str) -> Result<Field, Setting
         .ok_or_else(|| SettingError::unknown("column", name, fields.iter().map(|it| &it.name)))
 }
 
-fn is_scalar(kind: &Type) -> bool {
-    !matches!(kind, Type::Array(_) | Type::Map(_) | Type::Struct(_) | Type::Json)
-}
-
 impl Watermark {
     /// Says why rows with these columns have no event time.
     pub(crate) fn check(&self, fields: &[Field]) -> Result<(), SettingError> {
@@ -36,7 +32,7 @@ impl Watermark {
 
 pub(super) fn key_field(fields: &[Field], name: &str) -> Result<Field, SettingError> {
     let field = field_named(fields, name)?;
-    if is_scalar(&field.kind) {
+    if field.kind.is_scalar() {
         return Ok(field);
     }
     Err(SettingError::new(format!("rows cannot be grouped by `{name}`, which is {}", field.kind))
@@ -52,7 +48,7 @@ impl Aggregate {
         };
         Ok(match (self.function, kind) {
             (Function::Count, _) | (Function::Sum, Type::Int | Type::BigInt) => Type::BigInt,
-            (Function::Min | Function::Max, kind) if is_scalar(kind) => kind.clone(),
+            (Function::Min | Function::Max, kind) if kind.is_scalar() => kind.clone(),
             (Function::Sum | Function::Avg, Type::Float | Type::Double)
             | (Function::Avg, Type::Int | Type::BigInt) => Type::Double,
             (Function::Sum, Type::Decimal { precision, scale }) => decimal(precision + 10, *scale),

@@ -1,7 +1,8 @@
 //! One pass over a document, onto the tape.
 //!
 //! An element is its text until an attribute or a child makes it an object, so its value is begun
-//! as late as that, and its text is written at its end.
+//! as late as that, and its text is written at its end. Where text stands beside children, it is
+//! all the text inside the element, in order.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -20,10 +21,13 @@ use crate::tape::Tape;
 /// Elements and attributes. A document is held as tokens, which can take many times its size.
 const MAX_NODES: usize = 4_000_000;
 
+/// The text of mixed content, which each element around it has again.
+const MAX_MIXED_BYTES: usize = 256 << 20;
+
 /// Kept from one message to the next.
 #[derive(Default, Clone)]
 pub struct Buffers {
-    /// The text of each open element, the innermost last.
+    /// All the text so far.
     text: String,
     key: String,
 }
@@ -37,6 +41,8 @@ struct Element<'a> {
     text_start: usize,
     /// Where the text since its last child begins.
     run_start: usize,
+    /// Whether the text before that has more than layout.
+    has_text: bool,
     is_object: bool,
     is_nil: bool,
 }
@@ -54,6 +60,7 @@ pub struct Document<'a> {
     attributes: Vec<Attribute<'a>>,
     attribute_names: Vec<Sibling<'a>>,
     node_count: usize,
+    mixed_bytes: usize,
 }
 
 impl<'a> Document<'a> {
@@ -76,6 +83,7 @@ impl<'a> Document<'a> {
             attributes: Vec::new(),
             attribute_names: Vec::new(),
             node_count: 0,
+            mixed_bytes: 0,
         }
     }
 
@@ -96,7 +104,7 @@ impl<'a> Document<'a> {
         match token {
             Token::Start(tag) => self.start(&tag)?,
             Token::End(name) => match self.open.pop() {
-                Some(element) if element.written_name == name => self.end(&element),
+                Some(element) if element.written_name == name => self.end(&element)?,
                 Some(Element { written_name, .. }) => {
                     return Err(ill_formed(format!(
                         "expected `</{written_name}>`, found `</{name}>`"
@@ -157,6 +165,7 @@ impl<'a> Document<'a> {
             children_start: self.children.len(),
             text_start,
             run_start: text_start,
+            has_text: false,
             is_object: false,
             is_nil: false,
         };
@@ -164,7 +173,7 @@ impl<'a> Document<'a> {
             self.write_attributes(&mut element)?;
         }
         if tag.is_empty {
-            self.end(&element);
+            self.end(&element)?;
         } else {
             self.open.push(element);
         }
@@ -177,8 +186,7 @@ impl<'a> Document<'a> {
                 if !std::mem::replace(&mut parent.is_object, true) {
                     self.tape.begin(Kind::Object)?;
                 }
-                drop_indentation(&mut self.buffers.text, parent.run_start);
-                parent.run_start = self.buffers.text.len();
+                parent.has_text |= !is_layout(&self.buffers.text[parent.run_start..]);
             }
             None if self.node_count > 0 => {
                 return Err(Rejection::new(
@@ -269,15 +277,23 @@ impl<'a> Document<'a> {
         }
     }
 
-    fn end(&mut self, element: &Element) {
+    fn end(&mut self, element: &Element) -> Result<(), Rejection> {
+        let mut text = &self.buffers.text[element.text_start..];
         let children = &mut self.children[element.children_start..];
         if let [first, rest @ ..] = &children {
-            drop_indentation(&mut self.buffers.text, element.run_start);
+            if !element.has_text && is_layout(&self.buffers.text[element.run_start..]) {
+                text = "";
+            }
+            self.mixed_bytes += text.len();
+            if self.mixed_bytes > MAX_MIXED_BYTES {
+                return Err(Rejection::new(
+                    "it has too much text beside nested elements; keep it whole with `mode = \"message\"`",
+                ));
+            }
             if rest.iter().any(|child| child.namespace != first.namespace) {
                 find_strangers(children, element.namespace, &mut self.strangers);
             }
         }
-        let text = &self.buffers.text[element.text_start..];
         let is_null = element.is_nil && text.trim_ascii().is_empty();
         let value = if is_null { Scalar::Null } else { Scalar::Text(text) };
         if element.is_object {
@@ -289,15 +305,16 @@ impl<'a> Document<'a> {
         } else {
             self.tape.scalar(value);
         }
-        self.buffers.text.truncate(element.text_start);
+        if let Some(parent) = self.open.last_mut() {
+            parent.run_start = self.buffers.text.len();
+        }
         self.children.truncate(element.children_start);
         self.scope.unbind_to(element.bindings_start);
+        Ok(())
     }
 }
 
 /// Beside a child, text that is only white space is layout.
-fn drop_indentation(text: &mut String, run_start: usize) {
-    if text.as_bytes()[run_start..].iter().all(u8::is_ascii_whitespace) {
-        text.truncate(run_start);
-    }
+fn is_layout(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_whitespace())
 }

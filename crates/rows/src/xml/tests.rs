@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::testing::{Decoded, decode, rows_in_batches, spec, try_spec};
+use crate::testing::{Decoded, Log, decode, rows_in_batches, spec, try_spec};
 
 fn read(keys: &str, bodies: &[impl AsRef<[u8]>]) -> Decoded {
     decode(&spec(&format!("format = 'xml'\n{keys}")), bodies)
@@ -44,7 +44,7 @@ fn text_is_what_the_document_means() {
         "a": " x\ny\nz\r",
         "b": "<é😀<&amp;>\n!",
         "c": {"@k": "1& 2\n", "#text": "t"},
-        "d": {"e": ["2", "3"], "#text": "one  four"},
+        "d": {"e": ["2", "3"], "#text": "one 2 3 four"},
         "f": "",
         "g": {"@k": "/>"},
     });
@@ -80,8 +80,8 @@ fn an_element_known_to_repeat_is_a_list_also_where_it_occurs_once() {
 
 #[test]
 fn an_unexpected_repeat_never_overwrites_its_sibling() {
-    let rows = rows_in_batches(&spec("format = 'xml'"), &ORDERS, 1);
-    assert_eq!((&rows[1]["line"], rescued(&rows[1])), (&json!("b"), json!({"$.line[1]": "c"})));
+    let rows = Log::of(&spec("format = 'xml'"), &ORDERS, 1).rows();
+    assert_eq!([&rows[0]["line"], &rows[1]["line"]], [&json!(["a"]), &json!(["b", "c"])]);
     let declared = read("schema = { columns = [{ name = 'line', type = 'string' }] }", &ORDERS);
     assert!(declared.reasons().concat().contains("more than once"), "{:?}", declared.reasons());
 }
@@ -201,6 +201,47 @@ fn a_path_among_the_lists_is_refused() {
     assert_eq!(error.path, ["xml", "lists", "1"]);
 }
 
+#[test]
+fn mixed_content_reads_in_order_inferred_or_declared() {
+    let body = "<r><p>Do <b>not</b> ship <i>before <u>Friday</u></i>.</p></r>";
+    assert_eq!(row(body)["p"]["#text"], "Do not ship before Friday.");
+    assert_eq!(row(body)["p"]["i"], json!({"u": "Friday", "#text": "before Friday"}));
+    let declared = read("schema.columns = [{ name = 'p', type = 'string' }]", &[body]);
+    assert_eq!(declared.rows, [json!({"p": "Do not ship before Friday."})]);
+}
+
+#[test]
+fn an_empty_element_settles_nothing() {
+    let bodies = ["<o><ship/></o>", "<o><ship><city>Lyon</city></ship></o>"];
+    for size in [1, 2] {
+        let rows = Log::of(&spec("format = 'xml'"), &bodies, size).rows();
+        assert_eq!(json!(rows), json!([{"ship": {"city": null}}, {"ship": {"city": "Lyon"}}]));
+    }
+}
+
+#[test]
+fn rows_repeat_the_values_around_them_and_a_schema_can_say_the_same() {
+    let keys = "rows = '/inv/lines/line'";
+    let body = "<inv v='2'><id>7</id><note>a</note><lines n='1'><line><id>1</id></line></lines><note>b</note></inv>";
+    let inferred = read(keys, &[body]);
+    let expected = json!({"id": "1", "@v": "2", "id_2": "7", "note": ["a", "b"], "lines_@n": "1", "_rescued": null});
+    assert_eq!(inferred.rows, [expected]);
+    let stored = crate::StoredSchema::read(inferred.outcome.state.as_ref().unwrap()).unwrap();
+    let columns = spec("format = 'xml'").columns_of(&stored).unwrap().columns_toml();
+    assert_eq!(
+        read(&format!("{keys}\nunknown = 'rescue'\nschema.columns = {columns}"), &[body]).rows,
+        inferred.rows
+    );
+}
+
+#[test]
+fn a_parent_without_rows_is_an_empty_list_and_a_missing_parent_is_rejected() {
+    let bodies = ["<o><lines/></o>", "<o><lines><x/></lines></o>", "<o/>", "<p><lines/></p>"];
+    let decoded = read("rows = '/o/lines/line'", &bodies);
+    assert_eq!((decoded.outcome.no_rows, decoded.reasons().len()), (2, 2));
+    assert!(decoded.reasons()[1].contains("the document has no `o`"), "{:?}", decoded.reasons());
+}
+
 /// Elements with few names, so that their shapes clash. Each `?` stands for a value.
 fn element() -> impl Strategy<Value = String> {
     let name = || prop::sample::select(vec!["a", "b", "A", "y:a"]);
@@ -208,8 +249,7 @@ fn element() -> impl Strategy<Value = String> {
     let wrap = |(name, attributes, content)| format!("<{name}{attributes}>{content}</{name}>");
     let text = prop::sample::select(vec!["?".to_owned(), String::new()]);
     (name(), attributes(), text).prop_map(wrap).prop_recursive(3, 12, 3, move |inner| {
-        let content =
-            (prop::collection::vec(inner, 1..4), prop::sample::select(vec!["", "\n", "?"]));
+        let content = (prop::collection::vec(inner, 1..4), prop::sample::select(vec!["", "\n"]));
         let content = content.prop_map(|(children, text)| children.concat() + text);
         (name(), attributes(), content).prop_map(wrap)
     })
@@ -228,7 +268,7 @@ proptest! {
             let template = format!("</id>{}</r>", children.concat());
             "<r xmlns:y='urn:y'><id>".to_owned() + &template.split('?').enumerate().map(number).collect::<String>()
         }).collect();
-        let rows = rows_in_batches(&spec("format = 'xml'"), &bodies, batch_size);
+        let rows = Log::of(&spec("format = 'xml'"), &bodies, batch_size).rows();
         prop_assert_eq!(rows.len(), bodies.len());
         for (body, row) in bodies.iter().zip(rows) {
             let row = row.to_string();

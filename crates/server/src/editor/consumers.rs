@@ -188,7 +188,11 @@ async fn check(app: App, Json(body): Json<ConsumerTrial>) -> Reply<Checked> {
     let mut proposal = Proposal::of_trial(&app, SECTION, body.name.as_deref())?;
     proposal.propose("Consumer", body.settings)?;
     let plan = proposal.trial(|config| plan::consumer(config, proposal.name()))?;
-    let tests = if body.connect { checks::test_endpoints(&plan).await } else { Vec::new() };
+    let tests = if body.connect {
+        checks::test_endpoints(&proposal.draft.config()?, &plan).await
+    } else {
+        Vec::new()
+    };
     let warnings = plan.warnings().collect();
     Ok(Json(Checked { guarantees: checks::guarantees(&plan), warnings, tests }))
 }

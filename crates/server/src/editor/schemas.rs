@@ -111,8 +111,9 @@ async fn update(
         for (name, status) in consumers.iter().filter(|it| followers.contains(it.0)) {
             dead_letter::read(&app.node.folder, name, status, |lane| lane.delivered).await?;
         }
-        let checked = proposal
-            .trial(|it| followers.iter().try_for_each(|name| schemas::check_lanes(it, name)));
+        let checked = proposal.trial(|it| {
+            followers.iter().try_for_each(|name| schemas::check_lanes(it, name).map(drop))
+        });
         checked.map_err(
             |error| if error.field.is_some() { error } else { error.field("propagate") },
         )?;

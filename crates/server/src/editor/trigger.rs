@@ -68,7 +68,7 @@ async fn test(app: App, Json(body): Json<TriggerTrial>) -> Reply<Tests> {
     let mut plan = proposal.trial(|config| plan::consumer(config, TRIGGER))?;
     // Its one target is the run queue, which is no setting.
     plan.targets.clear();
-    Ok(Json(Tests { tests: checks::test_endpoints(&plan).await }))
+    Ok(Json(Tests { tests: checks::test_endpoints(&proposal.saved, &plan).await }))
 }
 
 async fn switch(

@@ -11,6 +11,7 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
+use super::originals::OriginalsWriter;
 use super::pgp::{Encryptor, Recipients};
 use super::{FORMAT_VERSION, VERSION_KEY};
 use crate::folder::Upload;
@@ -26,6 +27,8 @@ pub(super) struct ParquetFile {
     encryptor: Option<Encryptor>,
     upload: Box<dyn Upload>,
     size_bytes: u64,
+    row_count: u64,
+    originals: OriginalsWriter,
 }
 
 fn properties(schema: &Schema) -> WriterProperties {
@@ -67,6 +70,8 @@ impl ParquetFile {
             encryptor: recipients.map(Encryptor::new).transpose().map_err(cannot_encrypt)?,
             upload,
             size_bytes: 0,
+            row_count: 0,
+            originals: OriginalsWriter::default(),
         })
     }
 
@@ -74,7 +79,16 @@ impl ParquetFile {
         self.size_bytes
     }
 
-    pub(super) async fn write(&mut self, rows: &RecordBatch) -> Result<(), Fault> {
+    /// `originals` has those of each row, or nothing.
+    pub(super) async fn write<'a>(
+        &mut self,
+        rows: &RecordBatch,
+        originals: impl IntoIterator<Item = Option<&'a str>>,
+    ) -> Result<(), Fault> {
+        for (row, json) in (self.row_count..).zip(originals) {
+            json.map_or(Ok(()), |json| self.originals.add(row, json)).map_err(cannot_encode)?;
+        }
+        self.row_count += rows.num_rows() as u64;
         blocking(|| self.encoder.write(rows)).map_err(cannot_encode)?;
         if self.encoder.in_progress_size() >= ROW_GROUP_BYTES {
             self.end_row_group().await?;
@@ -99,6 +113,9 @@ impl ParquetFile {
     }
 
     pub(super) async fn finish(mut self) -> Result<(), Fault> {
+        if let Some(entry) = std::mem::take(&mut self.originals).finish().map_err(cannot_encode)? {
+            self.encoder.append_key_value_metadata(entry);
+        }
         blocking(|| self.encoder.finish()).map_err(cannot_encode)?;
         self.send().await?;
         if let Some(encryptor) = self.encryptor {

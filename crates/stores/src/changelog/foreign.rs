@@ -10,7 +10,7 @@ use forebay_core::{Fault, Timestamp};
 
 use super::LogBatch;
 use super::name::FileName;
-use super::target::MAX_FILE_BYTES;
+use super::staged::MAX_FILE_BYTES;
 use crate::folder::Entry;
 
 const NAMED_FILES: usize = 5;
@@ -33,7 +33,7 @@ pub(super) fn is_foreign(entry: &Entry) -> bool {
 }
 
 /// A name does not say how many files its batch has. But without partitions a lane writes a second
-/// file only once the first is full. The Spark engine, whose marks count no messages, writes many.
+/// file only once the first is full, or else has no file 0. The Spark engine, whose marks count no messages, writes many.
 fn is_surely_whole(batch: &LogBatch) -> bool {
     let [file] = &batch.files[..] else { return false };
     FileName::parse(&file.name).is_some_and(|name| name.part == 0)

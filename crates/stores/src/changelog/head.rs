@@ -22,8 +22,8 @@ use super::{FORMAT_VERSION, newer_format};
 use crate::folder::{Entry, Folder, Move, Revision};
 
 /// Spark, Hive and pyarrow skip names that start with an underscore.
-const HIDDEN: &str = "_forebay";
-const STAGED_SUFFIX: &str = ".staged";
+pub(super) const HIDDEN: &str = "_forebay";
+pub(super) const STAGED_SUFFIX: &str = ".staged";
 
 #[derive(Debug, Serialize, Deserialize)]
 struct HeadRecord {
@@ -187,6 +187,16 @@ impl Head {
 
     fn replaced(&self) -> Fault {
         Fault::retry(format!("files of {} were removed or replaced", self.folder.location()))
+    }
+
+    /// The lane's own folder. The next writer removes the staged files in it.
+    pub(super) fn home(&self) -> &str {
+        &self.home
+    }
+
+    /// Those of the newest batch.
+    pub(super) fn files(&self) -> &[Move] {
+        &self.files
     }
 
     pub(super) fn next_staged_name(&mut self) -> String {

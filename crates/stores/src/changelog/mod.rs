@@ -2,17 +2,22 @@
 //!
 //! A batch is streamed to staged files in a hidden folder, committed by one write to its lane's
 //! [head](head), and then moved to its final names. So a name that ends in `.parquet` is always a
-//! whole, committed file.
+//! whole, committed file. It is replaced only by the same rows under a wider [schema](schema).
 
 mod file;
+mod footer;
 mod foreign;
 mod head;
 mod name;
+mod originals;
 mod partition;
 #[cfg_attr(not(feature = "pgp"), path = "no_pgp.rs")]
 mod pgp;
 mod reader;
+mod rewrite;
+mod schema;
 mod source;
+mod staged;
 mod target;
 
 use std::path::PathBuf;
@@ -24,10 +29,10 @@ use forebay_rows::RowSpec;
 pub use name::FileName;
 pub use reader::{BatchReader, ChangeLog, LogBatch, Since};
 pub(crate) use source::source;
-pub(crate) use target::target;
+pub(crate) use target::{table, target};
 
 pub use self::pgp::PrivateKey;
-use crate::{Folder, LocalFolder, Request, Service, ServiceConnector};
+use crate::{Folder, LocalFolder, Request, Service, ServiceConnector, Table};
 
 pub(crate) const SOURCE: Endpoint = Endpoint::new::<source::SourceOptions>("Folder");
 pub(crate) const TARGET: Endpoint = Endpoint::new::<target::TargetOptions>("Folder");
@@ -48,11 +53,15 @@ struct LocalDisk {
 
 impl Service for LocalDisk {
     fn source(&self, from: &Request) -> Made<dyn Source> {
-        source(self.change_log(from.name)?, from.options)
+        source(self.change_log(from.name)?, from)
     }
 
     fn target(&self, to: &Request, rows: RowSpec) -> Made<dyn Target> {
         target(self.change_log(to.name)?, to.options, rows)
+    }
+
+    fn table(&self, to: &Request, rows: RowSpec) -> Option<Made<dyn Table>> {
+        Some(self.change_log(to.name).and_then(|folder| table(folder, to.options, rows)))
     }
 
     fn change_log(&self, name: &str) -> Made<dyn Folder> {
@@ -60,7 +69,7 @@ impl Service for LocalDisk {
     }
 }
 
-/// Of the files' metadata and of heads.
+/// Of the files' metadata, of heads and of the schema's record.
 const FORMAT_VERSION: u32 = 1;
 const VERSION_KEY: &str = "forebay.format";
 

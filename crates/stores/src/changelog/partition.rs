@@ -7,8 +7,9 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, RecordBatch};
+use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_buffer::NullBuffer;
+use arrow_schema::Fields;
 use chrono::DateTime;
 use forebay_core::Rejection;
 use forebay_core::settings::SettingError;
@@ -16,7 +17,7 @@ use forebay_rows::{Cells, RowSpec, Scalar};
 use percent_encoding::percent_encode_byte;
 
 use crate::cell::{to_micros, to_text};
-use crate::columns::check_column;
+use crate::columns::{check_column, place_of};
 
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// What common file systems allow.
@@ -54,6 +55,10 @@ fn escape(text: &str, path: &mut String) {
     }
 }
 
+fn named<'a>(fields: &Fields, columns: &'a [ArrayRef], name: &str) -> Option<&'a ArrayRef> {
+    place_of(fields, name).map(|place| &columns[place])
+}
+
 impl PartitionField {
     fn parse(text: &str) -> Result<Self, SettingError> {
         let call = text.strip_suffix(')').and_then(|call| call.split_once('('));
@@ -79,14 +84,16 @@ impl PartitionField {
 
     /// The column, or the field of a struct that a dotted name leads to, with its parents' nulls.
     fn find<'a>(&self, rows: &'a RecordBatch) -> Option<(Cells<'a>, Option<NullBuffer>)> {
-        if let Some(column) = rows.column_by_name(&self.column) {
+        if let Some(column) = named(rows.schema_ref().fields(), rows.columns(), &self.column) {
             return Some((Cells::new(column), None));
         }
         let mut names = self.column.split('.');
-        let (mut column, mut nulls) = (rows.column_by_name(names.next()?)?, None);
+        let (mut column, mut nulls) =
+            (named(rows.schema_ref().fields(), rows.columns(), names.next()?)?, None);
         for name in names {
             nulls = NullBuffer::union(nulls.as_ref(), column.nulls());
-            column = column.as_struct_opt()?.column_by_name(name)?;
+            let inner = column.as_struct_opt()?;
+            column = named(inner.fields(), inner.columns(), name)?;
         }
         Some((Cells::new(column), nulls))
     }
@@ -144,6 +151,10 @@ impl Partitioning {
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|level| level.column.as_str())
     }
 
     /// The first of its columns that `rows` lacks. Its rows go to the folder for null.

@@ -11,12 +11,13 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int32Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, BooleanArray, RecordBatch};
+use arrow_schema::SchemaRef;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::interleave::interleave_record_batch;
 use forebay_core::{Fault, Mark, Notices, Timestamp, blocking};
 use forebay_rows::Scalar;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
-use parquet::file::metadata::FileMetaData;
+use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::ChunkReader;
 
 use super::foreign::{self, EARLIEST, doubt_since, is_foreign};
@@ -224,7 +225,7 @@ impl ChangeLog {
         Ok(reader)
     }
 
-    async fn open(&self, name: &str, file_count: usize) -> Result<OpenFile, Fault> {
+    pub(super) async fn open(&self, name: &str, file_count: usize) -> Result<OpenFile, Fault> {
         const MAX_DESCRIPTORS: usize = 32;
         let place = format!("{}/{name}", self.folder.location());
         let encrypted = name.ends_with(".pgp");
@@ -249,14 +250,15 @@ impl ChangeLog {
     }
 }
 
-fn damaged(place: &str, error: impl Display) -> Fault {
+pub(super) fn damaged(place: &str, error: impl Display) -> Fault {
     Fault::halt(format!(
         "{place} is not a whole change log file ({error}); restore it, or move it away to go on \
          without its rows"
     ))
 }
 
-struct OpenFile {
+pub(super) struct OpenFile {
+    metadata: Arc<ParquetMetaData>,
     place: String,
     /// Dropped as soon as it has given its last row, since a batch may have thousands of files.
     decoder: Option<ParquetRecordBatchReader>,
@@ -279,10 +281,11 @@ impl OpenFile {
     fn new(content: impl ChunkReader + 'static, place: String) -> Result<Self, Fault> {
         let builder = ParquetRecordBatchReaderBuilder::try_new(content)
             .map_err(|error| damaged(&place, error))?;
-        let metadata = builder.metadata();
+        let metadata = builder.metadata().clone();
         match format_version(metadata.file_metadata()) {
             Some(version) if version > FORMAT_VERSION => return Err(newer_format(&place, version)),
             Some(_) => {}
+            None if FileName::parse(&place).is_none() => {}
             None => return Err(damaged(&place, "it has no format version")),
         }
         let row_bytes = metadata
@@ -294,7 +297,20 @@ impl OpenFile {
         let rows = RecordBatch::new_empty(builder.schema().clone());
         let builder = builder.with_batch_size((chunk_rows as usize).clamp(1, CHUNK_ROWS));
         let decoder = Some(builder.build().map_err(|error| damaged(&place, error))?);
-        Ok(Self { place, decoder, unread_rows, rows, next_row: 0 })
+        Ok(Self { metadata, place, decoder, unread_rows, rows, next_row: 0 })
+    }
+
+    pub(super) fn schema(&self) -> SchemaRef {
+        self.rows.schema()
+    }
+
+    pub(super) fn footer(&self) -> &FileMetaData {
+        self.metadata.file_metadata()
+    }
+
+    pub(super) fn next_chunk(&mut self) -> Result<Option<RecordBatch>, Fault> {
+        self.load()?;
+        Ok((self.rows.num_rows() > 0).then(|| self.rows.clone()))
     }
 
     fn load(&mut self) -> Result<(), Fault> {
@@ -337,12 +353,19 @@ impl BatchReader {
         })
     }
 
-    /// Takes rows in order until one file's loaded rows run out.
+    /// Takes rows in order until one file's loaded rows run out, or the next has other columns.
     fn merge(&mut self) -> Result<Option<RecordBatch>, Fault> {
-        let (mut sources, mut places) = (Vec::new(), Vec::new());
+        let (mut sources, mut places) = (Vec::<RecordBatch>::new(), Vec::new());
         let mut source_of_file = BTreeMap::new();
-        while let Some(Reverse((_, index))) = self.next_rows.pop() {
+        while let Some(&Reverse((_, index))) = self.next_rows.peek() {
             let file = &mut self.files[index];
+            let differs = |first: &RecordBatch| {
+                first.schema_ref().fields() != file.rows.schema_ref().fields()
+            };
+            if !source_of_file.contains_key(&index) && sources.first().is_some_and(differs) {
+                break;
+            }
+            self.next_rows.pop();
             let source = *source_of_file.entry(index).or_insert_with(|| {
                 sources.push(file.rows.clone());
                 sources.len() - 1

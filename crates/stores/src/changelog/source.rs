@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::access::Access;
-use forebay_core::settings::{Secret, SettingError, Settings};
+use forebay_core::settings::{Secret, SettingError};
 use forebay_core::{
     Backlog, Cause, Delivery, Fault, Identity, Incoming, Made, Message, PartitionId, Probe,
     Receiver, Room, Source, SourceContext, blocking,
@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use super::head::unsettled_batches;
 use super::{BatchReader, ChangeLog, LogBatch, PrivateKey, Since};
-use crate::Folder;
+use crate::{Folder, Request};
 
 const POLL: Duration = Duration::from_secs(1);
 /// Files that were copied in move no head, and only a full listing finds them.
@@ -53,19 +53,26 @@ struct PgpOptions {
 }
 
 /// The source `changelog:PATH`, or a folder of a `store` connection.
-pub(crate) fn source(folder: Arc<dyn Folder>, options: &Settings) -> Made<dyn Source> {
+pub(crate) fn source(folder: Arc<dyn Folder>, from: &Request) -> Made<dyn Source> {
+    let (options, with_types) = (from.options, from.reads_payloads);
     let SourceOptions { since, pgp } = options.parse()?;
     let since = since.map(|since| since.parse()).transpose();
     let since = since.map_err(|error: String| SettingError::new(error).at("since"))?;
     let key = pgp.map(|pgp| PrivateKey::read(&options.resolve(pgp.private_key), pgp.passphrase));
     let key = key.transpose().map_err(|error| error.at("private_key").at("pgp"))?;
-    Ok(Arc::new(LogSource { log: ChangeLog::new(folder, key), since: since.unwrap_or_default() }))
+    Ok(Arc::new(LogSource {
+        log: ChangeLog::new(folder, key),
+        since: since.unwrap_or_default(),
+        with_types,
+    }))
 }
 
 #[derive(Clone)]
 struct LogSource {
     log: ChangeLog,
     since: Since,
+    /// Whether rows bring their columns' types.
+    with_types: bool,
 }
 
 impl LogSource {
@@ -95,7 +102,7 @@ impl Source for LogSource {
     }
 
     async fn open(&self, mut context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
-        let source = Self { log: self.log.reporting_to(&context.notices), since: self.since };
+        let source = Self { log: self.log.reporting_to(&context.notices), ..*self };
         let cursor = source.cursor(std::mem::take(&mut context.positions)).await?;
         context.set_more_coming(true);
         let step = next_step(cursor, &context);
@@ -154,7 +161,7 @@ impl Cursor {
 
     async fn list(&mut self) -> Result<(), Fault> {
         let unread = self.positions.iter().map(|(it, at)| (it.clone(), at.saturating_add(1) >> 32));
-        let LogSource { log, since } = &self.source;
+        let LogSource { log, since, .. } = &self.source;
         self.batches = log.replayable_batches(*since, &unread.collect()).await?.into();
         self.batches
             .retain(|batch| Some(&last_position(batch)) > self.positions.get(&batch.stream()));
@@ -200,7 +207,9 @@ impl Cursor {
         reading.position += rows.num_rows() as u64;
         let given = self.positions.get(&*reading.stream).copied();
         let wanted = self.source.since.wanted(&rows);
-        let messages = blocking(|| forebay_rows::to_messages(&rows))?.into_iter().zip(positions);
+        let messages = blocking(|| forebay_rows::to_messages(&rows, self.source.with_types))?
+            .into_iter()
+            .zip(positions);
         let incoming = messages.zip(&wanted).filter_map(|((message, position), wanted)| {
             let identity = Identity::Position { stream: reading.stream.clone(), position };
             (wanted == Some(true) && Some(position) > given)

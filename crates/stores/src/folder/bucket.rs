@@ -133,6 +133,15 @@ impl Folder for Bucket {
         Ok(Some((self.wait(found.bytes()).await?.map_err(fault)?, Revision::Tag(tag))))
     }
 
+    async fn read_tail(&self, name: &str, size_bytes: u64) -> Result<Option<Bytes>, Fault> {
+        let path = self.path(name)?;
+        // Azure takes no range from the end.
+        let Some(end) = self.size_of(&path).await?.filter(|end| *end > 0) else { return Ok(None) };
+        let tail =
+            self.wait(self.client.get_range(&path, end.saturating_sub(size_bytes)..end)).await?;
+        if_present(tail).map_err(|error| self.fault("read", &error))
+    }
+
     async fn swap(
         &self,
         name: &str,
@@ -154,6 +163,10 @@ impl Folder for Bucket {
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {
         let parts = BufWriter::with_capacity(self.client.clone(), self.path(name)?, PART_BYTES);
         Ok(Box::new(BucketUpload { parts: parts.with_max_concurrency(2), bucket: self.clone() }))
+    }
+
+    async fn overwrite(&self, name: &str, _draft: &str) -> Result<Box<dyn Upload>, Fault> {
+        self.create(name).await
     }
 
     async fn publish(&self, moves: &[Move]) -> Result<(), Fault> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -176,6 +176,15 @@ impl Folder for LocalFolder {
         Ok(content.map(Bytes::from).map(|content| (content.clone(), Revision::Content(content))))
     }
 
+    async fn read_tail(&self, name: &str, size_bytes: u64) -> Result<Option<Bytes>, Fault> {
+        self.at("read", name, |path| {
+            let Some(mut file) = if_present(File::open(path))? else { return Ok(None) };
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(size_bytes)))?;
+            let mut tail = Vec::new();
+            file.read_to_end(&mut tail).map(|_| Some(tail.into()))
+        })
+    }
+
     fn local_path(&self, name: &str) -> Option<PathBuf> {
         Some(self.root.join(name))
     }
@@ -192,7 +201,10 @@ impl Folder for LocalFolder {
                 return Ok(false);
             }
             Self::make_parents(path)?;
-            let _lock = Lock::take(&path.with_extension("lock"))?;
+            let _lock = match Lock::take(&path.with_extension("lock")) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                lock => lock?,
+            };
             match (if_present(fs::read(path))?, expected) {
                 (None, None) => {}
                 (Some(found), Some(Revision::Content(expected))) if found == *expected => {}
@@ -212,7 +224,18 @@ impl Folder for LocalFolder {
         let path = self.root.join(name);
         let file = blocking(|| File::create_new(&path));
         let file = file.map_err(|error| staging_fault("create", &path, &error))?;
-        Ok(Box::new(LocalUpload { file, path }))
+        Ok(Box::new(LocalUpload { file, path, replaces: None }))
+    }
+
+    async fn overwrite(&self, name: &str, draft: &str) -> Result<Box<dyn Upload>, Fault> {
+        let file = self.at("create", draft, |path| {
+            Self::make_parents(path).and_then(|()| File::create_new(path))
+        })?;
+        Ok(Box::new(LocalUpload {
+            file,
+            path: self.root.join(draft),
+            replaces: Some(self.root.join(name)),
+        }))
     }
 
     async fn publish(&self, moves: &[Move]) -> Result<(), Fault> {
@@ -259,6 +282,7 @@ impl Drop for Lock {
 struct LocalUpload {
     file: File,
     path: PathBuf,
+    replaces: Option<PathBuf>,
 }
 
 #[async_trait]
@@ -271,6 +295,10 @@ impl Upload for LocalUpload {
     async fn finish(self: Box<Self>) -> Result<(), Fault> {
         let finish = || {
             self.file.sync_data()?;
+            if let Some(old) = &self.replaces {
+                self.file.set_permissions(old.metadata()?.permissions())?;
+                return fs::rename(&self.path, old).and_then(|()| LocalFolder::sync_parent(old));
+            }
             LocalFolder::sync_parent(&self.path)?;
             require_room(&self.file, 0)
         };

@@ -34,6 +34,9 @@ pub trait Folder: Send + Sync {
 
     async fn read(&self, name: &str) -> Result<Option<(Bytes, Revision)>, Fault>;
 
+    /// The last `size_bytes` of a file, or all of a smaller one.
+    async fn read_tail(&self, name: &str, size_bytes: u64) -> Result<Option<Bytes>, Fault>;
+
     /// The file's path, if it can be read in parts without loading it.
     fn local_path(&self, _name: &str) -> Option<PathBuf> {
         None
@@ -49,6 +52,9 @@ pub trait Folder: Send + Sync {
     ) -> Result<Option<Revision>, Fault>;
 
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault>;
+
+    /// Replaces a file in one step, as the upload finishes. A disk writes it at `draft` first.
+    async fn overwrite(&self, name: &str, draft: &str) -> Result<Box<dyn Upload>, Fault>;
 
     /// Moves each file that is still at `staged` to its `name`, and replaces nothing.
     async fn publish(&self, moves: &[Move]) -> Result<(), Fault>;

@@ -134,11 +134,15 @@ impl Bucket {
 #[async_trait]
 impl Service for Bucket {
     fn source(&self, from: &Request) -> Made<dyn Source> {
-        changelog::source(self.change_log(from.name)?, from.options)
+        changelog::source(self.change_log(from.name)?, from)
     }
 
     fn target(&self, to: &Request, rows: RowSpec) -> Made<dyn Target> {
         changelog::target(self.change_log(to.name)?, to.options, rows)
+    }
+
+    fn table(&self, to: &Request, rows: RowSpec) -> Option<Made<dyn crate::Table>> {
+        Some(self.change_log(to.name).and_then(|folder| changelog::table(folder, to.options, rows)))
     }
 
     fn change_log(&self, name: &str) -> Made<dyn Folder> {

@@ -8,17 +8,29 @@ use super::Session;
 
 /// A domain is followed down to its base type, which brings its modifier.
 const COLUMNS: &str = "WITH RECURSIVE c AS (\
-      SELECT attnum, attname, atttypid AS type, atttypmod AS modifier, attidentity, attgenerated \
-      FROM pg_catalog.pg_attribute \
+      SELECT attnum, atttypid AS type, atttypmod AS modifier FROM pg_catalog.pg_attribute \
       WHERE attrelid = pg_catalog.to_regclass($1) AND attnum > 0 AND NOT attisdropped \
-      UNION ALL SELECT attnum, attname, typbasetype, typtypmod, attidentity, attgenerated \
+      UNION ALL SELECT attnum, typbasetype, typtypmod \
       FROM c JOIN pg_catalog.pg_type t ON t.oid = c.type AND typtype = 'd') \
-    SELECT attname, modifier, attgenerated <> '', attidentity = 'a', \
-      t.oid, t.typname, tn.nspname, t.typtype, e.oid, e.typname, en.nspname, e.typtype \
+    SELECT a.attname, modifier, a.attgenerated <> '', a.attidentity = 'a', \
+      t.oid, t.typname, tn.nspname, t.typtype, e.oid, e.typname, en.nspname, e.typtype, \
+      pg_catalog.format_type(a.atttypid, a.atttypmod), pg_catalog.col_description(a.attrelid, a.attnum), \
+      CASE WHEN a.attgenerated <> '' THEN NULL \
+        WHEN a.attidentity <> '' THEN pg_catalog.format('pg_catalog.nextval(%L)', \
+          pg_catalog.pg_get_serial_sequence($1, a.attname)) \
+        WHEN a.atthasdef THEN (SELECT pg_catalog.pg_get_expr(adbin, adrelid) \
+          FROM pg_catalog.pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum) \
+        WHEN a.atttypid <> c.type THEN (SELECT pg_catalog.pg_get_expr(typdefaultbin, 0) \
+          FROM pg_catalog.pg_type WHERE oid = a.atttypid) END, \
+      (a.xmin = (SELECT xmin FROM pg_catalog.pg_attribute \
+        WHERE attrelid = pg_catalog.to_regclass($1) AND attnum = -1)) IS TRUE, \
+      (SELECT pg_catalog.pg_has_role(relowner, 'USAGE') FROM pg_catalog.pg_class \
+        WHERE oid = pg_catalog.to_regclass($1)) \
     FROM c JOIN pg_catalog.pg_type t ON t.oid = c.type AND t.typtype <> 'd' \
+    JOIN pg_catalog.pg_attribute a ON a.attrelid = pg_catalog.to_regclass($1) AND a.attnum = c.attnum \
     JOIN pg_catalog.pg_namespace tn ON tn.oid = t.typnamespace \
     LEFT JOIN pg_catalog.pg_type e ON e.oid = t.typelem AND e.typarray = t.oid \
-    LEFT JOIN pg_catalog.pg_namespace en ON en.oid = e.typnamespace ORDER BY attnum";
+    LEFT JOIN pg_catalog.pg_namespace en ON en.oid = e.typnamespace ORDER BY a.attnum";
 
 /// The commands for which a policy admits some rows of this user, if row-level security applies.
 const POLICIES: &str = "SELECT ARRAY(SELECT polcmd::text FROM pg_catalog.pg_policy \
@@ -36,6 +48,15 @@ pub(super) struct TableColumn {
     pub(super) is_computed: bool,
     /// `GENERATED ALWAYS AS IDENTITY`: it takes a value only in a new row.
     pub(super) is_fixed_identity: bool,
+    /// Its own type as SQL spells it, which may be a domain.
+    pub(super) sql_type: String,
+    pub(super) comment: Option<String>,
+    /// The SQL of the value that it gets when it is given none.
+    pub(super) default: Option<String>,
+    /// Whether it was made together with the table.
+    pub(super) is_original: bool,
+    /// Whether this user may alter it.
+    pub(super) is_owned: bool,
 }
 
 pub(super) async fn columns(session: &Session, table: &str) -> Result<Vec<TableColumn>, Fault> {
@@ -47,6 +68,11 @@ pub(super) async fn columns(session: &Session, table: &str) -> Result<Vec<TableC
             is_computed: row.try_get(2)?,
             is_fixed_identity: row.try_get(3)?,
             kind: type_at(row, 4, element.transpose()?)?,
+            sql_type: row.try_get(12)?,
+            comment: row.try_get(13)?,
+            default: row.try_get(14)?,
+            is_original: row.try_get(15)?,
+            is_owned: row.try_get(16)?,
         })
     };
     let rows = session.rows(COLUMNS, &[table]).await?;

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ListArray, RecordBatch};
+use arrow_array::{Array, ListArray};
 use arrow_schema::{DataType, Field};
 use bytes::BufMut;
 use forebay_core::{Fault, Rejection};
-use forebay_rows::{Cells, JsonWriter, Scalar, is_json};
+use forebay_rows::{Cells, JsonWriter, Rows, Scalar, is_json};
 
 use super::fit::{ColumnType, HAS_NUL, MismatchReason, NOT_A_TIME, OTHER_KIND};
 use super::table::ColumnMapping;
@@ -127,9 +127,12 @@ impl Tuples {
     pub(super) fn append(
         &mut self,
         mapping: &ColumnMapping,
-        rows: &RecordBatch,
-        seqs: &[u64],
+        rows: &Rows,
     ) -> Result<Vec<(u64, Rejection)>, Fault> {
+        let defaults =
+            mapping.columns.iter().filter(|it| mapping.marks_absent && it.default().is_some());
+        let absent: Vec<_> = defaults.map(|column| rows.absent(column.field)).collect();
+        let Rows { batch: rows, seqs, .. } = rows;
         let encoders = mapping.columns.iter().map(|column| {
             let field = rows.schema_ref().field(column.field);
             Encoder::new(&column.fit, field, rows.column(column.field), column.is_body)
@@ -140,7 +143,13 @@ impl Tuples {
             let (seq, start) = (message[0], self.bytes.len());
             let written = (next_row..next_row + message.len()).try_for_each(|row| {
                 mapping.check_row(rows, row)?;
-                write_tuple(mapping, &encoders, row, &mut self.bytes)
+                write_tuple(mapping, &encoders, row, &mut self.bytes)?;
+                if mapping.marks_absent {
+                    self.bytes.put_i32(absent.len() as i32);
+                    let flags = absent.iter().map(|it| it.as_ref().is_some_and(|it| it.value(row)));
+                    self.bytes.extend(flags.map(u8::from));
+                }
+                Ok(())
             });
             next_row += message.len();
             match written {
@@ -164,7 +173,7 @@ fn write_tuple(
     row: usize,
     out: &mut Vec<u8>,
 ) -> Result<(), Rejection> {
-    out.put_i16(encoders.len() as i16);
+    out.put_i16(encoders.len() as i16 + i16::from(mapping.marks_absent));
     for (column, encoder) in mapping.columns.iter().zip(encoders) {
         let problem = match encoder.write(row, out) {
             Ok(false) if column.is_key => "is null, but it is part of `key`",

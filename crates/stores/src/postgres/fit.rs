@@ -7,6 +7,7 @@ use bytes::BufMut;
 use chrono::{NaiveTime, Timelike};
 use forebay_core::Value;
 use forebay_rows::Scalar;
+use forebay_rows::types::Type as RowType;
 use tokio_postgres::types::{Kind, Type};
 
 use super::number::{Limits, to_integer, with_number, write_numeric};
@@ -99,6 +100,22 @@ impl ColumnType {
         Some((Self::Array { element_oid: sent.oid(), element: Box::new(fit) }, array))
     }
 
+    /// Whether any value of this type could fit.
+    pub(super) fn may_take(&self, kind: &RowType) -> bool {
+        let is_time = matches!(kind, RowType::Date | RowType::Timestamp | RowType::TimestampNtz);
+        match (self, kind) {
+            (Self::Text { .. } | Self::Json | Self::Jsonb, _) => true,
+            (Self::Array { element, .. }, RowType::Array(item)) => element.may_take(item),
+            (Self::Array { .. }, _) => false,
+            (_, RowType::String | RowType::Json) => true,
+            (Self::Bool, _) => *kind == RowType::Boolean,
+            (Self::Bytes | Self::Uuid, _) => *kind == RowType::Binary,
+            (Self::Date | Self::Timestamp { .. }, _) => is_time,
+            (Self::Time { .. }, _) => false,
+            _ => kind.is_number(),
+        }
+    }
+
     /// Appends a scalar that is not null. JSON and arrays are the caller's to write.
     #[inline]
     pub(super) fn write(&self, cell: Scalar, out: &mut Vec<u8>) -> Result<(), MismatchReason> {
@@ -134,6 +151,9 @@ impl ColumnType {
             (Self::Bytes, Scalar::Bytes(bytes)) => out.extend_from_slice(bytes),
             (Self::Bytes, Scalar::Text(text)) => out.extend_from_slice(text.as_bytes()),
             (Self::Uuid, Scalar::Bytes(bytes)) if bytes.len() == 16 => out.extend_from_slice(bytes),
+            (Self::Uuid, Scalar::Bytes(bytes)) => {
+                self.write(Scalar::Text(&String::from_utf8_lossy(bytes)), out)?;
+            }
             (Self::Uuid, Scalar::Text(text)) => match Value::from_text("uuid", text) {
                 Some(Value::Uuid(bytes)) => out.extend_from_slice(&bytes),
                 _ => return Err("is not a UUID"),
@@ -149,7 +169,7 @@ impl ColumnType {
                 let time: NaiveTime = text.parse().map_err(|_| "is not a time of day")?;
                 let micros = i64::from(time.num_seconds_from_midnight()) * 1_000_000
                     + i64::from(time.nanosecond() / 1000);
-                if micros % step_micros != 0 || is_finer_than_micros(text) {
+                if micros % step_micros != 0 {
                     return Err(INEXACT);
                 }
                 out.put_i64(micros);
@@ -186,18 +206,12 @@ fn same_float<Float: std::str::FromStr + Copy>(
     if is_same.ok_or(OTHER_KIND)? == Some(true) { Ok(float) } else { Err(INEXACT) }
 }
 
-fn is_finer_than_micros(time: &str) -> bool {
-    let fraction = time.split_once('.').map_or("", |(_, fraction)| fraction);
-    fraction.bytes().take_while(u8::is_ascii_digit).skip(6).any(|digit| digit != b'0')
-}
-
 fn micros_since_2000(
     cell: Scalar,
     needs_zone: bool,
     step_micros: i64,
 ) -> Result<i64, MismatchReason> {
     let micros = match parse_time(cell) {
-        _ if matches!(cell, Scalar::Text(text) if is_finer_than_micros(text)) => None,
         Scalar::Timestamp(micros) => Some(micros),
         Scalar::LocalTimestamp(_) | Scalar::Date(_) if needs_zone => {
             return Err("has no offset; declare it as a `timestamp` to read it in `time_zone`");
@@ -253,7 +267,7 @@ mod tests {
     fn a_time_fits_only_a_column_that_is_fine_enough() {
         assert!(fits(&Type::TIMESTAMPTZ, 3, Scalar::Text("2025-03-30T02:30:00.123+02:00")));
         assert!(!fits(&Type::TIMESTAMPTZ, 3, Scalar::Timestamp(1)));
-        assert!(!fits(&Type::TIMESTAMPTZ, -1, Scalar::Text("2025-03-30T02:30:00.1234567Z")));
+        assert!(fits(&Type::TIMESTAMP, -1, Scalar::Text("2025-03-30 02:30:00.1234567+01")));
         assert!(!fits(&Type::DATE, -1, Scalar::Text("2025-03-30T02:30:00Z")));
     }
 

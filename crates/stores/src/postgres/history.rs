@@ -112,9 +112,12 @@ fn digest<'a>(row: impl Iterator<Item = (&'a str, Option<&'a [u8]>)>) -> Option<
 impl LastRow {
     pub(super) fn of(mapping: &ColumnMapping, mut tuples: &[u8]) -> Self {
         let row = std::iter::from_fn(|| next_tuple(&mut tuples)).last().unwrap_or_default();
-        let verbatim = mapping.columns.iter().zip(row).filter(|(Column { own, .. }, _)| {
-            VERBATIM.contains(&own.kind) && !own.is_computed && !own.is_fixed_identity
-        });
+        let verbatim =
+            mapping.columns.iter().zip(row).filter(|(column @ Column { own, .. }, _)| {
+                let is_filled = mapping.marks_absent && column.default().is_some();
+                VERBATIM.contains(&own.kind)
+                    && !(own.is_computed || own.is_fixed_identity || is_filled)
+            });
         let values: Vec<_> =
             verbatim.map(|it| (it.0.own.name.as_str(), it.1)).take(MAX_COLUMNS).collect();
         let columns = values.iter().map(|(name, _)| (*name).to_owned()).collect();

@@ -30,6 +30,9 @@ const NEXT_SAVEPOINT: &str = "RELEASE tuples; SAVEPOINT tuples";
 /// Numbers staged rows as they arrive.
 const ORDINAL: &str = "\"forebay row number\"";
 
+/// A byte for each staged column with a default: 1 if the message lacked its field.
+const ABSENT: &str = "\"forebay absent fields\"";
+
 pub(super) struct Loader {
     session: Arc<Session>,
     classifier: ErrorClassifier,
@@ -98,13 +101,20 @@ fn list<'a>(
 }
 
 /// The statement that moves rows from `stage`, in which the later of two with one key wins.
-fn insert_from(stage: &str, table: &Table, columns: &[Column]) -> [String; 2] {
-    let name = |column: &Column| quoted(&column.own.name);
+fn insert_from(stage: &str, table: &Table, mapping: &ColumnMapping) -> [String; 2] {
+    let (columns, name) = (&mapping.columns, |column: &Column| quoted(&column.own.name));
+    let defaults: Vec<_> =
+        columns.iter().filter(|it| mapping.marks_absent && it.default().is_some()).collect();
     let cast = |column: &Column| {
-        if column.sent_type == column.own.kind {
-            format!("staged.{}", name(column))
-        } else {
-            format!("staged.{}::{}", name(column), type_sql(&column.own.kind))
+        let (mut value, kind) = (format!("staged.{}", name(column)), type_sql(&column.own.kind));
+        if column.sent_type != column.own.kind {
+            value = format!("{value}::{kind}");
+        }
+        match defaults.iter().position(|it| it.field == column.field).zip(column.default()) {
+            Some((at, default)) => format!(
+                "CASE pg_catalog.get_byte(staged.{ABSENT}, {at}) WHEN 1 THEN ({default})::{kind} ELSE {value} END"
+            ),
+            None => value,
         }
     };
     let given = || columns.iter().filter(|column| !column.own.is_computed);
@@ -116,7 +126,9 @@ fn insert_from(stage: &str, table: &Table, columns: &[Column]) -> [String; 2] {
         return [format!("{insert} {values} FROM {stage} staged"), order];
     }
     others.retain(|column| !column.own.is_fixed_identity);
-    let updates = list(others, |column| format!("{0} = excluded.{0}", name(column)));
+    let others = others.into_iter().map(name).chain(mapping.reset.iter().map(|it| quoted(it)));
+    let updates =
+        others.map(|name| format!("{name} = excluded.{name}")).collect::<Vec<_>>().join(", ");
     let action =
         if updates.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
     let (key_values, key) = (list(key.iter().copied(), cast), list(key, name));
@@ -134,23 +146,29 @@ impl Loader {
     ) -> Result<Self, Fault> {
         let columns = &mapping.columns[..];
         let (mut stage, mut before) = (None, String::new());
+        let (absent, absent_type) = match mapping.marks_absent {
+            true => (format!(", {ABSENT}"), " bytea"),
+            false => Default::default(),
+        };
         if mapping.has_row_security
+            || mapping.marks_absent
             || columns.iter().any(|it| it.is_key || it.sent_type != it.own.kind)
         {
             let definitions =
                 list(columns, |it| format!("{} {}", quoted(&it.own.name), type_sql(&it.sent_type)));
+            let definitions = definitions + &absent + absent_type;
             // Named by its columns, so that later batches find it and the catalog does not churn.
             let name = format!("forebay_{:08x}", crc32fast::hash(definitions.as_bytes()));
             let sql = format!("pg_temp.{name}");
             before = format!(
                 "CREATE TEMP TABLE IF NOT EXISTS {sql} ({definitions}, {ORDINAL} bigserial);"
             );
-            stage = Some(StagingTable { insert: insert_from(&sql, table, columns), name });
+            stage = Some(StagingTable { insert: insert_from(&sql, table, mapping), name });
         }
         session.run_script(&format!("{before} SAVEPOINT tuples")).await?;
         let into = stage.as_ref().map_or(table.sql.clone(), |it| format!("pg_temp.{}", it.name));
         let names = list(columns, |column| quoted(&column.own.name));
-        let copy = format!("COPY {into} ({names}) FROM STDIN (FORMAT binary)");
+        let copy = format!("COPY {into} ({names}{absent}) FROM STDIN (FORMAT binary)");
         let copy = session.run(session.prepare(&copy)).await?;
         Ok(Self { session, classifier: ErrorClassifier::new(table.clone(), mapping), copy, stage })
     }

@@ -65,6 +65,18 @@ struct MarkRow {
     history: History,
 }
 
+/// A table as it is now, and this transaction's id as `xmin` would show it.
+async fn look(session: &Session, table: &str) -> Result<(Option<Relation>, String), Fault> {
+    const LOOK: &str = "SELECT oid, relfilenode, (pg_catalog.txid_current() % 4294967296)::text \
+        FROM (SELECT) one LEFT JOIN pg_catalog.pg_class ON oid = pg_catalog.to_regclass($1)";
+    let row = session.run(session.query_typed_one(LOOK, &[(&table, Type::TEXT)])).await?;
+    let read = || {
+        let numbers = row.try_get::<_, Option<u32>>(0)?.zip(row.try_get(1)?);
+        Ok((numbers.map(|(oid, file)| Relation { oid, file }), row.try_get(2)?))
+    };
+    read().map_err(|error| session.fault(&error))
+}
+
 impl Marks {
     pub(super) fn new(
         target: &Table,
@@ -102,7 +114,7 @@ impl Marks {
             }
             self.end_abandoned_transaction(session).await?;
         }
-        let (relation, xid) = self.look(session).await?;
+        let (relation, xid) = look(session, &self.target).await?;
         (self.held, self.relation) = (None, relation);
         if self.lane.last_mark.is_none() {
             self.create_table(session).await?;
@@ -129,16 +141,32 @@ impl Marks {
         Ok(())
     }
 
-    /// The target table as it is now, and this transaction's id as `xmin` would show it.
-    async fn look(&self, session: &Session) -> Result<(Option<Relation>, String), Fault> {
-        const LOOK: &str = "SELECT oid, relfilenode, (pg_catalog.txid_current() % 4294967296)::text \
-            FROM (SELECT) one LEFT JOIN pg_catalog.pg_class ON oid = pg_catalog.to_regclass($1)";
-        let row = session.run(session.query_typed_one(LOOK, &[(&self.target, Type::TEXT)])).await?;
-        let read = || {
-            let numbers = row.try_get::<_, Option<u32>>(0)?.zip(row.try_get(1)?);
-            Ok((numbers.map(|(oid, file)| Relation { oid, file }), row.try_get(2)?))
-        };
-        read().map_err(|error| session.fault(&error))
+    pub(super) async fn relation_of(
+        session: &Session,
+        table: &Table,
+    ) -> Result<Option<Relation>, Fault> {
+        Ok(look(session, &table.sql).await?.0)
+    }
+
+    /// Tells every lane that knew the table as `before` that this transaction has kept its rows.
+    pub(super) async fn follow_rewrite(
+        session: &Session,
+        table: &Table,
+        before: Option<Relation>,
+    ) -> Result<(), Fault> {
+        let (marks, (after, xid)) = (Self::table_beside(table), look(session, &table.sql).await?);
+        if !exists(session, &marks).await? {
+            return Ok(());
+        }
+        let json = |it| literal(&format!("\"relation\":{}", serde_json::json!(it)));
+        let (before, after) = (json(before), json(after));
+        let moved = format!("pg_catalog.replace(target, {before}, {after})");
+        let own_xid = "',\"xid\":\"' || xmin::text || '\"'";
+        let sql = format!(
+            "UPDATE {marks} SET target = pg_catalog.replace({moved}, {own_xid}, ',\"xid\":\"{xid}\"') \
+             WHERE pg_catalog.strpos(target, {before}) > 0"
+        );
+        session.run_script(&sql).await
     }
 
     async fn read(&self, session: &Session) -> Result<Option<MarkRow>, Fault> {
@@ -245,8 +273,15 @@ impl Marks {
     pub(super) async fn begin(&mut self, session: &Session) -> Result<(), Fault> {
         // A deferred constraint would fail at COMMIT, too late to find its row.
         session.run_script(&format!("{}; SET CONSTRAINTS ALL IMMEDIATE", self.begin_sql())).await?;
-        let (relation, _) = self.look(session).await?;
+        let (relation, _) = look(session, &self.target).await?;
         let was = std::mem::replace(&mut self.relation, relation);
+        // A writer that widens a column rewrites the table, and says so in every lane's row.
+        if was != relation
+            && let Some(now) = self.read(session).await?
+            && let Some(stored) = self.stored.as_mut().filter(|it| it.mark == now.mark)
+        {
+            stored.history.relation = now.history.relation;
+        }
         match &self.stored {
             None => self.create_table(session).await,
             Some(stored) if was != relation && self.judge(session, stored).await? != self.held => {
@@ -270,7 +305,7 @@ impl Marks {
         last_row: Option<LastRow>,
     ) -> Result<(), Fault> {
         // The table was not locked at `begin`. If it was dropped since, this batch recreated it.
-        let (relation, xid) = self.look(session).await?;
+        let (relation, xid) = look(session, &self.target).await?;
         if self.relation.is_some() && self.relation != relation {
             return Err(self.replaced());
         }

@@ -12,11 +12,14 @@ mod load;
 mod marks;
 mod names;
 mod number;
+mod pass;
 mod refusal;
+mod schema;
 mod statements;
 mod table;
 mod target;
 mod verifier;
+mod widen;
 
 use std::sync::Arc;
 
@@ -28,7 +31,7 @@ use schemars::JsonSchema;
 
 use self::connection::{Postgres, PostgresSettings, Session};
 use self::names::column_names;
-use crate::{Request, Service, ServiceConnector};
+use crate::{Request, Service, ServiceConnector, Table};
 
 pub const POSTGRES: ServiceConnector = ServiceConnector {
     kind: "postgres",
@@ -43,7 +46,11 @@ pub const POSTGRES: ServiceConnector = ServiceConnector {
 #[async_trait]
 impl Service for Postgres {
     fn target(&self, to: &Request, rows: RowSpec) -> Made<dyn Target> {
-        target::target(self.clone(), to, rows)
+        Ok(Arc::new(target::TableTarget::new(self.clone(), to, rows)?))
+    }
+
+    fn table(&self, to: &Request, rows: RowSpec) -> Option<Made<dyn Table>> {
+        Some(target::TableTarget::new(self.clone(), to, rows).map(|it| Arc::new(it) as _))
     }
 
     async fn test(&self) -> Result<(), Fault> {

@@ -3,23 +3,27 @@
 //! It runs in the batch's transaction, so a batch that is given up leaves no column behind, and
 //! the table's types cannot change between the look and the COPY.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use arrow_array::{Array, RecordBatch};
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::{Field, Schema};
 use forebay_core::settings::SettingError;
+use forebay_core::units::ByteSize;
 use forebay_core::{Fault, Rejection};
-use forebay_rows::{Mode, RowSpec};
+use forebay_rows::types::Type as RowType;
+use forebay_rows::{Mode, RowSpec, Rows, TableSchema};
 use tokio_postgres::types::Type;
 
 use super::Session;
-use super::catalog::{self, TableColumn, exists_or_lock};
+use super::catalog::{self, TableColumn};
 use super::fit::ColumnType;
-use super::names::{column_names, identifier, literal, quoted};
+use super::names::{column_names, identifier, quoted};
+use super::schema::sql_type;
+use crate::columns::place_of;
 
-const RESCUED: &str = "_rescued";
+pub(super) const RESCUED: &str = "_rescued";
 /// Postgres allows 1,600, and counts dropped columns too.
-const MAX_COLUMNS: usize = 1500;
+pub(super) const MAX_COLUMNS: usize = 1500;
 
 pub(super) struct Table {
     /// Quoted, with its dot; empty when the search path decides.
@@ -31,6 +35,19 @@ pub(super) struct Table {
     /// The column that holds the whole payload, outside payload mode.
     pub(super) body_column: Option<&'static str>,
     pub(super) has_declared_schema: bool,
+    pub(super) infers_xml: bool,
+    /// Whether values may be bytes, and not only text.
+    pub(super) has_bytes: bool,
+    pub(super) max_rewrite: ByteSize,
+}
+
+/// What the rows so far ask of a mapping.
+#[derive(Default)]
+pub(super) struct Needs {
+    /// The places of the rows' columns that are not sent, in order.
+    pub(super) left_out: Vec<usize>,
+    /// `_rescued` is only added to an existing table once it has a value.
+    pub(super) has_rescued: bool,
 }
 
 /// Which column of the rows goes where.
@@ -38,6 +55,10 @@ pub(super) struct Table {
 pub(super) struct ColumnMapping {
     pub(super) columns: Vec<Column>,
     pub(super) has_row_security: bool,
+    /// The names of the columns that are left out, and that an upsert sets to their defaults.
+    pub(super) reset: Vec<String>,
+    /// Whether each tuple ends by saying which of the columns with a default its message lacked.
+    pub(super) marks_absent: bool,
     /// Columns of the rows that the table lacks. They must be null.
     unplaced: Vec<usize>,
     /// A column of `key` that the rows lack.
@@ -54,31 +75,26 @@ pub(super) struct Column {
     pub(super) is_body: bool,
 }
 
-fn sql_type(field: &Field) -> String {
-    let name = match field.data_type() {
-        DataType::Boolean => "boolean",
-        DataType::Int32 => "integer",
-        DataType::Int64 => "bigint",
-        DataType::Float32 => "real",
-        DataType::Float64 => "double precision",
-        DataType::Decimal128(precision, scale) => return format!("numeric({precision},{scale})"),
-        // `json` keeps what was rescued as it was written, even a NUL.
-        DataType::Utf8 if field.name() == RESCUED => "json",
-        DataType::Utf8 if !forebay_rows::is_json(field) => "text",
-        DataType::Binary => "bytea",
-        DataType::Date32 => "date",
-        DataType::Timestamp(_, Some(_)) => "timestamptz",
-        DataType::Timestamp(_, None) => "timestamp",
-        _ => "jsonb",
-    };
-    name.to_owned()
+impl Column {
+    /// The SQL of what it gets for an absent field, unless that is null.
+    pub(super) fn default(&self) -> Option<&str> {
+        self.own.default.as_deref().filter(|_| !self.is_key)
+    }
 }
 
-/// For each name, the table's column of that name, or else a free one that differs only by case.
-fn matches(names: &[String], table: &[TableColumn]) -> Vec<Option<usize>> {
-    let exact = |name: &String| table.iter().position(|column| column.name == *name);
-    let mut found: Vec<_> = names.iter().map(exact).collect();
+/// For each field, the column that Forebay made for it, or else the one with its name, or else a
+/// free one that differs only by case.
+fn matches(schema: &Schema, names: &[String], table: &[TableColumn]) -> Vec<Option<usize>> {
+    let places = table.iter().enumerate();
+    let noted: HashMap<_, _> =
+        places.clone().filter_map(|(at, it)| Some((it.noted()?.name, at))).collect();
+    let named: HashMap<_, _> = places.map(|(at, it)| (&it.name, at)).collect();
+    let mut found: Vec<_> =
+        schema.fields().iter().map(|it| noted.get(it.name()).copied()).collect();
     let mut taken: HashSet<_> = found.iter().flatten().copied().collect();
+    for (name, found) in names.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
+        *found = named.get(name).copied().filter(|at| taken.insert(*at));
+    }
     for (name, found) in names.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
         *found = (0..table.len())
             .find(|at| table[*at].name.eq_ignore_ascii_case(name) && taken.insert(*at));
@@ -86,8 +102,17 @@ fn matches(names: &[String], table: &[TableColumn]) -> Vec<Option<usize>> {
     found
 }
 
+fn names_of(schema: &Schema) -> Vec<String> {
+    column_names(schema.fields().iter().map(|field| field.name().as_str()))
+}
+
 impl Table {
-    pub(super) fn new(name: &str, key: Vec<String>, spec: &RowSpec) -> Result<Self, SettingError> {
+    pub(super) fn new(
+        name: &str,
+        key: Vec<String>,
+        max_rewrite: ByteSize,
+        spec: &RowSpec,
+    ) -> Result<Self, SettingError> {
         let (schema, table) = name.split_once('.').map_or((None, name), |it| (Some(it.0), it.1));
         if table.is_empty() || schema == Some("") {
             let error = SettingError::new(format!("`{name}` does not name a table"));
@@ -103,83 +128,115 @@ impl Table {
             Mode::Message => Some("payload"),
             Mode::Payload => None,
         };
-        let has_declared_schema = spec.declared_schema().is_some();
-        Ok(Self { schema_prefix, sql, key, body_column, has_declared_schema })
+        Ok(Self {
+            schema_prefix,
+            sql,
+            key,
+            body_column,
+            has_declared_schema: spec.declared_schema().is_some(),
+            infers_xml: spec.is_xml() && spec.is_inferred() && !spec.is_reshaped(),
+            has_bytes: spec.has_types(),
+            max_rewrite,
+        })
     }
 
-    /// `_rescued` is only added to an existing table when `has_rescued` says that it is needed.
+    pub(super) fn is_key(&self, name: &str) -> bool {
+        self.key.iter().any(|key| key.eq_ignore_ascii_case(name))
+    }
+
+    fn key_places(&self, schema: &Schema) -> Result<Vec<usize>, String> {
+        self.key
+            .iter()
+            .map(|name| place_of(schema.fields(), name).ok_or_else(|| name.clone()))
+            .collect()
+    }
+
+    /// Makes the table, or adds to its `columns`. `shapes` says what fills each.
     pub(super) async fn lay_out(
         &self,
         session: &Session,
-        schema: &Schema,
-        has_rescued: bool,
+        columns: &mut Option<Vec<TableColumn>>,
+        (schema, shapes): (&Schema, &TableSchema),
+        needs: &Needs,
     ) -> Result<ColumnMapping, Fault> {
-        let fields = schema.fields();
-        let missing_key = self.key.iter().find(|name| fields.find(name).is_none()).cloned();
-        if missing_key.is_some() {
-            return Ok(ColumnMapping { missing_key, ..ColumnMapping::default() });
-        }
-        let names = column_names(fields.iter().map(|field| field.name().as_str()));
-        if !exists_or_lock(session, &self.sql).await? {
-            session.run_script(&self.create(schema, &names)).await?;
-        }
-        let mut table = self.describe(session).await?;
-        let mut found = matches(&names, &table);
-        let wanted = (0..fields.len())
-            .filter(|at| found[*at].is_none() && (has_rescued || fields[*at].name() != RESCUED));
-        let room = MAX_COLUMNS.saturating_sub(table.len());
-        let additions: String = wanted
-            .take(room)
-            .map(|at| {
-                let (table, column) = (&self.sql, definition(&fields[at], &names[at]));
-                let comment = self.comment(&fields[at], &names[at]);
-                format!("ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {column};{comment}")
-            })
-            .collect();
-        if !additions.is_empty() {
-            session.run_script(&additions).await?;
-            table = self.describe(session).await?;
-            found = matches(&names, &table);
+        let key = match self.key_places(schema) {
+            Ok(key) => key,
+            Err(name) => {
+                return Ok(ColumnMapping { missing_key: Some(name), ..ColumnMapping::default() });
+            }
+        };
+        let (fields, names) = (schema.fields(), names_of(schema));
+        let table = columns.as_deref().unwrap_or_default();
+        let mut found = matches(schema, &names, table);
+        let wants_rescued = needs.has_rescued || columns.is_none();
+        let new = (0..fields.len())
+            .filter(|at| found[*at].is_none() && (wants_rescued || fields[*at].name() != RESCUED));
+        let new: Vec<usize> = new.take(MAX_COLUMNS.saturating_sub(table.len())).collect();
+        if !new.is_empty() {
+            let definitions = new.iter().map(|at| definition(&fields[*at], &names[*at]));
+            let mut script = match columns {
+                Some(_) => self.add(definitions),
+                None => self.create(definitions, key.iter().map(|at| quoted(&names[*at]))),
+            };
+            for at in new {
+                script.extend(
+                    shapes.column(fields[at].name()).map(|it| self.comment_sql(&names[at], it)),
+                );
+            }
+            session.run_script(&script).await?;
+            found = matches(schema, &names, columns.insert(self.describe(session).await?));
         }
         let has_row_security =
-            catalog::has_row_security(session, &self.sql, !self.key.is_empty()).await?;
+            catalog::has_row_security(session, &self.sql, !key.is_empty()).await?;
         let mut mapping = ColumnMapping { has_row_security, ..ColumnMapping::default() };
+        let table = columns.as_deref().unwrap_or_default();
         for (field, found) in found.into_iter().enumerate() {
+            let (is_key, is_left_out) =
+                (key.contains(&field), needs.left_out.binary_search(&field).is_ok());
             match found.map(|at| &table[at]) {
-                Some(own) if own.is_computed && !self.key.contains(fields[field].name()) => {}
-                Some(own) => mapping.columns.push(self.column(schema, field, own)?),
+                Some(own) if own.is_computed && !is_key => {}
+                Some(own) if is_left_out && !is_key => {
+                    mapping.reset.extend(Some(own.name.clone()).filter(|_| !own.is_fixed_identity));
+                }
+                Some(own) => {
+                    mapping.columns.push(Column { is_key, ..self.column(schema, field, own)? })
+                }
                 None => mapping.unplaced.push(field),
             }
         }
         Ok(mapping)
     }
 
-    async fn describe(&self, session: &Session) -> Result<Vec<TableColumn>, Fault> {
+    pub(super) async fn describe(&self, session: &Session) -> Result<Vec<TableColumn>, Fault> {
         // Preparing it locks the table. It is never run, so it needs no right to read.
         session.run(session.prepare(&format!("SELECT FROM {}", self.sql))).await?;
         catalog::columns(session, &self.sql).await
     }
 
-    fn create(&self, schema: &Schema, names: &[String]) -> String {
-        let columns = || schema.fields().iter().zip(names);
-        let definitions = columns().take(MAX_COLUMNS).map(|(field, name)| definition(field, name));
-        let mut parts: Vec<_> = definitions.collect();
-        let key = self.key.iter().filter_map(|name| schema.fields().find(name));
-        let key: Vec<_> = key.map(|(at, _)| quoted(&names[at])).collect();
+    fn create(
+        &self,
+        definitions: impl Iterator<Item = String>,
+        key: impl Iterator<Item = String>,
+    ) -> String {
+        let (mut parts, key): (Vec<_>, Vec<_>) = (definitions.collect(), key.collect());
         if !key.is_empty() {
             parts.push(format!("PRIMARY KEY ({})", key.join(", ")));
         }
-        let comments: String =
-            columns().take(MAX_COLUMNS).map(|(field, name)| self.comment(field, name)).collect();
-        format!("CREATE TABLE {} ({});{comments}", self.sql, parts.join(", "))
+        format!("CREATE TABLE {} ({});", self.sql, parts.join(", "))
     }
 
-    /// Keeps a changed name's original with its column.
-    fn comment(&self, field: &Field, name: &str) -> String {
-        if field.name() == name {
-            return String::new();
-        }
-        format!("COMMENT ON COLUMN {}.{} IS {};", self.sql, quoted(name), literal(field.name()))
+    fn add(&self, definitions: impl Iterator<Item = String>) -> String {
+        let actions: Vec<_> = definitions.map(|it| format!("ADD COLUMN {it}")).collect();
+        format!("ALTER TABLE {} {};", self.sql, actions.join(", "))
+    }
+
+    /// Fails if a column of the table could take no value of its field.
+    pub(super) fn check_fields(&self, schema: &Schema, table: &[TableColumn]) -> Result<(), Fault> {
+        let found = matches(schema, &names_of(schema), table).into_iter().enumerate();
+        let mut columns = found.filter_map(|(field, at)| Some((field, &table[at?])));
+        columns.try_for_each(|(field, own)| {
+            if own.is_computed { Ok(()) } else { self.column(schema, field, own).map(drop) }
+        })
     }
 
     fn column(&self, schema: &Schema, field: usize, own: &TableColumn) -> Result<Column, Fault> {
@@ -191,15 +248,24 @@ impl Table {
                 self.sql
             ))
         })?;
-        let field_name = schema.field(field).name();
-        let is_key = self.key.contains(field_name);
-        let is_body = self.body_column == Some(field_name);
-        Ok(Column { field, own: own.clone(), sent_type, fit, is_key, is_body })
+        let given = RowType::from_arrow(schema.field(field)).filter(|_| self.has_declared_schema);
+        if let Some(given) = given.filter(|given| !fit.may_take(given)) {
+            return Err(Fault::halt(format!(
+                "the column `{name}` of {} is {}, which takes no {}; change one of the two types",
+                self.sql,
+                own.sql_type,
+                given.brief()
+            )));
+        }
+        let is_body = self.body_column == Some(schema.field(field).name());
+        Ok(Column { field, own: own.clone(), sent_type, fit, is_key: false, is_body })
     }
 }
 
 fn definition(field: &Field, name: &str) -> String {
-    format!("{} {}", quoted(name), sql_type(field))
+    // `json` keeps what was rescued as it was written, even a NUL.
+    let kind = RowType::from_arrow(field).filter(|_| field.name() != RESCUED);
+    format!("{} {}", quoted(name), kind.map_or("json".to_owned(), |kind| sql_type(&kind)))
 }
 
 impl ColumnMapping {
@@ -209,6 +275,11 @@ impl ColumnMapping {
             rows.schema_ref().field(*at).name() == RESCUED
                 && rows.column(*at).null_count() < rows.num_rows()
         })
+    }
+
+    /// Whether some of `rows` lack a field whose column has a default.
+    pub(super) fn needs_defaults(&self, rows: &Rows) -> bool {
+        self.columns.iter().any(|it| it.default().is_some() && rows.absent(it.field).is_some())
     }
 
     #[inline]

@@ -1,35 +1,36 @@
 //! Writes a lane's batches to a table, one transaction each.
-//!
-//! While the server works on some rows, the next are decoded and encoded.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow_schema::SchemaRef;
+use arrow_schema::Schema;
 use async_trait::async_trait;
 use forebay_core::access::plain_keys;
+use forebay_core::settings::SettingError;
+use forebay_core::units::ByteSize;
 use forebay_core::{
-    Batch, BatchPolicy, Cause, Fault, Guarantee, LaneContext, Made, Mark, Outcome, Pending, Target,
-    TargetTraits, Writer, blocking,
+    Batch, BatchPolicy, Cause, Fault, Guarantee, LaneContext, Mark, Notices, Outcome, Pending,
+    Target, TargetTraits, Writer,
 };
-use forebay_rows::{RowSpec, Rows, Step};
+use forebay_rows::{RowSpec, Step, StoredSchema, TableSchema};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::task::{JoinError, JoinSet};
 
-use super::catalog::{exists, has_row_security};
-use super::encode::Tuples;
-use super::history::LastRow;
-use super::load::{LoadResult, Loader};
+use super::catalog::{exists, exists_or_lock, has_row_security};
 use super::marks::{Marks, SearchResult};
-use super::table::{ColumnMapping, Table};
+use super::pass::Pass;
+use super::schema::Described;
+use super::table::Table;
+use super::widen::{Obstacle, alterations};
 use super::{Postgres, Session};
 use crate::Request;
+use crate::changelog::PrivateKey;
 use crate::columns::check_column;
+use crate::table::{MAX_ATTEMPTS, Survey, unsettled};
 
-/// How far encoding may run ahead of the server.
-const AHEAD_BYTES: usize = 4 << 20;
+/// A rewrite locks the table, and this much takes a few seconds.
+const MAX_REWRITE: ByteSize = ByteSize(256 << 20);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -38,23 +39,88 @@ pub(super) struct TargetOptions {
     /// The columns that make it an upsert.
     #[serde(default)]
     key: Vec<String>,
+    /// The largest table that is rewritten unaided to widen a column. Default: `256MiB`.
+    max_rewrite: Option<ByteSize>,
 }
 
-/// The target for `TABLE` or `SCHEMA.TABLE`.
-pub(super) fn target(postgres: Postgres, to: &Request, spec: RowSpec) -> Made<dyn Target> {
-    let TargetOptions { key } = to.options.parse()?;
-    for (index, column) in key.iter().enumerate() {
-        check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
-    }
-    let table = Arc::new(Table::new(to.name, key, &spec)?);
-    Ok(Arc::new(TableTarget { postgres, table, spec, last_search: Arc::default() }))
-}
-
-struct TableTarget {
+pub(super) struct TableTarget {
     postgres: Postgres,
     table: Arc<Table>,
     spec: RowSpec,
     last_search: Arc<Mutex<Option<SearchResult>>>,
+}
+
+impl TableTarget {
+    /// The target for `TABLE` or `SCHEMA.TABLE`.
+    pub(super) fn new(
+        postgres: Postgres,
+        to: &Request,
+        spec: RowSpec,
+    ) -> Result<Self, SettingError> {
+        let TargetOptions { key, max_rewrite } = to.options.parse()?;
+        for (index, column) in key.iter().enumerate() {
+            check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
+        }
+        let table = Arc::new(Table::new(to.name, key, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
+        Ok(Self { postgres, table, spec, last_search: Arc::default() })
+    }
+
+    /// Leaves no transaction open.
+    async fn look(
+        &self,
+        session: &Session,
+        lane: &StoredSchema,
+        survey: Survey,
+    ) -> Result<(Described, Vec<Obstacle>), Fault> {
+        session.run_script("BEGIN; SET LOCAL lock_timeout = '5s'").await?;
+        let is_there = exists(session, &self.table.sql).await?;
+        let columns = if is_there { Some(self.table.describe(session).await?) } else { None };
+        let (mut found, mut obstacles) = (self.table.adopt(columns, lane), Vec::new());
+        if survey != Survey::Nothing {
+            obstacles = self.table.survey(session, &mut found, survey).await?;
+        }
+        session.run_script("ROLLBACK").await.map(|()| (found, obstacles))
+    }
+}
+
+#[async_trait]
+impl crate::Table for TableTarget {
+    async fn schema(&self, lane: &StoredSchema, survey: Survey) -> Result<TableSchema, Fault> {
+        let (mut found, obstacles) =
+            self.look(&self.postgres.connect().await?, lane, survey).await?;
+        if let Some((fields, columns)) = self.spec.fixed_fields().zip(found.columns.as_ref()) {
+            let fields: Vec<_> = fields.iter().map(|field| field.to_arrow()).collect();
+            self.table.check_fields(&Schema::new(fields), columns)?;
+        }
+        if survey == Survey::Unaided {
+            obstacles.iter().for_each(|obstacle| obstacle.apply(&mut found));
+        }
+        Ok(found.schema)
+    }
+
+    async fn widen(
+        &self,
+        lane: &StoredSchema,
+        (before, wider): (&TableSchema, &TableSchema),
+        _key: Option<PrivateKey>,
+    ) -> Result<(), Fault> {
+        let session = self.postgres.connect().await?;
+        for _ in 0..MAX_ATTEMPTS {
+            let (found, _) = self.look(&session, lane, Survey::Everything).await?;
+            let mut needed = found.schema.clone();
+            needed.take_widenings(before, wider, self.spec.is_xml());
+            let changes = alterations(&found, &needed);
+            if changes.is_empty() {
+                return Ok(());
+            }
+            match self.table.widen(&session, &changes, &Notices::default()).await? {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(Obstacle { why, .. }) => return Err(Fault::halt(why)),
+            }
+        }
+        Err(unsettled(&self.table.sql))
+    }
 }
 
 #[async_trait]
@@ -76,6 +142,7 @@ impl Target for TableTarget {
             table: self.table.clone(),
             spec: self.spec.clone(),
             is_in_transaction: false,
+            obstacles: Vec::new(),
         }))
     }
 
@@ -112,6 +179,15 @@ struct TableWriter {
     table: Arc<Table>,
     spec: RowSpec,
     is_in_transaction: bool,
+    /// What has been found to keep columns from widening.
+    obstacles: Vec<Obstacle>,
+}
+
+/// How a reading of a batch has ended.
+enum Reading {
+    Loaded(Outcome),
+    /// The table must first become this.
+    Widens(TableSchema),
 }
 
 #[async_trait]
@@ -121,37 +197,23 @@ impl Writer for TableWriter {
     }
 
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
-        if std::mem::replace(&mut self.is_in_transaction, true) {
-            self.session.run_script("ROLLBACK").await?;
-        }
-        self.marks.begin(&self.session).await?;
-        self.session.run_script("SAVEPOINT batch").await?;
-        let mut pipeline = self.spec.pipeline(batch);
-        let mut pass: Option<Pass> = None;
-        let mut outcome = loop {
-            match (pipeline.next().await?, &mut pass) {
-                (Step::Start(schema), _) => {
-                    if let Some(mut abandoned) = pass.take() {
-                        abandoned.wait().await?;
-                        self.session.run_script("ROLLBACK TO batch").await?;
-                    }
-                    pass = Some(Pass::new(self, schema).await?);
-                }
-                (Step::Rows(rows), Some(pass)) => pass.add(self, &rows).await?,
-                (Step::Rows(_), None) => unreachable!("a schema comes before its rows"),
-                (Step::Done(outcome), _) => break outcome,
+        let (lane, mut surveys) = (StoredSchema::read(batch.state())?, false);
+        for _ in 0..MAX_ATTEMPTS {
+            let found = self.begin(&lane, surveys).await?;
+            let needed = match self.load(batch, &found).await? {
+                Reading::Loaded(outcome) => return Ok(outcome),
+                Reading::Widens(needed) => needed,
+            };
+            if surveys {
+                self.is_in_transaction = false;
+                self.session.run_script("ROLLBACK").await?;
+                let changes = alterations(&found, &needed);
+                let widened = self.table.widen(&self.session, &changes, batch.notices()).await?;
+                self.obstacles.extend(widened.err());
             }
-        };
-        outcome.rows = 0;
-        let mut last_row = None;
-        if let Some(mut pass) = pass {
-            pass.drain(self).await?;
-            (outcome.rows, last_row) = (pass.loaded.rows, pass.last_row);
-            outcome.rejections.extend(pass.loaded.rejections);
+            surveys = true;
         }
-        self.session.run_script("RELEASE batch").await?;
-        self.marks.swap(&self.session, batch.mark(), outcome.rows, last_row).await?;
-        Ok(outcome)
+        Err(unsettled(&self.table.sql))
     }
 
     async fn commit(&mut self) -> Result<(), Fault> {
@@ -160,76 +222,51 @@ impl Writer for TableWriter {
     }
 }
 
-/// One reading of a batch, under one schema.
-struct Pass {
-    schema: SchemaRef,
-    mapping: ColumnMapping,
-    loader: Option<Arc<Loader>>,
-    encoded: Tuples,
-    /// At most one load. Dropping the set ends it.
-    loading: JoinSet<Result<LoadResult, Fault>>,
-    loaded: LoadResult,
-    last_row: Option<LastRow>,
-}
-
-impl Pass {
-    async fn new(writer: &TableWriter, schema: SchemaRef) -> Result<Self, Fault> {
-        let mapping = writer.table.lay_out(&writer.session, &schema, false).await?;
-        let (encoded, loading, loaded) = Default::default();
-        Ok(Self { schema, mapping, loader: None, encoded, loading, loaded, last_row: None })
+impl TableWriter {
+    /// Opens the batch's transaction, in which the table's types cannot change.
+    async fn begin(&mut self, lane: &StoredSchema, surveys: bool) -> Result<Described, Fault> {
+        let (session, table) = (&*self.session, &self.table);
+        if std::mem::replace(&mut self.is_in_transaction, true) {
+            session.run_script("ROLLBACK").await?;
+        }
+        self.marks.begin(session).await?;
+        let is_there = exists_or_lock(session, &table.sql).await?;
+        let columns = if is_there { Some(table.describe(session).await?) } else { None };
+        let mut found = table.adopt(columns, lane);
+        if surveys {
+            self.obstacles.extend(table.survey(session, &mut found, Survey::Unaided).await?);
+        }
+        self.obstacles.iter().for_each(|obstacle| obstacle.apply(&mut found));
+        session.run_script("SAVEPOINT batch").await.map(|()| found)
     }
 
-    async fn add(&mut self, writer: &TableWriter, rows: &Rows) -> Result<(), Fault> {
-        if self.mapping.lacks_rescued(&rows.batch) {
-            self.drain(writer).await?;
-            self.mapping = writer.table.lay_out(&writer.session, &self.schema, true).await?;
-            self.loader = None;
-        }
-        let rejections = blocking(|| self.encoded.append(&self.mapping, &rows.batch, &rows.seqs))?;
-        self.loaded.rejections.extend(rejections);
-        if let Some(finished) = self.loading.try_join_next() {
-            self.count(finished)?;
-        }
-        if self.loading.is_empty() || self.encoded.bytes.len() >= AHEAD_BYTES {
-            self.send(writer).await?;
-        }
-        Ok(())
-    }
-
-    async fn send(&mut self, writer: &TableWriter) -> Result<(), Fault> {
-        self.wait().await?;
-        if self.encoded.messages.is_empty() {
-            return Ok(());
-        }
-        let loader = match self.loader.take() {
-            Some(loader) => loader,
-            None => Loader::new(writer.session.clone(), &writer.table, &self.mapping).await?.into(),
+    async fn load(&mut self, batch: &Batch, found: &Described) -> Result<Reading, Fault> {
+        let mut pipeline = self.spec.pipeline(batch).for_table(found.schema.clone());
+        let new_pass =
+            || Pass::new(self.session.clone(), self.table.clone(), found.columns.clone());
+        let (mut pass, mut has_started) = (new_pass(), false);
+        let mut outcome = loop {
+            match pipeline.next().await? {
+                Step::Start(_) => {
+                    if std::mem::replace(&mut has_started, true) {
+                        std::mem::replace(&mut pass, new_pass()).wait().await?;
+                        self.session.run_script("ROLLBACK TO batch").await?;
+                    }
+                    if !alterations(found, pipeline.table()).is_empty() {
+                        return Ok(Reading::Widens(pipeline.table().clone()));
+                    }
+                }
+                Step::Rows(rows) => pass.add(&rows, pipeline.table()).await?,
+                Step::Done(outcome) => break outcome,
+            }
         };
-        self.loading.spawn(loader.clone().load(std::mem::take(&mut self.encoded)));
-        self.loader = Some(loader);
-        Ok(())
-    }
-
-    async fn drain(&mut self, writer: &TableWriter) -> Result<(), Fault> {
-        self.send(writer).await?;
-        self.wait().await
-    }
-
-    async fn wait(&mut self) -> Result<(), Fault> {
-        self.loading.join_next().await.map_or(Ok(()), |finished| self.count(finished))
-    }
-
-    fn count(
-        &mut self,
-        finished: Result<Result<LoadResult, Fault>, JoinError>,
-    ) -> Result<(), Fault> {
-        let loaded =
-            finished.map_err(|error| Fault::retry(format!("a COPY broke off: {error}")))??;
-        if let Some(tuples) = loaded.last_message {
-            self.last_row = Some(LastRow::of(&self.mapping, &tuples));
-        }
-        self.loaded.rows += loaded.rows;
-        self.loaded.rejections.extend(loaded.rejections);
-        Ok(())
+        pass.drain().await?;
+        outcome.rows = pass.loaded.rows;
+        outcome.rejections.extend(pass.loaded.rejections);
+        let columns = pass.columns.as_deref().unwrap_or_default();
+        self.table.annotate(&self.session, columns, found, pipeline.table()).await?;
+        self.session.run_script("RELEASE batch").await?;
+        self.marks.swap(&self.session, batch.mark(), outcome.rows, pass.last_row).await?;
+        Ok(Reading::Loaded(outcome))
     }
 }

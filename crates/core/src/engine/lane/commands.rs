@@ -47,7 +47,7 @@ impl Lane {
             Ok::<_, AdminError>(count)
         })?;
         if count > 0
-            && matches!(command, LaneCommand::EditStage { .. })
+            && matches!(command, LaneCommand::EditStage { .. } | LaneCommand::EditTargetState(_))
             && let Some(plan) = state.plan.as_mut().filter(|plan| plan.prepared.is_none())
         {
             // The batch may now give other rows. A target that remembers how far it got under the

@@ -145,6 +145,7 @@ impl Lane {
             lost: self.size_of(plan) - stored,
             rows: outcome.rows,
             rescued: outcome.rescued,
+            no_rows: outcome.no_rows,
             set_aside: set_aside.len(),
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));

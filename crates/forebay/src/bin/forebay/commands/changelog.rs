@@ -31,10 +31,24 @@ pub enum Changelog {
     Cat {
         #[command(flatten)]
         location: Location,
-        /// The OpenPGP key for encrypted files; FOREBAY_PGP_PASSPHRASE unlocks it
-        #[arg(long, value_name = "FILE")]
-        private_key: Option<PathBuf>,
+        #[command(flatten)]
+        key: KeyArgs,
     },
+}
+
+#[derive(clap::Args)]
+pub struct KeyArgs {
+    /// The OpenPGP key for encrypted files; FOREBAY_PGP_PASSPHRASE unlocks it
+    #[arg(long, value_name = "FILE")]
+    private_key: Option<PathBuf>,
+}
+
+impl KeyArgs {
+    pub fn read(&self) -> Result<Option<PrivateKey>, Failure> {
+        let passphrase = std::env::var(PASSPHRASE_VARIABLE).ok().map(Secret::new);
+        let key = self.private_key.as_ref().map(|path| PrivateKey::read(path, passphrase));
+        key.transpose().map_err(Failure::usage)
+    }
 }
 
 #[derive(clap::Args)]
@@ -52,11 +66,8 @@ impl Changelog {
             Self::List { location, json } => {
                 list(&location.open(config_path, None, false).await?.1, json)
             }
-            Self::Cat { location, private_key } => {
-                let passphrase = std::env::var(PASSPHRASE_VARIABLE).ok().map(Secret::new);
-                let key = private_key.map(|path| PrivateKey::read(&path, passphrase));
-                let key = key.transpose().map_err(Failure::usage)?;
-                let (log, batches) = location.open(config_path, key, true).await?;
+            Self::Cat { location, key } => {
+                let (log, batches) = location.open(config_path, key.read()?, true).await?;
                 cat(&log, &batches, location.since.unwrap_or_default()).await
             }
         }

@@ -82,8 +82,11 @@ async fn test_everything(config: &Config, plans: &[ConsumerPlan]) -> Vec<Test> {
             .ok()?;
         Some(async move { Test::run(format!("connection {name}"), service.test()).await })
     });
-    let (mut tests, ends) =
-        join(join_all(services), join_all(plans.iter().map(checks::test_endpoints))).await;
+    let (mut tests, ends) = join(
+        join_all(services),
+        join_all(plans.iter().map(|it| checks::test_endpoints(config, it))),
+    )
+    .await;
     tests.extend(ends.into_iter().flatten());
     tests
 }

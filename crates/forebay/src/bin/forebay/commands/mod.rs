@@ -94,8 +94,8 @@ impl Command {
         match self {
             Self::Run(_) => LevelFilter::INFO,
             Self::Demo(args) if args.serve => LevelFilter::INFO,
-            // The demo reports its dead letter and its rescued value itself.
-            Self::Demo(_) => LevelFilter::ERROR,
+            // These report their dead letters and notices themselves.
+            Self::Demo(_) | Self::Preview(_) | Self::Schema(_) => LevelFilter::ERROR,
             _ => LevelFilter::WARN,
         }
     }

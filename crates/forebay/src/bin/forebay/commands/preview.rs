@@ -1,8 +1,11 @@
 //! `forebay preview`: the rows that messages would give, by the decoder that `run` uses.
 
 use forebay_core::connector::Role;
-use forebay_node::{Failure, config::Config, plan};
-use forebay_rows::{JsonWriter, Rows, type_name, write_json_lines};
+use forebay_core::{Batch, Outcome};
+use forebay_node::tables::LaneTable;
+use forebay_node::{Failure, config::Config};
+use forebay_rows::{JsonWriter, MISSPELT_COLUMNS, RowWriter, Rows, type_name};
+use forebay_stores::Survey;
 
 use super::sample::{self, SampleArgs};
 use crate::output::{self, Table, counted};
@@ -29,16 +32,22 @@ pub struct Args {
 pub async fn run(args: Args, config: &Config) -> Result<(), Failure> {
     let consumer = config.consumer(&args.consumer)?;
     let lane = consumer.lane(args.target.as_deref())?;
-    let spec = plan::row_spec(config, &consumer, lane).map_err(|it| config.explain(it))?;
-    let state = sample::lane_state(config.folder.snapshot(&consumer.name)?.as_ref(), &lane.name);
+    let table = LaneTable::open(config, &consumer, lane)?;
     let records = args.sample.records(config, &consumer).await?;
     let messages = counted(records.len() as u64, "message");
-    let batch =
-        sample::batch_of(records).with_state(state).with_preprocessor(consumer.preprocessor(lane));
+    let batch = sample::batch_of(records)
+        .with_state(table.state.clone())
+        .with_preprocessor(consumer.preprocessor(lane));
+    let schema = table.target_schema(Survey::Unaided).await.unwrap_or_else(|fault| {
+        output::note(format_args!(
+            "warning: this goes by what the lane remembers of its target: {fault}"
+        ));
+        None
+    });
 
     let mut shown = Shown::default();
     let on_rows = |rows| if args.json { print_json(&rows) } else { shown.add(&rows) };
-    let outcome = sample::decode(&spec, &batch, on_rows).await?;
+    let outcome = sample::drain(&mut table.pipeline(&batch, schema), &batch, on_rows).await?;
     if !shown.columns.is_empty() {
         shown.print(outcome.rows)?;
         if let Ok(connector) = config.connector(&lane.address.prefix)
@@ -52,21 +61,35 @@ pub async fn run(args: Args, config: &Config) -> Result<(), Failure> {
         count => format!(", with {} in `_rescued`", counted(count, "value")),
     };
     output::note(format_args!("{} from {messages}{rescued}.", counted(outcome.rows, "row")));
-    if let Some(window) = spec.windowing().and_then(|windowing| windowing.window.as_ref()) {
+    if let Some(window) = table.spec.windowing().and_then(|windowing| windowing.window.as_ref()) {
         let columns = window.column_names().collect::<Vec<_>>().join(", ");
         output::note(format_args!("They go into windows, whose rows have the columns {columns}."));
     }
-    if outcome.rows == 0 && outcome.rejections.is_empty() {
-        output::note(
-            "A message that gives no row counts as delivered. Check `rows` if it should give some.",
-        );
+    judge(&batch, &outcome)
+}
+
+/// Prints the notices that a run would raise, and fails if the config seems to miss the messages.
+fn judge(batch: &Batch, outcome: &Outcome) -> Result<(), Failure> {
+    let notices = batch.notices().list();
+    for notice in notices.iter().filter(|it| !["rescued", "no_rows"].contains(&it.kind.as_str())) {
+        output::note(format_args!("note: {}", output::escape(&notice.message)));
     }
-    sample::report_rejections(&outcome)
+    sample::report_rejections(outcome)?;
+    if outcome.rows == 0 {
+        return Err(Failure::runtime("the messages give no row; check `rows`, or take others"));
+    }
+    if notices.iter().any(|it| it.kind == MISSPELT_COLUMNS) {
+        return Err(Failure::runtime("the schema seems to miss fields of the messages"));
+    }
+    Ok(())
 }
 
 fn print_json(rows: &Rows) -> Result<(), Failure> {
-    let mut lines = Vec::new();
-    write_json_lines(&rows.batch, &mut lines)?;
+    let (writer, mut lines) = (RowWriter::new(rows)?, Vec::new());
+    for row in 0..rows.batch.num_rows() {
+        writer.write_row(row, &mut lines);
+        lines.push(b'\n');
+    }
     output::line(String::from_utf8_lossy(&lines).trim_end())
 }
 

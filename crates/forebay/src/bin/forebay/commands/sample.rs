@@ -6,7 +6,7 @@ use forebay_core::{Message, Outcome, Record, SourceContext, text::Encoding};
 use forebay_node::config::{Config, ConsumerConfig};
 use forebay_node::plan::checks;
 use forebay_node::sample::{FROM_SPOOL_OR_SOURCE, cost_of_peek, numbered, spooled};
-pub use forebay_node::sample::{batch_of, decode, lane_state};
+pub use forebay_node::sample::{batch_of, decode, drain};
 use forebay_node::{Failure, plan};
 use forebay_stores::FileSource;
 

@@ -119,6 +119,7 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
         for (count, noun, fate) in [
             (lane.lost, "message", "lost to damage"),
             (lane.discarded, "message", "dropped or skipped"),
+            (lane.no_rows, "message", "delivered with no row"),
             (lane.rescued, "value", "kept in `_rescued`"),
         ] {
             if count > 0 {

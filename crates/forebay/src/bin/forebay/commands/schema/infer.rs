@@ -66,8 +66,8 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     if args.json { output::json(&schema) } else { super::print_toml(&name, &schema) }?;
     if outcome.rescued > 0 {
         output::note(format_args!(
-            "warning: this schema does not take {} of the sample, and once it is declared such a \
-             value makes a dead letter. `forebay preview` shows them; `string` or `json` takes them.",
+            "warning: inference puts {} of the sample into `_rescued`. Once this schema is declared, a \
+             placeholder such as \"n/a\" among numbers makes a dead letter. `forebay preview` shows them.",
             counted(outcome.rescued, "value")
         ));
     }

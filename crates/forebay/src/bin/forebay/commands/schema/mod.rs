@@ -2,6 +2,7 @@
 
 mod infer;
 mod update;
+mod widen;
 
 use std::path::Path;
 
@@ -39,6 +40,8 @@ pub enum Schema {
     Detach { consumer: String },
     /// Replace a named schema's columns, and choose which consumers follow
     Update(update::Args),
+    /// Give a target's columns wider types, and replay the dead letters that needed them
+    Widen(widen::Args),
 }
 
 impl Schema {
@@ -50,6 +53,7 @@ impl Schema {
             Self::Infer(args) => infer::run(args, config_path).await,
             Self::Detach { consumer } => update::detach(&config()?, &consumer),
             Self::Update(args) => update::run(args, &config()?),
+            Self::Widen(args) => widen::run(args, &config()?).await,
         }
     }
 }

@@ -46,8 +46,10 @@ pub fn run(args: Args, config: &Config) -> Result<(), Failure> {
     schemas::leave_behind(config, &mut draft, name, &followers)?;
     draft.replace_columns(name, &new, &Draft::of(&file)?, &path)?;
     let edited = draft.config()?;
-    followers.iter().try_for_each(|consumer| schemas::check_lanes(&edited, consumer))?;
+    let rewrites = followers.iter().map(|consumer| schemas::check_lanes(&edited, consumer));
+    let rewrites = rewrites.collect::<Result<Vec<_>, _>>()?.concat();
     draft.save()?;
+    rewrites.iter().for_each(output::note);
 
     output::line(format_args!("Updated the schema `{name}`."))?;
     users.iter().try_for_each(|user| match followers.contains(user) {

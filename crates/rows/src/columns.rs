@@ -1,0 +1,187 @@
+//! All the columns of a batch's rows: the payload's, and those of the message around it.
+
+use std::sync::Arc;
+
+use arrow_schema::Schema;
+use forebay_core::{Record, Rejection};
+
+use crate::envelope::{Part, is_binary};
+use crate::format::Body;
+use crate::infer::{Age, Change, Form, Hold, Learner, Role, Shape, Syntax};
+use crate::payload::{Finished, Payload, Written};
+use crate::reader::{Read, Stop};
+use crate::replay::types_of;
+use crate::schema::TableSchema;
+use crate::spec::Spec;
+use crate::table::Column;
+use crate::text::payload_text;
+use crate::types::{Field, Type};
+
+pub(crate) struct Columns {
+    spec: Arc<Spec>,
+    pub(crate) payload: Option<Payload>,
+    parts: Vec<(Field, Part, Column)>,
+    /// The place among the parts of the message's key, if its type follows the keys.
+    key: Option<(usize, Shape)>,
+}
+
+impl Columns {
+    /// The key's column is `string` while every key is text, and else `binary`. Where its type is
+    /// fixed, as it is without `key_follows`, a binary key in a `string` is base64.
+    pub(crate) fn new(
+        spec: &Arc<Spec>,
+        schema: &TableSchema,
+        learner: Option<Learner>,
+        key_follows: bool,
+    ) -> Self {
+        let part =
+            |(field, part): &(Field, Part)| (field.clone(), *part, Column::new(&field.kind, None));
+        let payload = spec.payload.clone().map(|payload| Payload::new(payload, learner));
+        let parts = spec.parts.iter().map(part).collect();
+        let mut columns = Self { spec: spec.clone(), payload, parts, key: None };
+        let Some(place) = spec.parts.iter().position(|it| it.1 == Part::KeyText && key_follows)
+        else {
+            return columns;
+        };
+        let name = &spec.parts[place].0.name;
+        let new = Shape { role: Role::Other, ..Shape::new(name, &Type::String) };
+        let shape = schema.column(name).cloned().unwrap_or(new);
+        if shape.kind() == Type::Binary {
+            columns.take_binary_keys(place);
+        } else if shape.kind() == Type::String && !shape.is_declared && shape.hold != Hold::UserMade
+        {
+            columns.key = Some((place, shape));
+        }
+        columns
+    }
+
+    fn take_binary_keys(&mut self, place: usize) {
+        let (field, part, column) = &mut self.parts[place];
+        (field.kind, *part, *column) =
+            (Type::Binary, Part::KeyBytes, Column::new(&Type::Binary, None));
+    }
+
+    pub(crate) fn may_change(&self) -> bool {
+        self.key.is_some() || self.payload.as_ref().is_some_and(|it| it.inferred().is_some())
+    }
+
+    /// Whether it needs more of a message than its body.
+    pub(crate) fn reads_whole(&self) -> bool {
+        !self.parts.is_empty() || self.spec.reads_types
+    }
+
+    /// The key's column, if it is `string` and this key is not text.
+    fn misfit_key(&self, record: &Record) -> Option<&Shape> {
+        let (_, shape) = self.key.as_ref().filter(|(_, shape)| shape.kind() == Type::String)?;
+        record.message.key.as_deref().is_some_and(is_binary).then_some(shape)
+    }
+
+    fn body<'a>(&self, bytes: &'a [u8], record: &'a Record) -> Body<'a> {
+        Body { bytes, types: self.spec.reads_types.then(|| types_of(&record.message)).flatten() }
+    }
+
+    /// Adds a message's rows. After [`Stop::Novelty`] the columns must be cleared.
+    #[inline]
+    pub(crate) fn write(&mut self, record: &Record, growing: bool) -> Read<Written> {
+        let has_new_key = match self.misfit_key(record) {
+            Some(shape) if !shape.hold.allows(Change::Scalar, shape.age()) => {
+                return Err(binary_key(shape).into());
+            }
+            misfit => misfit.is_some(),
+        };
+        let body = self.spec.body(record)?;
+        let (message, mut body) = (&record.message, body.as_deref());
+        let typed = body.map(|bytes| self.body(bytes, record));
+        let text;
+        let written = match &mut self.payload {
+            Some(payload) if self.parts.is_empty() => return payload.write(typed, growing, 0),
+            Some(payload) => {
+                let body_bytes = message.body.as_ref().map_or(0, |body| body.len());
+                let beside_bytes = message.size_bytes() - body_bytes + self.spec.source.len();
+                payload.write(typed, growing, beside_bytes)?
+            }
+            None => {
+                if self.parts.iter().any(|(_, part, _)| *part == Part::BodyText) {
+                    text = body.map(|body| payload_text(body, self.spec.encoding)).transpose()?;
+                    body = text.as_deref().map(str::as_bytes);
+                }
+                Written { rows: 1, rescued: 0, size_bytes: message.size_bytes() }
+            }
+        };
+        if has_new_key && written.rows > 0 && growing {
+            return Err(Stop::Novelty);
+        }
+        for (_, part, column) in &mut self.parts {
+            (0..written.rows).for_each(|_| part.push(column, record, body, &self.spec.source));
+        }
+        Ok(written)
+    }
+
+    /// Changes the schema for a message that gave [`Stop::Novelty`]. The columns must be empty.
+    pub(crate) fn learn(&mut self, record: &Record) {
+        if self.misfit_key(record).is_some()
+            && let Some((place, shape)) = &mut self.key
+        {
+            shape.form = Form::Scalar(Type::Binary);
+            let place = *place;
+            self.take_binary_keys(place);
+        }
+        if let Ok(Some(bytes)) = self.spec.body(record) {
+            let body = self.body(&bytes, record);
+            self.payload.iter_mut().for_each(|payload| payload.learn(body));
+        }
+    }
+
+    /// Tells the schema of the values in the columns.
+    pub(crate) fn count(&mut self) {
+        self.payload.iter_mut().for_each(Payload::count);
+        if let Some((place, shape)) = &mut self.key {
+            self.parts[*place].2.report(shape, Syntax::Typed, false);
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.payload.iter_mut().for_each(Payload::clear);
+        self.parts.iter_mut().for_each(|(.., column)| column.truncate(0));
+    }
+
+    pub(crate) fn fields(&self) -> Vec<Field> {
+        let mut fields = self.payload.as_ref().map(Payload::fields).unwrap_or_default();
+        fields.extend(self.parts.iter().map(|(field, ..)| field.clone()));
+        fields.extend(self.spec.payload.as_ref().and_then(|it| it.rescued_field()));
+        fields
+    }
+
+    /// The columns that are not the payload's.
+    pub(crate) fn part_shapes(&self) -> impl Iterator<Item = Shape> {
+        self.parts.iter().enumerate().map(|(place, (field, ..))| match &self.key {
+            Some((own, shape)) if *own == place => shape.clone(),
+            _ => Shape { role: Role::Other, ..Shape::of_field(field) },
+        })
+    }
+
+    pub(crate) fn finish(&mut self, len: usize, schema: &Schema) -> Finished {
+        let finished = self.payload.as_mut().map(|payload| payload.finish(schema.fields()));
+        let mut finished = finished.unwrap_or_default();
+        let parts = self.parts.iter_mut().zip(&schema.fields()[finished.arrays.len()..]);
+        finished.arrays.extend(parts.map(|(it, field)| it.2.finish(len, field.data_type())));
+        finished.arrays.extend(finished.rescued.take());
+        finished
+    }
+}
+
+#[cold]
+fn binary_key(column: &Shape) -> Rejection {
+    let remedy = match &column.hold {
+        Hold::Frozen(why) => why,
+        _ if column.age() == Age::Established => {
+            "`forebay schema widen CONSUMER --yes` makes it binary"
+        }
+        _ => "it must stay so",
+    };
+    let name = &column.name;
+    Rejection::new(format!(
+        "column `{name}`: the key is not text, the column is string, and {remedy}"
+    ))
+    .in_column(name)
+}
