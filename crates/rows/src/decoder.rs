@@ -119,7 +119,9 @@ impl Decoder {
             if chunk.is_none() && (self.reading.schema.is_none() || self.options.settles_first) {
                 chunk = blocking(|| {
                     self.learn();
-                    self.end_learning();
+                    while !self.end_learning() {
+                        self.learn();
+                    }
                     self.write(false)
                 });
             }
@@ -154,9 +156,9 @@ impl Decoder {
                 break;
             }
         }
-        self.is_settled = true;
         self.refused.extend(std::mem::take(&mut self.reading).outcome.rejections);
-        self.end_learning();
+        self.is_settled = self.end_learning();
+        self.reading.is_learnt = false;
         Ok(())
     }
 
@@ -170,29 +172,29 @@ impl Decoder {
         };
         for record in &self.reading.records {
             let mut written = columns.write(record, true);
-            if matches!(written, Err(Stop::Full)) {
+            // The rows before may have established the column that this one would change.
+            if size_bytes > 0 && matches!(written, Err(Stop::Full | Stop::Novelty)) {
                 size_bytes = discard(columns);
                 written = columns.write(record, true);
             }
             match written {
-                Ok(written) if size_bytes < CHUNK_BYTES => size_bytes += written.size_bytes,
+                Ok(written) if size_bytes < CHUNK_BYTES => size_bytes += written.size_bytes.max(1),
                 Ok(_) => size_bytes = discard(columns),
                 Err(Stop::Reject(rejection)) => _ = self.refused.insert(record.seq, *rejection),
-                Err(_) => {
-                    size_bytes = discard(columns);
-                    columns.learn(record);
-                }
+                Err(_) => columns.learn(record),
             }
         }
         discard(columns);
     }
 
-    fn end_learning(&mut self) {
-        self.columns.payload.iter_mut().for_each(Payload::end_learning);
+    /// Says whether the schema covers all that was learnt from.
+    fn end_learning(&mut self) -> bool {
+        let is_covered = self.columns.payload.as_mut().is_none_or(Payload::end_learning);
         self.reading.is_learnt = true;
         if let Some(schema) = &mut self.reading.schema {
             *schema = schema_of(&self.columns.fields());
         }
+        is_covered
     }
 
     /// Writes the leading records into the columns, or none of them if the schema should grow.

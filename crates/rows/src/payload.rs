@@ -151,11 +151,14 @@ impl Payload {
         }
     }
 
-    /// Builds the columns for what was learnt. They must be empty.
-    pub(crate) fn end_learning(&mut self) {
-        if let Columns { learner: Some(learner), writer, table, .. } = &mut self.columns {
-            *table = learner.build(writer, false);
-        }
+    /// Builds the columns for what was learnt. They must be empty. Says whether the schema covers
+    /// the messages so far, which it may not if one of their keys has moved to a new column.
+    pub(crate) fn end_learning(&mut self) -> bool {
+        let Columns { learner: Some(learner), writer, table, .. } = &mut self.columns else {
+            return true;
+        };
+        *table = learner.build(writer, false);
+        !learner.take_split()
     }
 
     /// Tells the schema of the values in the columns. Call it once for each chunk.

@@ -72,12 +72,15 @@ impl Fields {
 
     /// For each field of one object, the field that takes it: the one with its key, or else one
     /// that differs only by case and is not taken by another of the object's.
-    pub(crate) fn places_of(&self, object: &[Shape]) -> Vec<Option<usize>> {
+    pub(crate) fn places_of(&self, object: &[Shape], minds_case: bool) -> Vec<Option<usize>> {
         let exact = |new: &Shape| {
             let is_it = |own: &Shape| own.key() == new.key() && own.role == new.role;
             self.keyed(new.key()).iter().copied().find(|it| is_it(&self.shapes[*it]))
         };
         let mut places: Vec<_> = object.iter().map(exact).collect();
+        if minds_case {
+            return places;
+        }
         let mut taken: HashSet<usize> = places.iter().flatten().copied().collect();
         for (new, place) in object.iter().zip(&mut places).filter(|(_, place)| place.is_none()) {
             let mut alike = self.keyed(new.key()).iter().copied();

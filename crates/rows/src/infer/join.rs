@@ -23,6 +23,8 @@ pub(crate) struct Joiner {
     pub(crate) keeps_nulls: bool,
     /// Whether holds and ages are ignored.
     pub(crate) is_forced: bool,
+    /// Whether keys that differ by case never share a field.
+    pub(crate) minds_case: bool,
     /// Names that no new column gets.
     pub(crate) reserved: Vec<&'static str>,
     /// The holds of columns that are not there yet.
@@ -32,6 +34,8 @@ pub(crate) struct Joiner {
     /// Set when a field is added, and when one changes its type.
     pub(crate) has_added: bool,
     pub(crate) has_retyped: bool,
+    /// Set when a key gets a field beside one that differs only by case, and took its values so far.
+    pub(crate) has_split: bool,
 }
 
 impl Joiner {
@@ -43,11 +47,13 @@ impl Joiner {
             max_depth: if xml { MAX_TYPE_DEPTH / 2 - 1 } else { MAX_TYPE_DEPTH },
             keeps_nulls: false,
             is_forced: false,
+            minds_case: false,
             reserved: Vec::new(),
             holds: Vec::new(),
             max_columns: usize::MAX,
             has_added: false,
             has_retyped: false,
+            has_split: false,
         }
     }
 
@@ -57,7 +63,7 @@ impl Joiner {
 
     /// Joins a row's fields, its own first, into a table's columns.
     pub(crate) fn row(&mut self, columns: &mut Fields, row: Vec<Shape>) {
-        let places = columns.places_of(&row);
+        let places = columns.places_of(&row, self.minds_case);
         let is_new = |(new, place): &(&Shape, &Option<usize>)| {
             let is_unbound = |it: usize| columns[it].role == Role::Unbound;
             place.is_none()
@@ -195,7 +201,7 @@ impl Joiner {
 
     fn object(&mut self, shape: &mut Shape, new: Fields, depth: usize) {
         let Form::Struct(fields) = &shape.form else { return };
-        let places = fields.places_of(&new);
+        let places = fields.places_of(&new, self.minds_case);
         let added =
             new.iter().zip(&places).filter(|(new, place)| place.is_none() && self.adds(new));
         let added: Vec<&Shape> = added.map(|(new, _)| new).collect();
@@ -236,10 +242,12 @@ impl Joiner {
         places: Vec<Option<usize>>,
         depth: usize,
     ) {
+        let known = fields.len();
         for (new, place) in object.into_iter().zip(places) {
             if let Some(place) = place {
                 self.join(&mut fields.shapes_mut()[place], new, depth);
             } else if let Some(place) = self.place_for(fields, &new, depth == 0) {
+                self.has_split |= fields.keyed(new.key()).iter().any(|it| *it < known.min(place));
                 // A new field has no column yet, so its types are not changes.
                 let has_retyped = self.has_retyped;
                 self.join(&mut fields.shapes_mut()[place], new, depth);

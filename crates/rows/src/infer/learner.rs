@@ -154,6 +154,11 @@ impl Learner {
         Learning { reader: ShapeReader::new(self.syntax), learner: self, selector }
     }
 
+    /// Whether, since the last call, a key has been given another column than it had.
+    pub(crate) fn take_split(&mut self) -> bool {
+        std::mem::take(&mut self.joiner.has_split)
+    }
+
     /// After a message: a struct that has become `json` leaves room.
     pub(crate) fn measure(&mut self) {
         if self.joiner.has_retyped && self.joiner.room > 0 {

@@ -23,6 +23,8 @@ impl ShapeReader {
         let joiner = Joiner {
             max_depth: MAX_DEPTH as usize,
             keeps_nulls: true,
+            // Only the table knows which keys it keeps apart.
+            minds_case: true,
             ..Joiner::forced(syntax == Syntax::Xml)
         };
         Self { syntax, joiner, nodes: 0 }

@@ -120,11 +120,11 @@ pub(super) fn push(
 /// Whether the column's last value, made text, is what JSON had for `value`.
 pub(super) fn spells_alike(column: &Column, value: Scalar<'_>, scratch: &mut Vec<u8>) -> bool {
     match (&column.data, value) {
-        (_, Scalar::Float(_)) => true,
         (Data::String(_), Scalar::Text(_) | Scalar::Date(_))
         | (Data::String(_), Scalar::Timestamp(_) | Scalar::LocalTimestamp(_))
         | (Data::Binary(_), Scalar::Bytes(_)) => true,
         (Data::String(_) | Data::Binary(_), _) | (Data::BigInt(_), Scalar::Number("-0")) => false,
+        (Data::Double(_), Scalar::Float(_)) => true,
         (Data::Double(values), _) => {
             scratch.clear();
             write_bare(value, scratch);

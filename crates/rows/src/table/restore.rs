@@ -238,7 +238,7 @@ fn part<'a>(shape: Option<&'a Shape>, key: &str) -> Option<&'a Shape> {
 /// A double's shortest digits, with no point if it is whole and becomes text.
 fn numeral(value: f64, to: Option<&Shape>) -> String {
     match to.map(|it| &it.form) {
-        Some(Form::Scalar(Type::Double)) => format!("{value:e}"),
+        Some(Form::Scalar(Type::Double)) if value.abs() >= 1e15 => format!("{value:e}"),
         _ => value.to_string(),
     }
 }

@@ -89,7 +89,13 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn spend(&mut self, size_bytes: usize) -> Read {
         self.size_bytes += size_bytes;
-        if self.size_bytes > MAX_DECODED_BYTES { Err(too_large().into()) } else { Ok(()) }
+        if self.size_bytes > MAX_DECODED_BYTES { Err(self.overspent()) } else { Ok(()) }
+    }
+
+    /// A message is too large only in a chunk of its own, where it pads no column of others.
+    #[cold]
+    fn overspent(&self) -> Stop {
+        if self.padding_bytes_left.is_some() { Stop::Full } else { too_large().into() }
     }
 
     /// Writes a row under an inferred schema.

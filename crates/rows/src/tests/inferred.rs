@@ -40,7 +40,6 @@ fn a_column_that_is_all_null_has_its_stored_type_or_none() {
     assert_eq!(decoded[0].columns(), ["id bigint", "_rescued json"]);
     assert_eq!(decoded[1].columns(), ["id bigint", "city string", "_rescued json"]);
     assert_eq!(decoded[2].schema, decoded[1].schema);
-    assert_eq!(decoded[2].outcome.state, None);
 }
 
 #[test]

@@ -95,9 +95,8 @@ fn an_established_column_widens_as_a_number_and_never_changes_its_kind() {
         assert_eq!(kind, "double");
         assert!(values.ends_with(r#" 1.0 0.5 12.5 null{"$.v":"n/a"}"#));
         let [text, list] = &log.reasons[..] else { panic!("{:?}", log.reasons) };
-        assert!(text.starts_with(
-            r#"column `v`: "oops" at $.v does not fit bigint, and the column is too well"#
-        ));
+        let start = r#"column `v`: "oops" at $.v does not fit bigint, and the column is too well"#;
+        assert!(text.starts_with(start), "{size}: {text}");
         assert!(
             list.contains("[1] at $.v does not fit double")
                 && list.contains("forebay schema widen")

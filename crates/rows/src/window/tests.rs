@@ -36,6 +36,7 @@ struct Lane {
     late: Vec<SetAsideRow>,
     now_us: i64,
     bases: usize,
+    is_for_table: bool,
 }
 
 impl Lane {
@@ -49,6 +50,7 @@ impl Lane {
             late,
             now_us: Timestamp::now().as_micros(),
             bases: 0,
+            is_for_table: false,
         }
     }
 
@@ -68,7 +70,12 @@ impl Lane {
         let batch = batch.with_state(self.schema.clone());
         let state = StageState { summary: self.facts.to_summary(), ..self.windows.clone() };
         let batch = batch.with_stages(now, [(STAGE.to_owned(), state)].into(), keeper);
-        let decoded = at_once(drain(self.spec.pipeline(&batch)))?;
+        let mut pipeline = self.spec.pipeline(&batch);
+        if self.is_for_table {
+            let stored = crate::StoredSchema::read(&self.schema)?;
+            pipeline = pipeline.for_table(stored.table().cloned().unwrap_or_default());
+        }
+        let decoded = at_once(drain(pipeline))?;
         assert_eq!(decoded.reasons(), [""; 0]);
         Ok((decoded, late.lock().clone()))
     }
@@ -342,16 +349,12 @@ fn an_edit_that_would_mix_two_definitions_pauses_until_the_windows_are_set_aside
 
 #[test]
 fn a_result_cannot_change_its_type_in_a_table() {
-    let mut lane = Lane::new(&keys("time = 'processing'", COUNT));
-    for result in ["count(*)", "max(s)"] {
-        lane.spec = spec(&keys("time = 'processing'", &COUNT.replace("count(*)", result)));
-        lane.deliver(&[at(0)]);
-        lane.now_us += 10_000_000;
-        match result {
-            "count(*)" => assert_eq!(lane.deliver(&[]).rows.len(), 1),
-            _ => assert!(lane.fault(&[]).contains("written as bigint, and cannot become string")),
-        }
-    }
+    let mut lane = Lane { is_for_table: true, ..Lane::new(&keys("time = 'processing'", COUNT)) };
+    lane.deliver(&[at(0)]);
+    lane.now_us += 10_000_000;
+    assert_eq!(lane.deliver(&[]).rows.len(), 1);
+    lane.spec = spec(&keys("time = 'processing'", &COUNT.replace("count(*)", "max(s)")));
+    assert!(lane.fault(&[at(0)]).contains("written as bigint, and cannot become string"));
 }
 
 #[test]
