@@ -88,9 +88,9 @@ def test_a_stream_that_is_made_again_is_read_from_its_start(forebay, rabbitmq, s
 
 def test_the_holes_in_a_streams_offsets_are_no_gap(forebay, rabbitmq):
     """The broker starts each segment with a record of its own, which takes an offset."""
-    stream = rabbitmq.create(arguments=STREAM | {"x-stream-max-segment-size-bytes": 10_000})
+    stream = rabbitmq.create(arguments=STREAM | {"x-stream-max-segment-size-bytes": 1 << 20})
     configure(forebay, rabbitmq, stream.source)
-    bodies = [body.ljust(11_000) for body in numbered(8)]
+    bodies = [body.ljust(1 << 20) for body in numbered(8)]
     for some in bodies[:4], bodies[4:]:
         for body in some:
             rabbitmq.publish(stream, [body])
@@ -193,3 +193,75 @@ def test_retention_that_ends_at_the_last_message_read_is_no_gap(forebay, rabbitm
     wait_until(lambda: first_message(rabbitmq, stream) == (2, bodies[1]), "retention")
     forebay.run_until_idle()
     assert captured(forebay) == bodies
+
+
+@pytest.fixture(params=["rabbitmq", "amqp_rabbitmq"])
+def reader(request, forebay):
+    """A stream, and a function that has Forebay read it over either version of AMQP."""
+    broker = request.getfixturevalue(request.param)
+    stream = broker.create(arguments=STREAM)
+
+    def read(watchdog="60s", **options):
+        source = {"address": stream.source, **options}
+        consumer = {"from": source, "to": ["changelog:lake"], "batch": {"ttl": "200ms"}}
+        consumers = {"c": consumer | {"watchdog": watchdog}}
+        forebay.config(connections={broker.type: broker.connection()}, consumers=consumers)
+        return forebay.start()
+
+    return stream, read
+
+
+def assert_halts(forebay, running, text):
+    running.wait_for_log(text)
+    assert "compressed sub-batches" in running.log
+    assert forebay.status()["consumers"]["c"]["source"]["error"]["needs_action"]
+
+
+def test_compressed_messages_between_others_halt_the_source(forebay, rabbitmq, reader):
+    stream, read = reader
+    rabbitmq.append(stream, "0", ["1", "2"], "3")
+    for _ in range(2):
+        running = read()
+        assert_halts(forebay, running, "sent nothing for offsets 1 to 2")
+        forebay.wait_for("c", accepted=1, delivered=1)
+        running.stop()
+    assert captured(forebay) == [b"0"]
+
+
+def test_compressed_messages_that_nothing_follows_halt_the_source(forebay, rabbitmq, reader):
+    stream, read = reader
+    running = read(watchdog="1s")
+    running.wait_for_log("listening to")
+    rabbitmq.append(stream, "0", ["1"])
+    assert_halts(forebay, running, "does not send its newest messages")
+    assert captured(forebay) == [b"0"]
+
+
+def test_compressed_messages_before_the_first_halt_a_new_consumer(forebay, rabbitmq, reader):
+    stream, read = reader
+    rabbitmq.append(stream, ["0", "1", "2"], "3", "4")
+    running = read()
+    assert_halts(forebay, running, "holds 5 offsets, but sends nothing before offset 3")
+    running.stop()
+    read(on_gap="skip")
+    forebay.wait_for("c", delivered=2)
+    assert captured(forebay) == [b"3", b"4"]
+
+
+def test_offsets_that_other_consumers_store_can_be_skipped(forebay, rabbitmq, reader):
+    stream, read = reader
+    rabbitmq.append(stream, "0", None, None, "1", None, None, None)
+    wait_until(lambda: rabbitmq.count(stream) == 7, "the broker's count")
+    read(on_hidden_offsets="skip")
+    forebay.wait_for("c", delivered=2)
+    assert (captured(forebay), notices(forebay)) == ([b"0", b"1"], {})
+
+
+def test_a_new_consumer_starts_where_retention_has_left_the_stream(forebay, rabbitmq):
+    stream = rabbitmq.create(arguments=SHORT)
+    bodies = overrun(rabbitmq, stream, past=5)
+    configure(forebay, rabbitmq, stream.source)
+    forebay.start()
+    kept = bodies[bodies.index(first_message(rabbitmq, stream)[1]) :]
+    forebay.wait_for("c", delivered=len(kept))
+    assert captured(forebay) == kept

@@ -42,6 +42,31 @@ class RabbitMq(Broker):
         assert self.service
         self.ctl("set_vm_memory_high_watermark", "0" if raised else "0.6")
 
+    def append(self, stream: Queue, *entries: str | list[str] | None) -> None:
+        """Write to a stream's log as the stream protocol does, a chunk for each entry.
+
+        Text is a message, a list is a gzipped sub-batch, and None is a consumer's stored offset.
+        """
+
+        def section(body: str) -> str:
+            return f'0, 83, 117, 160, {len(body)}, "{body}"'
+
+        def write(number: int, entry: str | list[str] | None) -> str:
+            if entry is None:
+                return f'osiris:write_tracking(Log, <<"other">>, {{offset, {number}}})'
+            if isinstance(entry, str):
+                return f"osiris:write(Log, <<{section(entry)}>>)"
+            plain = "<<" + ", ".join(f"{len(it) + 5}:32, {section(it)}" for it in entry) + ">>"
+            batch = f"{{batch, {len(entry)}, 1, byte_size({plain}), zlib:gzip({plain})}}"
+            return f"osiris:write(Log, {batch})"
+
+        name = f'rabbit_misc:r(<<"/">>, queue, <<"{stream.name}">>)'
+        steps = [f"{{ok, Queue}} = rabbit_amqqueue:lookup({name})", "Log = amqqueue:get_pid(Queue)"]
+        for number, entry in enumerate(entries):
+            # The call returns once the chunk is written.
+            steps += [write(number, entry), "osiris:read_tracking(Log)"]
+        self.ctl("eval", ", ".join(steps) + ".")
+
     def create(
         self,
         name: str | None = None,

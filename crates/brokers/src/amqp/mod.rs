@@ -66,8 +66,9 @@ impl Connection for Amqp {
 
     fn destination(&self, name: &str, options: &Settings) -> Made<dyn Destination> {
         let node = Node::new(&self.0, name, options)?;
-        if node.on_gap.is_some() {
-            return Err(SettingError::new("only a source has gaps").help("remove it").at("on_gap"));
+        let keys = [("on_gap", node.on_gap), ("on_hidden_offsets", node.on_hidden_offsets)];
+        if let Some((key, _)) = keys.into_iter().find(|(_, value)| value.is_some()) {
+            return Err(SettingError::new("only a source has gaps").help("remove it").at(key));
         }
         Ok(Arc::new(AmqpDestination::new(node)))
     }

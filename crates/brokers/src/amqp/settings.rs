@@ -184,6 +184,9 @@ pub(super) struct NodeOptions {
     capabilities: Vec<String>,
     /// What to do when a RabbitMQ stream has deleted unread messages. Default: `halt`.
     on_gap: Option<OnGap>,
+    /// What to do at offsets that a RabbitMQ stream does not send, which are compressed messages
+    /// or other consumers' stored offsets. Default: as `on_gap`.
+    on_hidden_offsets: Option<OnGap>,
 }
 
 /// [`NodeOptions`] where no stream is read.
@@ -191,6 +194,7 @@ pub(super) fn options_without_gaps(generator: &mut SchemaGenerator) -> Schema {
     let mut schema = NodeOptions::json_schema(generator);
     if let Some(Value::Object(keys)) = schema.get_mut("properties") {
         keys.shift_remove("on_gap");
+        keys.shift_remove("on_hidden_offsets");
     }
     schema
 }
@@ -202,11 +206,12 @@ pub(super) struct Node {
     pub address: String,
     pub capabilities: Vec<String>,
     pub on_gap: Option<OnGap>,
+    pub on_hidden_offsets: Option<OnGap>,
 }
 
 impl Node {
     pub fn new(broker: &Arc<Broker>, name: &str, options: &Settings) -> Result<Self, SettingError> {
-        let NodeOptions { mut capabilities, on_gap } = options.parse()?;
+        let NodeOptions { mut capabilities, on_gap, on_hidden_offsets } = options.parse()?;
         let mut bare_name = name;
         if broker.flavour == Flavour::Solace {
             let (kind, rest) = name.split_once("://").unwrap_or(("queue", name));
@@ -221,7 +226,8 @@ impl Node {
             let error = SettingError::new("the address names no queue or topic");
             return Err(error.help("write its name after the colon"));
         }
-        Ok(Self { broker: broker.clone(), address: name.to_owned(), capabilities, on_gap })
+        let (broker, address) = (broker.clone(), name.to_owned());
+        Ok(Self { broker, address, capabilities, on_gap, on_hidden_offsets })
     }
 
     pub async fn connect(&self) -> Result<Session, Fault> {

@@ -16,6 +16,7 @@ use super::session::{self, Session};
 use super::settings::Node;
 use super::state::Purpose;
 use super::streams::{self, Stream, StreamReader};
+use crate::stream_cursor::Start;
 
 /// A link does not say that its queue is empty, so a peek waits for its first message and then
 /// for each other.
@@ -81,7 +82,7 @@ impl Source for AmqpSource {
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
         let (session, stream) = self.connect().await?;
         let mut source = match stream {
-            Some(_) => streams::starting_at(&self.node, None),
+            Some(_) => streams::starting_at(&self.node, Start::First),
             None => self.node.as_source(),
         };
         source.distribution_mode = Some(DistributionMode::Copy);

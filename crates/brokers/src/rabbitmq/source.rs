@@ -24,7 +24,7 @@ use super::settings::{Broker, queue_name};
 use super::socket::SocketControl;
 use super::stream::{self, StreamReceiver};
 use crate::gap::OnGap;
-use crate::stream_cursor::{Cursor, OFFSET};
+use crate::stream_cursor::{Cursor, OFFSET, Start};
 
 /// How long a peek waits for a message that the queue says it has.
 const PEEK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -38,6 +38,9 @@ pub(super) struct Options {
     /// What to do when a stream's retention has deleted unread messages. Default: `halt`.
     #[serde(default)]
     on_gap: OnGap,
+    /// What to do at offsets that a stream does not send, which are compressed messages or other
+    /// consumers' stored offsets. Default: as `on_gap`.
+    on_hidden_offsets: Option<OnGap>,
 }
 
 #[derive(Clone)]
@@ -45,6 +48,7 @@ pub(super) struct RabbitMqSource {
     pub broker: Arc<Broker>,
     pub queue: ShortString,
     on_gap: OnGap,
+    on_hidden_offsets: Option<OnGap>,
     /// What the last test found.
     is_stream: Arc<AtomicBool>,
 }
@@ -58,19 +62,20 @@ enum QueueType {
 
 impl RabbitMqSource {
     pub fn new(broker: Arc<Broker>, name: &str, options: &Settings) -> Result<Self, SettingError> {
-        let Options { on_gap } = options.parse()?;
-        Ok(Self { broker, queue: queue_name(name)?, on_gap, is_stream: Arc::default() })
+        let Options { on_gap, on_hidden_offsets } = options.parse()?;
+        let queue = queue_name(name)?;
+        Ok(Self { broker, queue, on_gap, on_hidden_offsets, is_stream: Arc::default() })
     }
 
     /// Starts to read it as a stream, on a channel of its own, which a queue's refusal closes.
     async fn find(
         &self,
         session: &Arc<Session>,
-        offset: Option<u64>,
+        start: Start,
         prefetch: usize,
     ) -> Result<QueueType, Fault> {
         let channel = QueueChannel::open(session.clone(), &self.queue).await?;
-        let error = match channel.subscribe(prefetch, stream::starting_at(offset)).await? {
+        let error = match channel.subscribe(prefetch, stream::starting_at(start)).await? {
             Ok(consumer) => {
                 let reader = QueueReceiver::of_stream(channel, consumer, prefetch);
                 return Ok(QueueType::Stream(Box::new(reader)));
@@ -114,8 +119,9 @@ impl Source for RabbitMqSource {
         let control = Arc::new(SocketControl::for_consuming(context.max_in_flight_bytes / 2));
         let session = Arc::new(Session::open(&self.broker, &context.consumer, control).await?);
         let channel = QueueChannel::open(session.clone(), &self.queue).await?;
-        let cursor = Cursor::new(&context, self.queue.to_string(), self.on_gap, stream::offset_of);
-        let found = self.find(&session, cursor.stored_offset(), context.max_in_flight).await?;
+        let (name, on_hidden) = (self.queue.to_string(), self.on_hidden_offsets);
+        let cursor = Cursor::new(&context, name, self.on_gap, on_hidden, stream::offset_of);
+        let found = self.find(&session, cursor.start(), context.max_in_flight).await?;
         let prefetch = match found {
             QueueType::Stream(reader) => {
                 let receiver =
@@ -148,7 +154,7 @@ impl Source for RabbitMqSource {
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
         let control = Arc::new(SocketControl::for_consuming(1 << 20));
         let session = Arc::new(Session::open(&self.broker, "peek", control).await?);
-        if let QueueType::Stream(reader) = self.find(&session, None, count).await? {
+        if let QueueType::Stream(reader) = self.find(&session, Start::First, count).await? {
             return peek(*reader, count, STREAM_PEEK_TIMEOUTS).await;
         }
         let waiting = session.declare_passive(&self.queue).await?;

@@ -15,12 +15,15 @@ use super::queue::QueueReceiver;
 use super::session::Session;
 use super::socket::SocketControl;
 use super::source::RabbitMqSource;
-use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, OFFSET, ONE};
+use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, Inspect, OFFSET, ONE, Start};
 
-/// The arguments of a consumer that starts at this offset, or at the first message.
-pub(super) fn starting_at(offset: Option<u64>) -> FieldTable {
-    let first = || AMQPValue::LongString("first".into());
-    let start = offset.map_or_else(first, |offset| AMQPValue::LongLongInt(offset.cast_signed()));
+/// The arguments of a consumer that starts there.
+pub(super) fn starting_at(start: Start) -> FieldTable {
+    let start = match start {
+        Start::First => AMQPValue::LongString("first".into()),
+        Start::Last => AMQPValue::LongString("last".into()),
+        Start::At(offset) => AMQPValue::LongLongInt(offset.cast_signed()),
+    };
     let mut arguments = FieldTable::default();
     arguments.insert(OFFSET.into(), start);
     arguments
@@ -33,15 +36,16 @@ pub(super) fn offset_of(message: &Message) -> Option<u64> {
     }
 }
 
-async fn read_from_first(
+async fn read_from(
     source: &RabbitMqSource,
+    start: Start,
     purpose: &str,
     control: SocketControl,
     prefetch: usize,
 ) -> Result<QueueReceiver, Fault> {
     let session = Session::open(&source.broker, purpose, Arc::new(control)).await?;
     let channel = QueueChannel::open(Arc::new(session), &source.queue).await?;
-    let consumer = channel.subscribe(prefetch, starting_at(None)).await?;
+    let consumer = channel.subscribe(prefetch, starting_at(start)).await?;
     let consumer = consumer.map_err(|error| channel.fault(&error))?;
     Ok(QueueReceiver::of_stream(channel, consumer, prefetch))
 }
@@ -70,6 +74,7 @@ impl StreamReceiver {
         reader: QueueReceiver,
         cursor: Cursor,
     ) -> Result<Self, Fault> {
+        cursor.check_end(&source).await?;
         let mut receiver = Self { source, reader, taken: VecDeque::new(), cursor, probed: None };
         if let Some(stored) = receiver.cursor.stored_offset() {
             receiver.resume(stored, context).await?;
@@ -84,9 +89,9 @@ impl StreamReceiver {
             Some((offset, true)) if offset == stored => return self.reader.channel.skip_first(),
             Some((offset, _)) if offset > stored => {
                 // Unless retention deleted the message, this stream has a hole in its place.
-                if first_offset(&self.source).await? > stored {
+                if self.cursor.first_offset(&self.source).await? > stored {
                     self.taken.extend(first);
-                    return self.check_offset_gap().await;
+                    return self.check_next().await;
                 }
             }
             Some((offset, _)) if offset == stored => {}
@@ -96,7 +101,8 @@ impl StreamReceiver {
         self.reader.channel.close().await;
         let SourceContext { consumer, max_in_flight, max_in_flight_bytes, .. } = context;
         let control = SocketControl::for_consuming(max_in_flight_bytes / 2);
-        self.reader = read_from_first(&self.source, consumer, control, *max_in_flight).await?;
+        self.reader =
+            read_from(&self.source, Start::First, consumer, control, *max_in_flight).await?;
         self.cursor.start_over();
         Ok(())
     }
@@ -106,7 +112,8 @@ impl StreamReceiver {
     async fn confirm_it_ends_before(&mut self, offset: u64) -> Result<(), Fault> {
         let QueueChannel { session, queue, .. } = &self.reader.channel;
         let count = session.declare_passive(queue).await?.map_or(0, |it| it.message_count());
-        if count == 0 || first_offset(&self.source).await? + u64::from(count) <= offset {
+        if count == 0 || self.cursor.first_offset(&self.source).await? + u64::from(count) <= offset
+        {
             return Ok(());
         }
         Err(Fault::retry(format!(
@@ -116,22 +123,28 @@ impl StreamReceiver {
         )))
     }
 
-    async fn check_offset_gap(&mut self) -> Result<(), Fault> {
-        match self.taken.front().and_then(|next| self.cursor.jump_to(next)) {
-            Some(offset) => self.cursor.jump(offset, first_offset(&self.source).await?),
-            None => Ok(()),
-        }
+    async fn check_next(&mut self) -> Result<(), Fault> {
+        let Some(next) = self.taken.front() else { return Ok(()) };
+        self.cursor.check_next(next, &self.source).await
     }
 }
 
-/// The offset at which the stream now starts.
-async fn first_offset(source: &RabbitMqSource) -> Result<u64, Fault> {
-    let mut reader = read_from_first(source, "offsets", SocketControl::for_consuming(1), 1).await?;
-    let offset = take_one(&mut reader).await?.and_then(|first| offset_of(&first.message));
-    reader.channel.close().await;
-    let queue = &source.queue;
-    offset
-        .ok_or_else(|| Fault::retry(format!("the stream `{queue}` did not send its first message")))
+#[async_trait]
+impl Inspect for RabbitMqSource {
+    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault> {
+        let control = SocketControl::for_consuming(1);
+        let mut reader = read_from(self, start, "offsets", control, 1).await?;
+        let offset = take_one(&mut reader).await?.and_then(|first| offset_of(&first.message));
+        reader.channel.close().await;
+        Ok(offset)
+    }
+
+    async fn length(&self) -> Result<u64, Fault> {
+        let session = Session::open(&self.broker, "offsets", Arc::default()).await?;
+        let queue = session.declare_passive(&self.queue).await?;
+        session.close().await;
+        Ok(queue.map_or(0, |it| it.message_count().into()))
+    }
 }
 
 #[async_trait]
@@ -140,13 +153,16 @@ impl Receiver for StreamReceiver {
         if self.taken.is_empty() {
             self.taken = self.reader.take(room).await?.into();
         }
-        self.check_offset_gap().await?;
+        self.check_next().await?;
         let (messages, ended_streams) = self.cursor.advance(&mut self.taken);
         Ok(Delivery { ended_streams, ..self.reader.channel.hand_over(messages) })
     }
 
     /// It is stuck if the stream has grown since the last probe and nothing came.
     async fn probe(&mut self) -> Result<Probe, Fault> {
+        // A short `watchdog` may have cut this check short.
+        self.check_next().await?;
+        self.cursor.check_end(&self.source).await?;
         let QueueChannel { session, queue, .. } = &self.reader.channel;
         let count = session.declare_passive(queue).await?.map(|it| it.message_count());
         let earlier = self.probed.replace((self.cursor.next_offset(), count));

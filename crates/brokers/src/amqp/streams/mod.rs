@@ -21,21 +21,24 @@ use super::receiver::AmqpReceiver;
 use super::session::{self, Session};
 use super::settings::Node;
 use super::state::Purpose;
-use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, OFFSET, ONE};
+use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, Inspect, OFFSET, ONE, Start};
 
 const FILTER: &str = "rabbitmq:stream-offset-spec";
 
-/// The stream from this offset, or from its first message.
-pub(super) fn starting_at(node: &Node, offset: Option<u64>) -> Source {
-    let value = offset.map_or_else(|| Field::String("first".into()), Field::Ulong);
+pub(super) fn starting_at(node: &Node, start: Start) -> Source {
+    let value = match start {
+        Start::First => Field::String("first".into()),
+        Start::Last => Field::String("last".into()),
+        Start::At(offset) => Field::Ulong(offset),
+    };
     let spec = Described { descriptor: Descriptor::Name(FILTER.into()), value };
     let mut filter = FilterSet::new();
     filter.insert(FILTER.into(), Field::Described(Box::new(spec)));
     Source { filter: Some(filter), ..node.as_source() }
 }
 
-async fn attach(session: &Session, node: &Node, offset: Option<u64>) -> Result<(), Fault> {
-    let attach = session::receiver(starting_at(node, offset), Target::default());
+async fn attach(session: &Session, node: &Node, start: Start) -> Result<(), Fault> {
+    let attach = session::receiver(starting_at(node, start), Target::default());
     session.attach(Purpose::Consume, attach).await.map(drop)
 }
 
@@ -44,16 +47,24 @@ fn receiver(node: &Node, session: Session, context: SourceContext) -> AmqpReceiv
     AmqpReceiver::new(session, &node.broker, context)
 }
 
-/// The offset at which the stream now starts.
-async fn first_offset(node: &Node) -> Result<u64, Fault> {
-    let session = node.connect().await?;
-    attach(&session, node, None).await?;
-    session.with(|state| state.grant(1));
-    let first = session.within(FIRST_MESSAGE_TIMEOUT, |state| state.inbox.take(ONE)?.pop()).await?;
-    let unnumbered =
-        Fault::retry(session.error_context.describe("gave no offset with a stream's message"));
-    session.close().await;
-    offset_of(&message::incoming(first).message).ok_or(unnumbered)
+#[async_trait]
+impl Inspect for Node {
+    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault> {
+        let session = self.connect().await?;
+        attach(&session, self, start).await?;
+        session.with(|state| state.grant(1));
+        let first = session.until(|state| state.inbox.take(ONE)?.pop());
+        let first = timeout(FIRST_MESSAGE_TIMEOUT, first).await.ok().transpose()?;
+        session.close().await;
+        Ok(first.and_then(|first| offset_of(&message::incoming(first).message)))
+    }
+
+    async fn length(&self) -> Result<u64, Fault> {
+        let session = self.connect().await?;
+        let stream = find(&session).await?;
+        session.close().await;
+        Ok(stream.map_or(0, |it| it.length))
+    }
 }
 
 fn offset_of(message: &Message) -> Option<u64> {
@@ -79,9 +90,11 @@ impl StreamReader {
         stream: Stream,
         context: SourceContext,
     ) -> Result<Self, Fault> {
-        let cursor = Cursor::new(&context, stream.name, node.on_gap.unwrap_or_default(), offset_of);
+        let on_gap = node.on_gap.unwrap_or_default();
+        let cursor = Cursor::new(&context, stream.name, on_gap, node.on_hidden_offsets, offset_of);
+        cursor.check_end(node).await?;
         let stored = cursor.stored_offset();
-        attach(&session, node, stored).await?;
+        attach(&session, node, cursor.start()).await?;
         let receiver = receiver(node, session, context);
         let mut reader = Self { node: node.clone(), receiver, taken: VecDeque::new(), cursor };
         if let Some(stored) = stored
@@ -96,7 +109,7 @@ impl StreamReader {
     async fn is_the_same_stream(&mut self, stored: u64, length: u64) -> Result<bool, Fault> {
         let Ok(first) = timeout(FIRST_MESSAGE_TIMEOUT, self.receiver.take(ONE)).await else {
             // RabbitMQ sends nothing until a stream has grown to the offset that was asked for.
-            if length == 0 || first_offset(&self.node).await? + length <= stored {
+            if length == 0 || self.cursor.first_offset(&self.node).await? + length <= stored {
                 return Ok(false);
             }
             let did = format!("has not sent offset {stored}; its replica may be behind");
@@ -105,7 +118,7 @@ impl StreamReader {
         self.taken = first?.into();
         let first = &self.taken[0].message;
         if offset_of(first).is_some_and(|offset| offset > stored) {
-            return Ok(first_offset(&self.node).await? > stored);
+            return Ok(self.cursor.first_offset(&self.node).await? > stored);
         }
         let is_same = self.cursor.is_at(first);
         self.taken.clear();
@@ -113,10 +126,15 @@ impl StreamReader {
         Ok(is_same)
     }
 
+    async fn check_next(&mut self) -> Result<(), Fault> {
+        let Some(next) = self.taken.front() else { return Ok(()) };
+        self.cursor.check_next(next, &self.node).await
+    }
+
     async fn start_over(&mut self) -> Result<(), Fault> {
         let (node, context) = (&self.node, SourceContext::clone(&self.receiver.context));
         let session = node.connect().await?;
-        attach(&session, node, None).await?;
+        attach(&session, node, Start::First).await?;
         self.receiver = receiver(node, session, context);
         self.taken.clear();
         self.cursor.start_over();
@@ -130,14 +148,15 @@ impl Receiver for StreamReader {
         if self.taken.is_empty() {
             self.taken = self.receiver.take(room).await?.into();
         }
-        if let Some(offset) = self.taken.front().and_then(|next| self.cursor.jump_to(next)) {
-            self.cursor.jump(offset, first_offset(&self.node).await?)?;
-        }
+        self.check_next().await?;
         let (messages, ended_streams) = self.cursor.advance(&mut self.taken);
         Ok(Delivery { ended_streams, ..self.receiver.hand_over(messages) })
     }
 
     async fn probe(&mut self) -> Result<Probe, Fault> {
+        // A short `watchdog` may have cut this check short.
+        self.check_next().await?;
+        self.cursor.check_end(&self.node).await?;
         self.receiver.probe().await
     }
 
