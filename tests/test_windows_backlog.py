@@ -257,6 +257,14 @@ def test_an_old_row_that_is_far_ahead_of_its_neighbours_makes_none_late(forebay,
     assert emitted(forebay)[-1] == (outlier["ts"], "outlier", 1)
 
 
+def test_a_wrong_date_that_ends_one_file_makes_no_row_of_the_next_late(forebay):
+    some, outlier = rows(3 * HOUR, 10 * SECOND), {"ts": START + 200 * DAY, "key": "outlier"}
+    windowed(forebay, batch=SMALL_BATCHES)
+    deliver(forebay, [*some[:150], outlier])
+    assert deliver(forebay, some[150:])["late_rows"] == 0
+    assert emitted(forebay) == closed(some)
+
+
 def test_a_backlog_with_more_keys_than_the_state_can_hold_goes_in_smaller_batches(forebay):
     """Each key is in ten windows, and about 70 seconds of them are open at any time."""
     count, late = 30_000, {"ts": START - DAY, "key": "late"}

@@ -97,7 +97,8 @@ def test_each_batch_closes_the_same_windows_as_in_spark(spark, forebay, tmp_path
         for number in range(BATCHES):
             rows = [random_row(rng, 5000 + 900 * number) for _ in range(120)]
             if number == BATCHES - 1:
-                rows.append({"ts": "2026-01-02T00:00:00Z"})
+                # One alone would pass for a wrong date.
+                rows += [{"ts": "2026-01-02T00:00:00Z"}] * 2
             (tmp_path / "next").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
             (tmp_path / "next").rename(folder / f"{number}.json")
             lane = deliver(forebay, [rows])

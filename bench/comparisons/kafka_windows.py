@@ -14,8 +14,9 @@ from bench.to_parquet import OUTPUT, consumer
 
 SPARK = "Spark"
 GOALS = [Goal("cpu", SPARK, 0.2)]
-#: Its time closes every window of the orders. One in the future would be a late row.
-LAST = orjson.dumps({"ordered_at": "2026-12-01T00:00:00Z"})
+#: Their time closes every window of the orders. One in the future would be a late row, and one
+#: alone would pass for a wrong date.
+LAST = [orjson.dumps({"ordered_at": "2026-12-01T00:00:00Z"})] * 2
 KEYS: dict[str, object] = {
     "schema": {"columns": [{"name": name, "type": it} for name, it in WINDOWED_COLUMNS.items()]},
     "batch": {"ttl": "1h"},
@@ -44,7 +45,7 @@ def _rows(query: str, path: object) -> list[tuple[object, ...]]:
 def compare(bench: Bench) -> Comparison:
     count = bench.scaled(1_000_000)
     broker = kafka.connect(bench)
-    topic = kafka.topic_of(broker, [*orders.bodies(count), LAST])
+    topic = kafka.topic_of(broker, [*orders.bodies(count), *LAST])
     expected = _rows(EXPECTED, orders.json_lines(count))
 
     def checked(trial: Trial, name: str, measurement: Measurement) -> Measurement:
@@ -56,7 +57,8 @@ def compare(bench: Bench) -> Comparison:
     def forebay(trial: Trial) -> Measurement:
         connections = {broker.type: broker.connection()}
         consumers = consumer(kafka.from_the_start(topic), **KEYS)
-        run = trial.forebay_until_idle(count + 1, connections=connections, consumers=consumers)
+        total = count + len(LAST)
+        run = trial.forebay_until_idle(total, connections=connections, consumers=consumers)
         return checked(trial, FOREBAY, run)
 
     def structured_streaming(trial: Trial) -> Measurement:

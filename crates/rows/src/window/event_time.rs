@@ -1,5 +1,5 @@
 //! How far event time has come: to the newest row, but not past a partition that has a backlog,
-//! not past the row's arrival, and not to a row that is far ahead of those that follow it.
+//! not past the row's arrival, and not to a row that is far ahead of those around it.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -36,6 +36,12 @@ struct Partition {
     /// The time of a row that leapt ahead, and those of the rows since.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
     unjudged: VecDeque<i64>,
+    /// The longest leap between two of its rows that this batch has believed.
+    #[serde(skip)]
+    longest_leap: i64,
+    /// When its last message in this batch arrived.
+    #[serde(skip)]
+    arrival: Option<i64>,
 }
 
 /// Tells a leap in time from a step.
@@ -75,8 +81,8 @@ impl Partition {
         }
     }
 
-    /// Believes a leap if most of the rows after it keep up, or if none is to come. One that has
-    /// fewer than `least_followers` waits for more.
+    /// Believes a leap if most of the rows after it keep up. One that has fewer than
+    /// `least_followers` waits for more.
     fn judge(&mut self, least_followers: usize, leaps: Leaps) {
         while let Some(&time) = self.unjudged.front() {
             let (is_leap, followers) = (self.is_leap(time, leaps), self.unjudged.len() - 1);
@@ -86,10 +92,21 @@ impl Partition {
             self.unjudged.pop_front();
             let near =
                 self.unjudged.iter().filter(|it| **it >= time.saturating_sub(leaps.longest_step));
-            if !is_leap || followers == 0 || near.count() * 2 > followers {
+            if !is_leap || near.count() * 2 > followers {
+                if let Some(newest) = self.newest.filter(|_| is_leap) {
+                    self.longest_leap = self.longest_leap.max(time.saturating_sub(newest));
+                }
                 self.newest = self.newest.max(Some(time));
             }
         }
+    }
+
+    /// Whether a leap in its last row is plausible by itself: the row is as new as its arrival, or
+    /// the rows before it were about as far apart.
+    fn expects(&self, time: i64, leaps: Leaps) -> bool {
+        let usual = |newest: i64| newest.saturating_add(self.longest_leap.saturating_mul(2));
+        self.arrival.is_some_and(|it| time >= it.saturating_sub(leaps.longest_step))
+            || self.newest.is_some_and(|it| time <= usual(it))
     }
 }
 
@@ -111,6 +128,7 @@ impl EventTime {
                 let partition = self.partitions.entry(last.partition).or_default();
                 let dated = own.iter().map(|row| *row as usize).filter(|row| times.is_valid(*row));
                 let arrival = last.received_at.as_micros();
+                partition.arrival = Some(arrival);
                 let latest = if leaps.stops_at_arrival { arrival } else { i64::MAX };
                 for time in dated.map(|row| times.value(row).min(latest)) {
                     self.furthest = self.furthest.max(Some(time));
@@ -128,12 +146,23 @@ impl EventTime {
     pub(super) fn end_batch(&mut self, backlog: &Backlog, leaps: Leaps) -> Option<i64> {
         let forgets_all =
             *backlog == Backlog::Unknown && self.partitions.len() > MAX_UNNAMED_PARTITIONS;
+        let mut last_rows = Vec::new();
         self.partitions.retain(|id, partition| {
             let is_behind = backlog.includes(*id) && !forgets_all;
-            partition.judge(usize::from(is_behind), leaps);
+            partition.judge(1, leaps);
             self.newest = self.newest.max(partition.newest);
+            match partition.unjudged.front().filter(|_| !is_behind) {
+                Some(&time) if partition.expects(time, leaps) => {
+                    self.newest = self.newest.max(Some(time));
+                }
+                Some(&time) => last_rows.push(time),
+                None => {}
+            }
+            // These are not stored, and the next batch must go the same way after a restart.
+            (partition.longest_leap, partition.arrival) = (0, None);
             is_behind
         });
+        self.judge_last_rows(last_rows, leaps);
         let slowest = match backlog {
             Backlog::Unknown => None,
             Backlog::Partitions(behind) => {
@@ -142,6 +171,20 @@ impl EventTime {
             }
         };
         slowest.max(self.caught_up_to.take())
+    }
+
+    /// Judges the leaps that end their partitions, and so have no followers, by the other rows. If
+    /// one that is left out was real, the next row leaps too and takes its place. A row with no
+    /// other beside it is believed, or one row a batch would never get past a leap.
+    fn judge_last_rows(&mut self, mut times: Vec<i64>, leaps: Leaps) {
+        times.sort_unstable();
+        for (index, &time) in times.iter().enumerate() {
+            let is_near = |other: i64| time.abs_diff(other) <= leaps.longest_step.unsigned_abs();
+            let has_peer = times.get(index + 1).is_some_and(|next| is_near(*next));
+            if has_peer || self.newest.is_none_or(is_near) {
+                self.newest = self.newest.max(Some(time));
+            }
+        }
     }
 }
 

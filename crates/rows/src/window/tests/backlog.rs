@@ -98,21 +98,48 @@ fn without_wait_for_backlog_the_newest_row_decides() {
 }
 
 #[test]
-fn a_leap_moves_the_watermark_only_if_the_next_rows_keep_up_or_none_is_to_come() {
+fn a_leap_moves_the_watermark_only_if_the_next_rows_keep_up() {
     let batches = [
         batch(&[("a", 1000), ("a", 900 * HOUR), ("a", 2000)], behind(&["a"])),
         batch(&[("a", 800 * HOUR)], behind(&["a"])),
         batch(&[("a", 3000), ("a", 48 * HOUR)], behind(&["a"])),
         batch(&[("a", 48 * HOUR + 1)], behind(&["a"])),
         batch(&[("a", 96 * HOUR)], behind(&[])),
+        batch(&[("a", 96 * HOUR + 1)], behind(&[])),
     ];
     let mut believing = lane();
     let off = watermarks(&mut believing, "column = 't', max_future = 'off'", &batches[..1]);
     assert_eq!(off, [900 * HOUR]);
     let mut lane = lane();
-    let expected = [2000, 2000, 3000, 48 * HOUR + 1, 96 * HOUR];
+    let expected = [2000, 2000, 3000, 48 * HOUR + 1, 48 * HOUR + 1, 96 * HOUR + 1];
     assert_eq!(watermarks(&mut lane, EVENT, &batches), expected);
     assert_eq!(lane.reasons(), [""; 0]);
+}
+
+#[test]
+fn a_wrong_date_in_a_partitions_last_row_makes_no_later_row_late() {
+    let wrong = 900 * HOUR;
+    let in_one = vec![batch(&[("a", 1000), ("a", 20_000), ("a", wrong)], behind(&[]))];
+    let in_its_own = vec![batch(&[("a", 20_000), ("b", wrong), ("c", 2 * wrong)], behind(&[]))];
+    let while_waiting = vec![
+        batch(&[("a", 1000), ("a", wrong)], behind(&["b"])),
+        batch(&[("b", 20_000)], behind(&[])),
+    ];
+    for mut batches in [in_one, in_its_own, while_waiting] {
+        batches.push(batch(&[("a", 30_000)], behind(&[])));
+        let mut lane = lane();
+        assert!(watermarks(&mut lane, EVENT, &batches).ends_with(&[20_000, 30_000]));
+        assert_eq!(lane.reasons(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_leap_in_a_last_row_is_believed_if_another_partition_or_its_arrival_bears_it_out() {
+    let together = batch(&[("a", 1000), ("a", 9 * HOUR), ("b", 9 * HOUR + 1)], behind(&[]));
+    assert_eq!(watermarks(&mut lane(), EVENT, &[together]), [9 * HOUR + 1]);
+    let just_now = Timestamp::now().as_micros() / 1000 - 1000;
+    let live = batch(&[("a", 1000), ("a", 2000), ("a", just_now)], behind(&[]));
+    assert_eq!(watermarks(&mut lane(), EVENT, &[live]), [just_now]);
 }
 
 #[test]
