@@ -101,16 +101,42 @@ def test_a_queue_that_discards_in_silence_pauses_the_lane(forebay, machine, queu
     assert set(bodies(machine, queue)) == set(LINES)
 
 
-def test_a_lane_whose_receipts_have_no_way_back_says_so_until_that_is_chosen(forebay, machine):
+def test_a_lane_whose_receipts_have_no_way_back_sends_nothing_until_that_is_chosen(
+    forebay, machine
+):
+    machine.queues["private$/plain"].discards = True
     deliver(forebay, machine, "plain", {"url": machine.url})
-    (lane,) = forebay.run_until_idle()["consumers"]["c"]["targets"]
-    assert (lane["delivered"], [it["kind"] for it in lane["notices"]]) == (5, ["unconfirmed"])
+    running = forebay.start()
+    wait_for_trouble(forebay, "Give the connection `listen`")
+    forebay.wait_for("c", delivered=0, pending=5)
+    running.stop()
+    machine.queues["private$/plain"].discards = False
     deliver(forebay, machine, "plain", {"url": machine.url}, delivery_receipts=False)
-    assert not forebay.run_until_idle()["consumers"]["c"]["targets"][0].get("notices")
+    (forebay.dir / "in/1.jsonl").unlink()
+    forebay.run_until_idle()
+    assert bodies(machine, "plain") == LINES
+
+
+def test_a_persistent_publisher_needs_a_way_back_and_a_direct_one_does_not(forebay, machine):
+    deliver(forebay, machine, "plain", {"url": machine.url})
+    done = forebay.cli("publish", "q:private$/plain", stdin="durable", expect=1)
+    assert "Give the connection `listen`" in done.stderr
+    forebay.cli("publish", "q:private$/plain", "--direct", stdin="express")
+    assert bodies(machine, "plain") == [b"express"]
+
+
+def test_a_publisher_beside_a_node_counts_no_discarded_message_as_sent(forebay, machine):
+    deliver(forebay, machine, "plain", {"url": machine.url, "listen": f"127.0.0.1:{free_port()}"})
+    forebay.start()
+    forebay.wait_for("c", delivered=5)
+    assert forebay.cli("publish", "q:private$/plain", stdin="kept").stdout.startswith("1 sent")
+    machine.queues["private$/plain"].discards = True
+    done = forebay.cli("publish", "q:private$/plain", "--timeout", "1s", stdin="lost", expect=1)
+    assert done.stdout == "0 sent, 0 rejected, 1 unsent\n"
 
 
 def test_a_publishers_ids_are_counted_and_no_run_repeats_anothers(forebay, machine):
-    deliver(forebay, machine, "plain", {"url": machine.url})
+    deliver(forebay, machine, "plain")
     for _ in range(2):
         forebay.cli("publish", "q:private$/plain", stdin=b"\n".join(LINES))
     ids = [message["path/id"].split("@") for message in machine.queues["private$/plain"].messages]

@@ -31,7 +31,7 @@ fn answering(status: u16) -> std::io::Result<(Connection, mpsc::Receiver<String>
 fn a_message_is_posted_with_its_label() {
     let (msmq, bodies) = answering(200).unwrap();
     let builder = msmq.persistent_publisher("private$/orders").option("probe", false);
-    let publisher = builder.build_blocking().unwrap();
+    let publisher = builder.option("delivery_receipts", false).build_blocking().unwrap();
     let message = Message::new("one order").with_property("subject", "a label");
     publisher.publish_and_wait(message, Duration::from_secs(120)).unwrap();
     let posted = bodies.try_iter().last().unwrap();

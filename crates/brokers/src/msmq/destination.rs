@@ -14,7 +14,7 @@ use forebay_core::access::plain_keys;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::units::Span;
 use forebay_core::{
-    Assurance, Cause, Confirmation, Destination, Fault, Limits, Link, Notices, Outgoing, Rejection,
+    Assurance, Cause, Confirmation, Destination, Fault, Limits, Link, Outgoing, Rejection,
     SendError, Timestamp,
 };
 use reqwest::StatusCode;
@@ -41,8 +41,8 @@ const RECEIPT_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) struct Options {
     /// Whether the queue is transactional. By default, a probe finds out.
     transactional: Option<bool>,
-    /// Whether a message counts as sent only once its receipt has come. Default: `true` with
-    /// `listen`.
+    /// Whether a message counts as sent only once its receipt has come, which needs `listen`.
+    /// Default: `true`.
     delivery_receipts: Option<bool>,
     /// How long to wait for a receipt.
     receipt_timeout: Option<Span>,
@@ -86,11 +86,24 @@ impl MsmqDestination {
         self.msmq.listen.as_ref().filter(|listen| listen.has_public_url())
     }
 
-    /// Only a receipt shows that a message was not discarded. But by default an application
-    /// does not listen on a fixed port, because a node on the same machine may need that port.
-    fn wants_delivery_receipt(&self, outgoing: &Outgoing) -> bool {
-        let is_ours = |listen: &Listen| outgoing.origin.is_some() || listen.address.port() == 0;
-        self.options.delivery_receipts.unwrap_or_else(|| self.listen().is_some_and(is_ours))
+    /// Only a receipt shows that a message was not discarded.
+    fn wants_delivery_receipts(&self) -> bool {
+        self.options.delivery_receipts.unwrap_or(true)
+    }
+
+    /// Where delivery receipts arrive. By default an application does not take the fixed port,
+    /// because a node on the same machine may need it.
+    fn delivery_listen(&self, is_lane: bool) -> Result<Listen, Fault> {
+        let listen = self.listen().ok_or_else(|| {
+            Fault::halt(format!(
+                "MSMQ discards a message without a word if the queue {} is over its quota or does \
+                 not let ANONYMOUS LOGON send, and the receipts that would show it have no way \
+                 back. Give the connection `listen`, and `public_url` if it listens on every \
+                 address; or set `delivery_receipts = false` to accept such losses",
+                self.queue
+            ))
+        })?;
+        Ok(if is_lane { listen.clone() } else { listen.on_any_port() })
     }
 
     /// Where receipts arrive, if the queue cannot do without them.
@@ -204,6 +217,10 @@ impl Destination for MsmqDestination {
     async fn open(&self, assurance: Assurance) -> Result<Box<dyn Link>, Fault> {
         let client = Client::new(&self.url, &self.msmq.tls)?;
         let destination = self.resolve(&client).await?;
+        let wants_receipts = assurance == Assurance::Persistent && self.wants_delivery_receipts();
+        if wants_receipts {
+            self.delivery_listen(true)?;
+        }
         let listener = match destination.receipt_listener() {
             Ok(Some(listen)) => Some(listener::shared(listen).await?),
             _ => None,
@@ -216,6 +233,7 @@ impl Destination for MsmqDestination {
             client,
             listener,
             is_persistent: assurance == Assurance::Persistent,
+            wants_receipts,
             last_stream: StreamId { sender: ids.guid, ordinal },
             ids,
             has_had_a_receipt: false,
@@ -235,6 +253,7 @@ struct MsmqLink {
     /// Where receipts arrive, if any are wanted.
     listener: Option<Arc<Listener>>,
     is_persistent: bool,
+    wants_receipts: bool,
     ids: MessageIds,
     has_had_a_receipt: bool,
     last_stream: StreamId,
@@ -251,12 +270,11 @@ impl MsmqLink {
         if let Some(fault) = &self.fault {
             return Err(SendError::Fault(fault.clone()));
         }
-        let wants_receipt = self.is_persistent && self.destination.wants_delivery_receipt(outgoing);
-        if wants_receipt
-            && self.listener.is_none()
-            && let Some(listen) = self.destination.listen()
-        {
-            self.listener = Some(listener::shared(listen).await.map_err(SendError::Fault)?);
+        let wants_receipt = self.wants_receipts;
+        if wants_receipt && self.listener.is_none() {
+            let listen = self.destination.delivery_listen(outgoing.origin.is_some());
+            let listener = listener::shared(&listen.map_err(SendError::Fault)?).await;
+            self.listener = Some(listener.map_err(SendError::Fault)?);
         }
         let id = self.ids.next();
         let mut envelope = Envelope::new(self.destination.url.as_str(), id);
@@ -324,17 +342,6 @@ impl MsmqLink {
 
 #[async_trait]
 impl Link for MsmqLink {
-    fn report_to(&mut self, notices: Notices) {
-        let MsmqDestination { options, queue, .. } = &self.destination;
-        let is_blind = options.delivery_receipts.is_none() && self.destination.listen().is_none();
-        let notice = format!(
-            "MSMQ discards a message without a word if the queue {queue} is over its quota or does \
-             not let ANONYMOUS LOGON send, and only receipts show that; give the connection \
-             `listen` for them, or set `delivery_receipts = false` to do without"
-        );
-        notices.set("unconfirmed", is_blind.then_some(notice));
-    }
-
     async fn send(&mut self, messages: &[Outgoing]) -> Result<Confirmation, Fault> {
         // MC-MQSRM 3.1.1.2: a stream ends once all of it is confirmed, and counts in 32 bits.
         self.stream.take_if(|(receipts, sent)| *sent > 0 && receipts.has_reached(*sent));

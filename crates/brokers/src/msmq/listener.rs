@@ -67,7 +67,10 @@ pub(super) async fn shared(listen: &Listen) -> Result<Arc<Listener>, Fault> {
     let answer = move |request, sender| served.clone().answer(request, sender);
     let task = tokio::spawn(socket.serve(answer, std::future::pending()));
     let listener = Arc::new(Listener { routes, public_url, task: task.abort_handle() });
-    listeners.insert(address, (Arc::downgrade(&listener), task));
+    // Each that asks for any port gets its own, so their settings cannot clash.
+    if address.port() != 0 {
+        listeners.insert(address, (Arc::downgrade(&listener), task));
+    }
     Ok(listener)
 }
 

@@ -144,6 +144,15 @@ impl Listen {
         self.public_url.clone().or(own.filter(|_| !address.ip().is_unspecified()))
     }
 
+    /// The same on a port that the system picks, unless `public_url` leads to this one.
+    pub fn on_any_port(&self) -> Self {
+        let mut listen = self.clone();
+        if self.public_url.is_none() {
+            listen.address.set_port(0);
+        }
+        listen
+    }
+
     pub fn has_public_url(&self) -> bool {
         self.public_url(self.address).is_some()
     }
