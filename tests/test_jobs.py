@@ -360,12 +360,14 @@ def test_a_good_reply_keeps_its_values_and_loses_the_credentials_that_it_echoes(
 
     with HTTPServer(("127.0.0.1", 0), Echo) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/runs/12345?area=north&api_key=hunter2"
-        headers = "{ Authorization = 'Bearer hunter3', X-Team = 'billing' }"
+        path = "/hunter4Tq/runs/2026-03-01/12345?area=north&api_key=hunter2&code=hunter5Zx"
+        url = f"http://127.0.0.1:{server.server_port}{path}"
+        secret = "Authorization = 'Bearer hunter3', X-Auth = 'hunter/k9Rw+aB7c='"
+        headers = f"{{ {secret}, X-Team = 'billing' }}"
         write_job(forebay, "Ask", f"type = 'http'\nurl = '{url}'\nheaders = {headers}")
         run = json.dumps(run_by_hand(forebay, "Ask"))
         server.shutdown()
-    assert "/runs/12345?area=north&" in run
+    assert "/***/runs/2026-03-01/12345?area=north&" in run
     assert "billing" in run
     assert "hunter" not in run
 

@@ -65,7 +65,7 @@ pub async fn read_up_to(reply: &mut Response, max_bytes: usize) -> reqwest::Resu
 }
 
 /// False for a plain word such as `orders`, since an answer would make no sense with it hidden.
-fn may_be_key(part: &str) -> bool {
+pub fn may_be_key(part: &str) -> bool {
     const LONGEST_WORD_BYTES: usize = 11;
     let is_in_no_word = |it: char| it.is_ascii_digit() || it.is_uppercase();
     part.len() > LONGEST_WORD_BYTES || part.chars().skip(1).any(is_in_no_word)

@@ -1,6 +1,6 @@
 //! `http`: one request. A 2xx reply is success, and the reply is the task's message.
 
-use forebay_core::http::{HttpClient, read_up_to, secrets_of};
+use forebay_core::http::{HttpClient, may_be_key, read_up_to, secrets_of};
 use forebay_core::network;
 use forebay_core::redact::{CUT, masked, names_a_credential, without_secrets};
 use forebay_core::settings::{SettingError, Settings};
@@ -65,7 +65,7 @@ impl Http {
         let client = client.build().map_err(|fault| fault.message)?;
         let headers = request.headers().iter().filter(|(name, _)| *name != CONTENT_TYPE);
         let mut secrets = secrets_of(request.url(), headers.filter_map(|it| it.1.to_str().ok()));
-        let credentials = credentials_of(&request);
+        let credentials = [credentials_of(&request), keys_of(&request, variables)].concat();
         let mut reply = client.execute(request).await.map_err(fault)?;
         let body = read_up_to(&mut reply, MAX_MESSAGE_BYTES).await.map_err(fault)?;
         let mut text = String::from_utf8_lossy(&body).into_owned();
@@ -84,7 +84,27 @@ impl Http {
     }
 }
 
-/// What is hidden even in a good reply, whose other values the job's caller may need.
+/// A key may stand anywhere in a URL or under any header's name. Short words, numbers, dates and
+/// the run's variables are none, and the job's caller may need them.
+fn keys_of(request: &Request, variables: &Variables) -> Vec<String> {
+    const SHORTEST_KEY_BYTES: usize = 8;
+    const LONGEST_NUMBER_BYTES: usize = 15;
+    let is_key = |word: &str| {
+        let is_number = !word.contains(char::is_alphabetic) && word.len() <= LONGEST_NUMBER_BYTES;
+        let is_variable = variables.values().any(|it| it.text.contains(word));
+        word.len() >= SHORTEST_KEY_BYTES && may_be_key(word) && !is_number && !is_variable
+    };
+    let mut found = secrets_of(request.url(), std::iter::empty());
+    // The whole path or query would hide its plain parts too.
+    found.retain(|it| !it.starts_with('/') && !it.contains('&'));
+    let values = request.headers().values().filter_map(|it| it.to_str().ok());
+    found.extend(values.flat_map(str::split_whitespace).map(str::to_owned));
+    let is_separator = |it: char| !it.is_alphanumeric() && !"-_+".contains(it);
+    found.retain(|it| it.split(is_separator).any(is_key));
+    found
+}
+
+/// The values that their names show to be credentials.
 fn credentials_of(request: &Request) -> Vec<String> {
     let is_credential = |name: &str| {
         let name = name.to_lowercase().replace('_', "-");
