@@ -211,16 +211,25 @@ fn open_regular(path: &Path) -> io::Result<File> {
 
 async fn lock(file: &File, path: &Path) -> Result<(), Fault> {
     let deadline = Instant::now() + PATIENCE;
-    while let Err(TryLockError::WouldBlock) = file.try_lock() {
-        if Instant::now() >= deadline {
-            return Err(Fault::retry(format!(
-                "another program or lane keeps {} locked; have it let go",
-                path.display()
-            )));
+    let path = path.display();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                tokio::time::sleep(POLL).await;
+            }
+            Err(TryLockError::WouldBlock) => {
+                let held = format!("another program or lane keeps {path} locked; have it let go");
+                return Err(Fault::retry(held));
+            }
+            Err(TryLockError::Error(error)) => {
+                return Err(Fault::halt(format!(
+                    "cannot lock {path}: {error}. Without a lock, two writers could mix their \
+                     lines; turn on locking for its file system, or choose another path"
+                )));
+            }
         }
-        tokio::time::sleep(POLL).await;
     }
-    Ok(())
 }
 
 /// Whether the rest of `file` is the start of `lines`, which is left positioned after it.

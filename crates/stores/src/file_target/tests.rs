@@ -66,3 +66,15 @@ fn an_intent_keeps_its_golden_bytes_and_refuses_a_newer_version() {
     assert_eq!(serde_json::to_string(&intent).unwrap(), golden);
     assert!(Intent::decode(golden.replacen('1', "2", 1).as_bytes()).is_err());
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_lock_that_fails_is_a_fault() {
+    use rustix::fs::{Mode, OFlags};
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // The kernel refuses to lock a file that is opened so, as a file system without locks does.
+    let unlockable = rustix::fs::open(file.path(), OFlags::PATH, Mode::empty()).unwrap();
+    let fault = lock(&unlockable.into(), file.path()).await.unwrap_err();
+    assert!(fault.message.starts_with(&format!("cannot lock {}", file.path().display())));
+}
