@@ -319,6 +319,26 @@ fn the_last_lines_of_a_rotated_or_deleted_file_come_before_its_successors() {
 }
 
 #[test]
+fn a_file_that_was_rotated_during_a_stop_is_read_to_its_end_first() {
+    let whole = &["2", "3", "4"][..];
+    for (rotated, expected) in
+        [("a.jsonl.1", whole), ("a-2026-03-01.jsonl", whole), ("a-eu.jsonl", &["4"])]
+    {
+        let mut fixture = Fixture::new();
+        fixture.source = FileSource::new(fixture.path("a.jsonl"));
+        fixture.write("a.jsonl", "1\n");
+        fixture.write("a.jsonl.2", "never read\n");
+        assert_eq!(fixture.drain(), ["1"]);
+        fixture.restart();
+        fixture.append("a.jsonl", "2\n3\n");
+        fixture.rename("a.jsonl", rotated);
+        fixture.write("a.jsonl", "4\n");
+        assert_eq!(fixture.drain_with_crashes(), expected, "{rotated}");
+        assert_eq!(fixture.context.positions.len(), 1);
+    }
+}
+
+#[test]
 fn a_folder_that_is_empty_for_a_while_is_not_read_again() {
     let mut fixture = Fixture::new();
     fixture.write("a.json", "a");

@@ -100,6 +100,14 @@ impl TrackedFile {
         }
     }
 
+    /// Opens a file that no listing will show, so that it is read to its end.
+    pub fn open_unlisted(&mut self) -> io::Result<()> {
+        let file = File::open(&self.path)?;
+        let is_same = FileId::of(&file.metadata()?) == self.stream.file;
+        (self.file, self.is_listed) = (is_same.then_some(file), false);
+        Ok(())
+    }
+
     fn restamp(&mut self, stamp: FileStamp, now: Instant) {
         if stamp != self.stamp {
             (self.stamp, self.changed_at, self.active_at) = (stamp, now, now);

@@ -5,13 +5,14 @@
 //! keeps growing nor a steady arrival of new ones can hold back the rest.
 
 use std::collections::{HashMap, VecDeque};
+use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use forebay_core::{Backlog, Fault, Incoming, PartitionId, SourceContext};
 
-use super::stream::{FileId, Stream};
+use super::stream::{FileId, ReadMode, Stream};
 use super::tracked::{Progress, TrackedFile};
 use super::{FileSource, unreadable};
 use crate::folder::if_present;
@@ -184,6 +185,9 @@ impl Watcher {
             });
             self.ended.extend(file.listed(path, &metadata, now));
         }
+        if self.first_listed_at.is_none() {
+            self.find_rotated(now)?;
+        }
         self.files.retain(|_, file| {
             if file.is_listed {
                 return true;
@@ -211,6 +215,30 @@ impl Watcher {
         self.listing_time = started.elapsed();
         Ok(())
     }
+
+    /// Opens a tailed file that was rotated away from the source's path while nothing watched it.
+    fn find_rotated(&mut self, now: Instant) -> Result<(), Fault> {
+        let source = &self.source.path;
+        let is_tailed = |it: &(Stream, u64)| matches!(it.0.read_mode, ReadMode::Lines { .. });
+        if source.is_dir() || !self.stored.values().flatten().any(is_tailed) {
+            return Ok(());
+        }
+        let folder = source.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+        let fault = |error| unreadable(folder, &error);
+        for entry in fs::read_dir(folder).map_err(fault)? {
+            let path = entry.map_err(fault)?.path();
+            if is_rotation_of(source, &path)
+                && let Some(metadata) = metadata_if_present(&path)?
+                && let id = FileId::of(&metadata)
+                && let Some(stored) = self.stored.remove(&id)
+            {
+                let mut file = TrackedFile::new(&path, &metadata, &stored, &mut self.ended, now);
+                file.open_unlisted().map_err(|error| unreadable(&path, &error))?;
+                self.files.insert(id, file);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The file at `path`, or the files directly in it. A path may be missing for a while, as during
@@ -232,6 +260,17 @@ fn list(path: &Path) -> Result<Vec<(PathBuf, Metadata)>, Fault> {
         files.extend(metadata_if_present(&path)?.filter(Metadata::is_file).map(|it| (path, it)));
     }
     Ok(files)
+}
+
+/// Whether `path` is named like `a.jsonl.1` or `a-2026-03-01.jsonl` for the source `a.jsonl`. A file
+/// of another name may be one that the config named before.
+fn is_rotation_of(source: &Path, path: &Path) -> bool {
+    let after = |start: Option<&OsStr>| {
+        path.file_name()?.to_str()?.strip_prefix(start?.to_str()?)?.strip_prefix(['.', '-', '_'])
+    };
+    after(source.file_name()).is_some()
+        || after(source.file_stem())
+            .is_some_and(|it| it.starts_with(|it: char| it.is_ascii_digit()))
 }
 
 fn metadata_if_present(path: &Path) -> Result<Option<Metadata>, Fault> {
