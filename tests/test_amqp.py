@@ -357,6 +357,40 @@ def test_a_refusal_is_judged_by_the_reason_in_its_info_and_is_settled(forebay, r
     assert reason in running.log + forebay.cli("dead-letters", "list", "c", "--json").stdout
 
 
+class SettlingBroker(RefusingBroker):
+    """Has one message, and forgets it as it sends it."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = [b"x"]
+
+    def on_link_opening(self, event):
+        event.link.source.copy(event.link.remote_source)
+        event.link.snd_settle_mode = proton.Link.SND_SETTLED
+
+    def on_sendable(self, event):
+        if self.held:
+            event.sender.send(proton.Message(self.held.pop(), inferred=True))
+
+
+def test_a_broker_that_settles_as_it_sends_is_read_only_as_a_topic(forebay):
+    with SettlingBroker() as broker:
+        connection = {"type": "amqp", "url": f"amqp://127.0.0.1:{broker.port}"}
+        configure(forebay, connection, "amqp:q", "file:out.jsonl")
+        running = forebay.start()
+        running.wait_for_log("not listening")
+        running.stop()
+        assert "settles messages as it sends them" in running.log
+        assert broker.held == [b"x"]
+
+        topic = {"address": "amqp:q", "capabilities": ["topic"]}
+        configure(forebay, connection, topic, "file:out.jsonl")
+        running = forebay.start()
+        forebay.wait_for("c", delivered=1)
+        running.stop()
+    assert (forebay.dir / "out.jsonl").read_text() == "x\n"
+
+
 class DetachingBroker(RefusingBroker):
     """Ends a `link`, `session` or `connection` at every message that starts with `bad`."""
 

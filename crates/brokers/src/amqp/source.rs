@@ -55,11 +55,17 @@ impl Source for AmqpSource {
         let attach = session::receiver(self.node.as_source(), Target::default());
         let (_, remote) = session.attach(Purpose::Consume, attach).await?;
         let did = "settles messages as it sends them, so a stop or a crash can lose some; read a \
-                   queue instead";
+                   queue that waits for acknowledgements";
         let is_settled = remote.snd_settle_mode == SenderSettleMode::Settled;
-        context
-            .notices
-            .set("settled_on_sending", is_settled.then(|| session.error_context.describe(did)));
+        let risk = is_settled.then(|| session.error_context.describe(did));
+        // A topic loses what is published during a stop in any case. No credit has been given yet.
+        let is_topic = self.node.capabilities.iter().any(|it| it == "topic");
+        if let Some(risk) = risk.as_ref().filter(|_| !is_topic) {
+            session.close().await;
+            let other = "or if this is a topic, set `capabilities = [\"topic\"]` on the source";
+            return Err(Fault::halt(format!("{risk}, {other}")));
+        }
+        context.notices.set("settled_on_sending", risk);
         Ok(Box::new(AmqpReceiver::new(session, &self.node.broker, context)))
     }
 
