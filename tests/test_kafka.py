@@ -383,6 +383,30 @@ def test_a_recreated_topic_is_read_whole_by_a_group_that_began_at_the_end(
     assert captured(forebay) == list(range(10, 40))
 
 
+def test_a_record_that_the_targets_retention_would_delete_at_once_gets_the_present(
+    forebay, kafka, consume
+):
+    for_ever, for_a_day = {"retention.ms": "-1"}, {"retention.ms": "86400000"}
+    source, archive, short = (kafka.create(config=it) for it in (for_ever, for_ever, for_a_day))
+    now_ms = round(time.time()) * 1000
+    times = [1_740_787_200_000, now_ms - 2 * 86_400_000, now_ms - 3_600_000]
+    producer = kafka.producer()
+    for time_ms in times:
+        producer.produce(source.name, b"x", timestamp=time_ms)
+    assert producer.flush(PATIENCE_S) == 0
+    consume(source, archive.target, short.target)
+    forebay.run_until_idle(idle="10ms")
+
+    def records(queue):
+        return [(it.native.timestamp()[1], it.native.headers()) for it in kafka.drain(queue, 3)]
+
+    assert records(archive) == [(time_ms, None) for time_ms in times]
+    oldest, old, recent = records(short)
+    assert min(oldest[0], old[0]) >= now_ms - 1000
+    assert oldest[1] == [("forebay-published-at", b"2025-03-01T00:00:00Z")]
+    assert recent == (times[2], None)
+
+
 def test_a_null_an_empty_and_a_text_null_value_stay_distinct(forebay, kafka, consume):
     source, target = kafka.create(), kafka.create()
     headers = [("b", b"1"), ("a", None), ("b", b""), ("a", b"\xff")]

@@ -12,6 +12,7 @@ mod native;
 mod producer;
 mod progress;
 mod record;
+mod retention;
 mod source;
 mod start;
 mod streams;

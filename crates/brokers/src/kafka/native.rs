@@ -1,7 +1,8 @@
 //! The calls of librdkafka that the `rdkafka` crate lacks. All unsafe code of the connector is here.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_int};
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -109,6 +110,53 @@ unsafe fn read_description(
             denied.extend(access.iter().filter(|wanted| !allowed.contains(&(**wanted as u32))));
         }
         Ok(Description { id: format!("{high:016x}{low:016x}"), denied })
+    }
+}
+
+/// The topic's settings, such as `retention.ms`.
+pub(super) fn settings<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    timeout: Duration,
+) -> Result<HashMap<String, String>, Code> {
+    let name = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
+    let timeout_ms = c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX);
+    let client = client.native_ptr();
+    // SAFETY: the client outlives this call. The request copies its resource, and the result is
+    // read only while its event lives.
+    unsafe {
+        let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
+        let kind = sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC;
+        let resource = sys::rd_kafka_ConfigResource_new(kind, name.as_ptr());
+        let resource = Owned::new(resource, sys::rd_kafka_ConfigResource_destroy);
+        let (Some(queue), Some(mut resource)) = (queue, resource) else {
+            return Err(Code::CriticalSystemResource);
+        };
+        sys::rd_kafka_DescribeConfigs(client, &raw mut resource.0, 1, ptr::null(), queue.0);
+        let event = sys::rd_kafka_queue_poll(queue.0, timeout_ms);
+        let event =
+            Owned::new(event, sys::rd_kafka_event_destroy).ok_or(Code::OperationTimedOut)?;
+        succeeded(sys::rd_kafka_event_error(event.0))?;
+        let result = sys::rd_kafka_event_DescribeConfigs_result(event.0);
+        if result.is_null() {
+            return Err(Code::BadMessage);
+        }
+        let mut count = 0;
+        let resources = sys::rd_kafka_DescribeConfigs_result_resources(result, &mut count);
+        if count == 0 {
+            return Err(Code::BadMessage);
+        }
+        succeeded(sys::rd_kafka_ConfigResource_error(*resources))?;
+        let entries = sys::rd_kafka_ConfigResource_configs(*resources, &mut count);
+        let text = |it: *const c_char| {
+            (!it.is_null()).then(|| CStr::from_ptr(it).to_string_lossy().into_owned())
+        };
+        let pair = |index| {
+            let entry = *entries.add(index);
+            text(sys::rd_kafka_ConfigEntry_name(entry))
+                .zip(text(sys::rd_kafka_ConfigEntry_value(entry)))
+        };
+        Ok((0..count).filter_map(pair).collect())
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use forebay_core::{Confirmation, Fault, FaultKind, Outgoing, Rejection, SendError};
+use forebay_core::{Confirmation, Fault, FaultKind, Outgoing, Rejection, SendError, Timestamp};
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 use super::cluster::{REQUEST_TIMEOUT, Topic};
 use super::faults::{self, ErrorRecorder};
+use super::retention::MaxAge;
 use super::{native, on_thread, record, spawn, thread_ended};
 
 /// The default of a broker's `message.max.bytes`.
@@ -32,6 +33,7 @@ pub(super) const FRAMING_BYTES: usize = 128;
 /// code.
 const KNOWN_TOO_LARGE: Code = Code::InvalidMessageSize;
 const DIAGNOSE_AFTER: Duration = Duration::from_secs(3);
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(5);
 const PURGE_EVERY: Duration = Duration::from_millis(100);
 /// Each refusal costs a new producer, so for this long larger messages are refused unsent.
 const TOO_LARGE_MEMORY: Duration = Duration::from_secs(10);
@@ -97,6 +99,7 @@ pub(super) type Client = BaseProducer<DeliveryReports>;
 /// Dropping it discards what it has not sent.
 pub(super) struct Producer {
     client: Arc<Client>,
+    max_age: MaxAge,
     next_ticket: usize,
 }
 
@@ -121,7 +124,10 @@ impl Producer {
                 .map_err(|error| topic.cluster.creation_fault(&error))?;
             let poll_events = || client.poll(Duration::from_millis(5));
             topic.connect(client.client(), &client.context().error_recorder, poll_events)?;
-            let producer = Self { client: Arc::new(client), next_ticket: 0 };
+            // The right to write does not come with the right to read the settings.
+            let settings = native::settings(client.client(), &topic.name, SETTINGS_TIMEOUT);
+            let max_age = MaxAge::of(&settings.unwrap_or_default());
+            let producer = Self { client: Arc::new(client), max_age, next_ticket: 0 };
             let client = Arc::clone(&producer.client);
             spawn("kafka-reports", move || poll_delivery_reports(client))?;
             Ok(producer)
@@ -149,12 +155,15 @@ impl Producer {
         // No message may overtake one that will be sent again.
         let mut stopped_by = reports.failed.load(Ordering::Relaxed).then_some(Code::PurgeQueue);
         let min_refused_bytes = reports.output.min_refused_bytes();
+        let (max_age, now) = (self.max_age, Timestamp::now());
+        let is_too_old = |time| max_age.is_past(time, now);
         for (ticket, Outgoing { message, .. }) in (first..).zip(messages) {
             let code = stopped_by.or_else(|| {
                 if min_refused_bytes.is_some_and(|least| record::size_bytes(message) >= least) {
                     return Some(KNOWN_TOO_LARGE);
                 }
-                let record = record::of_message(&reports.output.topic.name, message, ticket);
+                let topic = &reports.output.topic.name;
+                let record = record::of_message(topic, message, ticket, is_too_old);
                 let (error, _) = self.client.send(record).err()?;
                 Some(error.rdkafka_error_code().unwrap_or(Code::Fail))
             });

@@ -8,6 +8,7 @@ use rdkafka::message::{BorrowedMessage, OwnedHeaders};
 use rdkafka::producer::BaseRecord;
 
 use super::native;
+use super::retention::TIME_HEADER;
 
 /// Copies records out of librdkafka's buffers, many to an allocation.
 pub(super) struct RecordReader {
@@ -63,20 +64,28 @@ impl RecordReader {
     }
 }
 
-/// `ticket` comes back with the broker's answer.
+/// `ticket` comes back with the broker's answer. `is_too_old` says which times retention has passed.
 pub(super) fn of_message<'a>(
     topic: &'a str,
     message: &'a Message,
     ticket: usize,
+    is_too_old: impl Fn(Timestamp) -> bool,
 ) -> BaseRecord<'a, [u8], [u8], usize> {
+    let mut time = message.published_at;
+    let mut headers = (!message.headers.is_empty()).then(|| headers(&message.headers));
+    if let Some(old) = time.take_if(|time| is_too_old(*time)) {
+        let text = Value::Timestamp(old).to_text().into_owned();
+        let header = rdkafka::message::Header { key: TIME_HEADER, value: Some(&text) };
+        headers = Some(headers.unwrap_or_default().insert(header));
+    }
     BaseRecord {
         topic,
         partition: None,
         payload: message.body.as_deref(),
         key: message.key.as_deref(),
         // Kafka has no times before 1970. Without one, a record gets the present.
-        timestamp: message.published_at.map(|time| time.as_micros() / 1000).filter(|ms| *ms > 0),
-        headers: (!message.headers.is_empty()).then(|| headers(&message.headers)),
+        timestamp: time.map(|time| time.as_micros() / 1000).filter(|ms| *ms > 0),
+        headers,
         delivery_opaque: ticket,
     }
 }
