@@ -16,6 +16,7 @@ use super::session::{self, Session};
 use super::settings::Node;
 use super::state::Purpose;
 use super::streams::{self, Stream, StreamReader};
+use crate::stream_cursor::Start;
 
 /// A link does not say that its queue is empty, so a peek waits for its first message and then
 /// for each other.
@@ -54,11 +55,17 @@ impl Source for AmqpSource {
         let attach = session::receiver(self.node.as_source(), Target::default());
         let (_, remote) = session.attach(Purpose::Consume, attach).await?;
         let did = "settles messages as it sends them, so a stop or a crash can lose some; read a \
-                   queue instead";
+                   queue that waits for acknowledgements";
         let is_settled = remote.snd_settle_mode == SenderSettleMode::Settled;
-        context
-            .notices
-            .set("settled_on_sending", is_settled.then(|| session.error_context.describe(did)));
+        let risk = is_settled.then(|| session.error_context.describe(did));
+        // A topic loses what is published during a stop in any case. No credit has been given yet.
+        let is_topic = self.node.capabilities.iter().any(|it| it == "topic");
+        if let Some(risk) = risk.as_ref().filter(|_| !is_topic) {
+            session.close().await;
+            let other = "or if this is a topic, set `capabilities = [\"topic\"]` on the source";
+            return Err(Fault::halt(format!("{risk}, {other}")));
+        }
+        context.notices.set("settled_on_sending", risk);
         Ok(Box::new(AmqpReceiver::new(session, &self.node.broker, context)))
     }
 
@@ -81,7 +88,7 @@ impl Source for AmqpSource {
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault> {
         let (session, stream) = self.connect().await?;
         let mut source = match stream {
-            Some(_) => streams::starting_at(&self.node, None),
+            Some(_) => streams::starting_at(&self.node, Start::First),
             None => self.node.as_source(),
         };
         source.distribution_mode = Some(DistributionMode::Copy);
