@@ -4,7 +4,10 @@ A vendor's client is imported by its fixture, since loading them all takes secon
 """
 
 import os
+import subprocess
+import tempfile
 from contextlib import closing, contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
@@ -64,6 +67,21 @@ def forebay(new_forebay):
 @pytest.fixture
 def editor(forebay):
     return Editor(forebay)
+
+
+@pytest.fixture
+def gpg():
+    # A socket's path is short, so the agent cannot live under pytest's folder.
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "gpg-agent.conf").write_text("s2k-count 65536\n")
+
+        def run(*args, passphrase=""):
+            options = ["--batch", "--pinentry-mode=loopback", f"--passphrase={passphrase}"]
+            command = ["gpg", "--homedir", home, *options, *args]
+            return subprocess.run(command, check=True, capture_output=True).stdout
+
+        yield run
+        subprocess.run(["gpgconf", "--homedir", home, "--kill", "gpg-agent"], check=True)
 
 
 @pytest.fixture

@@ -3,9 +3,7 @@
 import json
 import os
 import subprocess
-import tempfile
 from datetime import UTC, datetime
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow.parquet as pq
@@ -197,7 +195,7 @@ def test_s3_holds_a_partitioned_log_that_replays(forebay, new_forebay, s3, tmp_p
     # Large and random enough to be uploaded in parts.
     rows = [{"id": n, "k": "ä/b"[n % 2 :], "v": os.urandom(100_000).hex()} for n in range(120)]
     deliver(forebay, rows)
-    assert sorted(key.split("/")[1] for key in s3.keys()) == ["_forebay", "k=%2Fb", "k=ä%2Fb"]
+    assert {key.split("/")[1] for key in s3.keys()} == {"_forebay", "k=%2Fb", "k=ä%2Fb"}
     assert read_changelog(s3.download(tmp_path / "copy"), "id, k, v") == rows
     assert len(forebay.json("changelog", "list", "s3:lake")) == 2
     assert ids(replay(new_forebay(), "s3:lake", connections=connections)) == list(range(120))
@@ -213,21 +211,6 @@ def test_a_missing_bucket_pauses_the_lane_until_it_exists(forebay, s3):
     s3.client.create_bucket(Bucket=late)
     forebay.wait_for("c", delivered=3)
     assert connection["options"]["secret_access_key"] not in running.log
-
-
-@pytest.fixture
-def gpg():
-    # A socket's path is short, so the agent cannot live under pytest's folder.
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "gpg-agent.conf").write_text("s2k-count 65536\n")
-
-        def run(*args, passphrase=""):
-            options = ["--batch", "--pinentry-mode=loopback", f"--passphrase={passphrase}"]
-            command = ["gpg", "--homedir", home, *options, *args]
-            return subprocess.run(command, check=True, capture_output=True).stdout
-
-        yield run
-        subprocess.run(["gpgconf", "--homedir", home, "--kill", "gpg-agent"], check=True)
 
 
 def test_gnupg_decrypts_a_file_that_was_never_on_disk_in_clear(

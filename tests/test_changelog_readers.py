@@ -1,14 +1,12 @@
 """DuckDB, pyarrow and Spark read a change log with the very code that the docs show."""
 
-import json
-import re
-import subprocess
-import sys
+import shutil
 
 import pytest
 
 from testbed.feed import consume, deliver
-from testbed.host import CHECKOUT
+from testbed.readers import READERS, read_logs, run_reader
+from testbed.values import differences, exact_json
 
 FIRST = [
     {"id": 1, "zip": "00501", "city": None, "customer": {"name": "A"}},
@@ -32,24 +30,14 @@ table = read("declared").sort_by("_seq")
 declared = list(zip(table["city"].to_pylist(), table["seen"].cast("int64").to_pylist()))
 """,
     "Spark": """
-from pyspark.sql import SparkSession
-settings = {"spark.ui.enabled": "false", "spark.driver.bindAddress": "127.0.0.1"}
-spark = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
 grown = sorted(read("grown").select("id", "zip", "city", "customer.tier").collect())
 rows = read("declared").selectExpr("_seq", "city", "unix_micros(seen)").collect()
 declared = [row[1:] for row in sorted(rows)]
-spark.stop()
 """,
 }
 
 
-def documented(reader):
-    page = (CHECKOUT / "docs/connectors/changelog.md").read_text()
-    (code,) = re.findall(rf"```python\n# {reader}\n(.*?)```", page, re.DOTALL)
-    return code
-
-
-@pytest.mark.parametrize("reader", QUERIES)
+@pytest.mark.parametrize("reader", READERS)
 def test_a_partitioned_log_whose_schema_grew_reads_as_one_table(new_forebay, tmp_path, reader):
     """Also a declared column that is null throughout one file, and the farthest dates."""
     node = new_forebay()
@@ -63,21 +51,41 @@ def test_a_partitioned_log_whose_schema_grew_reads_as_one_table(new_forebay, tmp
     deliver(node, [{"city": None, "seen": time} for time in TIMES[:2]])
     deliver(node, [{"city": "Köln", "seen": TIMES[2]}])
 
-    program = f"""
-import json
-def read(path):
-    names = dict(globals())
-    exec({documented(reader)!r}.replace("lake/orders", path), names)
-    return names["orders"]
-{QUERIES[reader]}
-print(json.dumps([grown, declared]))
-"""
-    env = node.env | {"SPARK_LOCAL_IP": "127.0.0.1", "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1"}
-    env["LC_ALL"] = "C.UTF-8"
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    grown, declared = json.loads(done.stdout.splitlines()[-1])
+    query = f"{QUERIES[reader]}\nresult = [grown, declared]"
+    grown, declared = run_reader(reader, query, tmp_path, node.env)
     assert grown == GROWN
     assert declared == [[None, MICROS[0]], [None, MICROS[1]], ["Köln", MICROS[2]]]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_log_whose_columns_widened_reads_as_one_table(forebay, reader):
+    messages = [
+        {"price": 20, "code": 7, "views": 1, "who": {"age": 30}, "tags": [], "opts": {}},
+        {"price": 19.99, "code": "A7", "views": {"n": 2}, "who": {"age": 30.5}, "tags": [1]},
+        {"who": {"home": {"city": "Lyon"}}, "opts": {"dark": True}, "tags": [2.5]},
+    ]
+    consume(forebay, "changelog:lake")
+    for message in messages:
+        deliver(forebay, [message])
+    [rows] = read_logs(reader, ["lake"], forebay.dir, forebay.env)
+    assert [differences(*pair) for pair in zip(rows, messages, strict=True)] == [[], [], []]
+    assert [(row.get("price"), row.get("code")) for row in rows[:2]] == [(20.0, "7"), (19.99, "A7")]
+
+
+def test_all_webhook_kinds_read_as_one_table_whatever_the_batches(forebay, shared_data):
+    kinds = sorted((shared_data / "webhooks").glob("*.jsonl"))
+    assert len(kinds) == 12
+    (forebay.dir / "in").mkdir()
+    for kind in kinds:
+        shutil.copy(kind, forebay.dir / "in")
+    messages = [exact_json(line) for kind in kinds for line in kind.read_bytes().splitlines()]
+    logs = {f"by{size}": {"messages": size, "ttl": "1h"} for size in (1, 7, 1000)}
+    to = [{"address": f"changelog:{log}", "batch": batch} for log, batch in logs.items()]
+    forebay.config(consumers={"c": {"from": "file:in", "mode": "payload", "to": to}})
+    forebay.cli("run", "--until-idle", "200ms", timeout=900)
+    for lane in forebay.status()["consumers"]["c"]["targets"]:
+        assert (lane["rows"], lane["dead_letters"], lane["rescued"]) == (len(messages), 0, 0)
+    for reader in READERS:
+        for rows in read_logs(reader, list(logs), forebay.dir, forebay.env):
+            for row, message in zip(rows, messages, strict=True):
+                assert (differences(row, message), row.get("_rescued")) == ([], None), reader

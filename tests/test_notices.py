@@ -30,9 +30,10 @@ def test_a_wrong_first_config_is_a_notice_and_a_rewind_mends_it_on_default_setti
     misspelt = {"columns": [{"name": "n", "type": "int", "path": "$.nn"}]}
     configure(forebay, mode="payload", schema=misspelt, dedup={"header": "absent"})
     forebay.write("in/a.jsonl", '{"n":1}\n{"n":2}\n')
-    assert kinds(forebay.run_until_idle(idle="100ms")) == ["dedup", "null_columns"]
+    expected = ["dedup", "ignored_fields", "misspelt_columns", "null_columns"]
+    assert kinds(forebay.run_until_idle(idle="100ms")) == expected
     forebay.run_until_idle(idle="100ms")
-    assert kinds(forebay.status()) == ["dedup", "null_columns"]
+    assert kinds(forebay.status()) == expected
     assert "every column of the schema is null" in forebay.cli("status").stdout
 
     to = [{"name": "changelog:lake", "address": "changelog:mended"}]

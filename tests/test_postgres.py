@@ -47,13 +47,13 @@ def declared(**types):
 def test_the_table_is_created_and_grows_with_the_schema(forebay, postgres, schema, table):
     name = table()
     deliver(forebay, [{"id": 1, "ok": True, "lines": [{"sku": "a"}]}])
-    deliver(forebay, [{"id": 2, "price": 1.5}, {"id": "n/a\0"}])
+    deliver(forebay, [{"id": 2, "price": 1.5}, {"id": "n/a"}])
     kinds = {"id": "int8", "ok": "bool", "lines": "jsonb", "_rescued": "json", "price": "float8"}
     assert columns_of(postgres, schema) == kinds
     assert postgres.query(f"SELECT id, lines, price, _rescued FROM {name} ORDER BY id") == [
         {"id": 1, "lines": [{"sku": "a"}], "price": None, "_rescued": None},
         {"id": 2, "lines": None, "price": 1.5, "_rescued": None},
-        {"id": None, "lines": None, "price": None, "_rescued": {"$.id": "n/a\0"}},
+        {"id": None, "lines": None, "price": None, "_rescued": {"$.id": "n/a"}},
     ]
 
 
@@ -114,17 +114,16 @@ def test_a_value_that_a_column_would_round_is_one_dead_letter(
     assert "_rescued" not in columns_of(postgres, schema)
 
 
-def test_other_types_are_cast_from_text_and_a_rescued_value_gets_its_column(
+def test_other_types_are_cast_from_text_and_what_does_not_fit_is_a_dead_letter(
     forebay, postgres, table
 ):
     name = table("orderid bigint, host inet")
     deliver(forebay, [{"orderId": 1, "host": "10.0.0.1"}, {"orderId": 2, "host": "nowhere"}])
     deliver(forebay, [{"orderId": "n/a"}])
-    assert postgres.query(f"SELECT orderid, host(host), _rescued FROM {name} ORDER BY 1") == [
-        {"orderid": 1, "host": "10.0.0.1", "_rescued": None},
-        {"orderid": None, "host": None, "_rescued": {"$.orderId": "n/a"}},
-    ]
-    assert "inet" in reasons(forebay)[0]
+    rows = postgres.query(f"SELECT orderid, host(host) FROM {name}")
+    assert rows == [{"orderid": 1, "host": "10.0.0.1"}]
+    host, order = reasons(forebay)
+    assert "inet" in host and "column `orderid`" in order
 
 
 @pytest.mark.parametrize("kind", ["text", "jsonb"])

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import shutil
 from collections import Counter
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -14,13 +13,9 @@ import pytest
 
 from testbed import query_changelog
 from testbed.feed import consume, deliver, reasons
+from testbed.values import OURS, differences, exact_json
 
-OURS = {"_rescued", "_spool", "_seq", "_row"}
 PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]|\['((?:[^'\\]|\\.)*)'\]")
-
-
-def exact_json(text):
-    return json.loads(text, parse_float=Decimal)
 
 
 def leaves(value, path=()):
@@ -74,7 +69,11 @@ def test_every_shared_json_file_gives_its_counts_and_values(forebay, shared_data
     assert len(lanes) == 27
     for consumer, name in names.items():
         rows, fact = forebay.rows(consumer), files[name]
-        assert [kept(row) for row in rows] == list(map(leaves, documents(shared_data / name))), name
+        for row, message in zip(rows, documents(shared_data / name), strict=True):
+            # `_rescued` has placeholders, and the digits that a double rounds.
+            rescued = exact_json(row["_rescued"] or "{}")
+            places = {it.split(": ")[0] for it in differences(row, message)}
+            assert places == rescued.keys(), name
         if name.startswith("cdc/flink-cdc"):
             events = {key: rows[0][key].get("payload", rows[0][key]) for key in fact["ops"]}
             assert {key: event["op"] for key, event in events.items()} == fact["ops"]
@@ -113,39 +112,6 @@ def test_row_paths_give_the_known_counts_and_sums(forebay, shared_data):
     assert total == {"n": files[weather]["records"], "t": files[weather]["temp_sum"]}
 
 
-def land_all_webhooks(forebay, shared_data, **options):
-    """Deliver the twelve kinds to the change log `all`, and return the leaves of each message."""
-    kinds = sorted((shared_data / "webhooks").glob("*.jsonl"))
-    assert len(kinds) == 12
-    (forebay.dir / "in").mkdir()
-    for kind in kinds:
-        shutil.copy(kind, forebay.dir / "in")
-    land(forebay, {"all": ("in", options)})
-    return [leaves(document) for kind in kinds for document in documents(kind)]
-
-
-def test_all_webhook_kinds_in_one_consumer_lose_no_value(forebay, shared_data):
-    expected = land_all_webhooks(forebay, shared_data)
-    rows = forebay.rows("all")
-    assert [kept(row) for row in rows] == expected
-    rescued = [path for row in rows for path in json.loads(row["_rescued"] or "{}")]
-    assert "$.repository.created_at" in rescued
-    assert forebay.lane("all")["rescued"] == len(rescued)
-
-
-def test_webhook_kinds_in_files_whose_schema_grew_read_as_one_table(forebay, shared_data):
-    expected = land_all_webhooks(forebay, shared_data, batch={"messages": 20, "ttl": "1h"})
-    files = sorted((forebay.dir / "all").rglob("*.parquet"))
-    assert len({str(pq.read_schema(file)) for file in files}) > 3
-
-    numbers = [it.get(("issue", "number"), (False, None))[1] for it in expected]
-    assert [row["number"] for row in forebay.rows("all", "issue.number")] == numbers
-    # With `union_by_name`, DuckDB 2.0.1 cannot select a whole struct that gained a struct.
-    union = " UNION ALL BY NAME ".join(f"FROM '{file}'" for file in files)
-    rows = query_changelog(forebay.dir / "all", f"FROM ({union}) ORDER BY _seq")
-    assert [kept(row) for row in rows] == expected
-
-
 def test_every_document_that_a_json_parser_must_accept_keeps_its_values(forebay, shared_data):
     cases = json.loads((shared_data / "json/must_accept.json").read_text())
     bodies = {name: base64.b64decode(cases[name]) for name in sorted(cases)}
@@ -154,20 +120,27 @@ def test_every_document_that_a_json_parser_must_accept_keeps_its_values(forebay,
     lanes = land(forebay, {"all": ("in", {})})
     assert lanes["all"]["delivered"] == len(bodies) == 95
 
-    expected = []
-    for body in bodies.values():
+    def parse(text):
         # As lists of pairs, objects keep the values of repeated keys.
-        document = json.loads(
-            body,
+        return json.loads(
+            text,
             parse_float=Decimal,
             object_pairs_hook=lambda it: dict(enumerate(v for _, v in it)),
         )
+
+    expected = []
+    for document in map(parse, bodies.values()):
         expected += document if isinstance(document, list) else [document]
-    rows = forebay.rows("all")
-    for row, document in zip(rows, expected, strict=True):
-        own = [value for name, value in row.items() if name not in OURS]
-        held = leaves([own, exact_json(row["_rescued"] or "null")])
-        assert Counter(held.values()) == Counter(leaves(document).values())
+    [file] = (forebay.dir / "all").glob("*.parquet")
+    is_json = {it.name: it.metadata == {b"forebay.type": b"json"} for it in pq.read_schema(file)}
+    for row, document in zip(forebay.rows("all"), expected, strict=True):
+        values = {name: value for name, value in row.items() if value is not None}
+        held = [
+            parse(value) if is_json[name] else value
+            for name, value in values.items()
+            if name not in OURS - {"_rescued"}
+        ]
+        assert Counter(leaves(held).values()) == Counter(leaves(document).values())
 
 
 def test_large_numbers_reach_parquet_and_a_file_with_every_digit(forebay):
@@ -190,7 +163,7 @@ def test_nulls_and_empty_values_take_the_stored_types_across_restarts(forebay):
     assert emptied == full
     assert emptied.field("city").type == pa.string()
     assert [list(row.values()) for row in forebay.rows("lake", "city, opts, tags")] == [
-        [None, None, None],
+        [None, {"a": None}, []],
         ["Pune", {"a": 1}, ["x"]],
         [None, {"a": None}, []],
     ]
@@ -229,16 +202,13 @@ def test_far_dates_are_microseconds_in_utc_whatever_the_hosts_zone(forebay):
     assert column.to_pylist() == [datetime.fromisoformat(it).replace(tzinfo=UTC) for it in times]
 
 
-def test_the_log_warns_once_for_a_column_with_a_schema_that_can_be_pasted(forebay):
+def test_the_log_warns_once_of_a_field_whose_values_are_rescued(forebay):
     consume(forebay, "changelog:lake", batch={"messages": 1, "ttl": "1h"})
-    forebay.write("in.jsonl", '{"price":1}\n{"price":"a"}\n{"price":"b"}\n')
-    log = forebay.cli("run", "--until-idle", "200ms").stderr
-    assert log.count("$.price") == 1
-    assert 'schema.columns = [{ name = "price", type = "bigint" }]' in log
-    assert "a new type needs a new column name (with a `path`) or a new target" in log
+    forebay.write("in.jsonl", '{"price":1}\n{"price":"n/a"}\n{"price":"-"}\n')
+    assert forebay.cli("run", "--until-idle", "200ms").stderr.count("$.price") == 1
 
 
-@pytest.mark.parametrize(("field", "warnings"), [("Price", 1), ("price", 0)])
+@pytest.mark.parametrize(("field", "warnings"), [("cost", 1), ("Price", 0)])
 def test_the_log_warns_once_when_a_schema_matches_no_field(forebay, field, warnings):
     schema = {"columns": [{"name": "price", "type": "bigint"}]}
     consume(forebay, "changelog:lake", schema=schema, batch={"messages": 1, "ttl": "1h"})

@@ -52,7 +52,7 @@ def test_preview_shows_types_rows_and_errors_and_stores_nothing(forebay):
         ["sku", "id", "_rescued"],
         ["string", "bigint", "json"],
         ['"a\\u001b[2J"', "9007199254740993", "null"],
-        ["null", "9007199254740993", '{"$.sku":7}'],
+        ['"7"', "9007199254740993", "null"],
     ]
     assert "message 2, byte 9: the body is not JSON" in shown.stderr
     assert not forebay.data_dir.exists()
@@ -65,7 +65,37 @@ def test_preview_prints_what_run_delivers_under_the_stored_schema(forebay):
     piped = forebay.cli("preview", "c", "--sample", "-", "--json", stdin='{"n":1.5,"new":true}')
     deliver(forebay, [{"n": 1.5, "new": True}])
     assert piped.stdout == (forebay.dir / "out.jsonl").read_text().splitlines(keepends=True)[1]
-    assert json.loads(piped.stdout)["_rescued"] == {"$.n": 1.5}
+    assert json.loads(piped.stdout)["n"] == 1.5
+
+
+def test_preview_fails_on_a_misspelt_column_and_where_there_are_no_rows(forebay):
+    sample = {"stdin": '{"total":1,"id":2,"lines":[]}', "expect": 1}
+    consume(
+        forebay, "changelog:lake", schema={"columns": [OLD[0], {"name": "totl", "type": "int"}]}
+    )
+    assert "did you mean `total`?" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
+    consume(forebay, "changelog:lake", rows="$.line[*]")
+    assert "no `line` (it has `lines`)" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
+    consume(forebay, "changelog:lake", rows="$.lines[*]")
+    assert "no row" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
+
+
+def test_preview_goes_by_the_targets_schema_and_says_what_would_widen(new_forebay, tmp_path):
+    first, second = new_forebay(), new_forebay()
+    for node in (first, second):
+        consume(node, f"changelog:{tmp_path}/lake")
+    deliver(first, [{"zip": "A1", "n": 1}])
+    stored = {it: it.read_bytes() for it in (tmp_path / "lake").rglob("*") if it.is_file()}
+    shown = second.cli("preview", "c", "--sample", "-", "--json", stdin='{"zip":501,"n":1.5}')
+    assert json.loads(shown.stdout) == {"zip": "501", "n": 1.5, "_rescued": None}
+    assert "`n` from bigint to double" in shown.stderr
+    assert {it: it.read_bytes() for it in (tmp_path / "lake").rglob("*") if it.is_file()} == stored
+
+
+def test_a_variable_in_a_path_is_a_config_error(forebay):
+    consume(forebay, "changelog:lake/${ENV}")
+    assert "${" in forebay.cli("run", "--until-idle", "100ms", expect=2).stderr
+    assert not (forebay.dir / "lake").exists()
 
 
 def test_a_peek_that_counts_as_a_delivery_needs_consent_and_takes_nothing(forebay, rabbitmq):

@@ -239,9 +239,17 @@ impl Joiner {
         &mut self,
         fields: &mut Fields,
         object: Vec<Shape>,
-        places: Vec<Option<usize>>,
+        mut places: Vec<Option<usize>>,
         depth: usize,
     ) {
+        // A column that nothing fills yet goes to the field that spells it exactly.
+        for (new, place) in object.iter().zip(&mut places).filter(|it| it.1.is_none()) {
+            let is_its =
+                |it: usize| fields[it].role == Role::Unbound && fields[it].name == new.name;
+            if fields.named(&new.name).is_some_and(is_its) {
+                *place = self.place_for(fields, new, depth == 0);
+            }
+        }
         let known = fields.len();
         for (new, place) in object.into_iter().zip(places) {
             if let Some(place) = place {
