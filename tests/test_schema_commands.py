@@ -75,7 +75,10 @@ def test_preview_fails_on_a_misspelt_column_and_where_there_are_no_rows(forebay)
     )
     assert "did you mean `total`?" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
     consume(forebay, "changelog:lake", rows="$.line[*]")
-    assert "no `line` (it has `lines`)" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
+    assert (
+        "no `line` (it has `lines`)"
+        in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
+    )
     consume(forebay, "changelog:lake", rows="$.lines[*]")
     assert "no row" in forebay.cli("preview", "c", "--sample", "-", **sample).stderr
 
