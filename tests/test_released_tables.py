@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import subprocess
 import tarfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from testbed import query_changelog, unique
+from testbed.host import CHECKOUT
 from testbed.services.postgres import find_programs
 
 ARCHIVE = Path(__file__).with_name("released") / "tables/0.1.0.tar.gz"
@@ -88,3 +90,10 @@ def test_the_command_brings_back_what_was_rescued_before_any_run(forebay, databa
     run(forebay, "later", [{"id": 3, "price": 1.5, "code": "B8"}])
     assert column(forebay, database, "price") == [20, 19.99, 1.5]
     assert column(forebay, database, "code") == ["7", "A7", "B8"]
+
+
+def test_the_changelogs_statements_bring_back_what_was_rescued(database):
+    (sql,) = re.findall(r"```sql\n(.*?)```", (CHECKOUT / "CHANGELOG.md").read_text(), re.DOTALL)
+    database.query(f"ALTER TABLE orders ALTER price TYPE numeric(9,2); {sql}")
+    [_, row] = database.query("SELECT price::text, ship FROM orders ORDER BY id")
+    assert row == {"price": "19.99", "ship": {"kg": 0.5}}

@@ -1,6 +1,7 @@
 //! Columns being built, and the rules by which a document's values get into them.
 
 mod column;
+mod elements;
 mod fit;
 mod keys;
 mod members;
@@ -12,6 +13,7 @@ mod restore;
 mod route;
 mod rule;
 mod select;
+mod strays;
 mod time;
 mod write;
 

@@ -11,20 +11,14 @@ use super::column::{Column, Data};
 use super::fit::{self, Fitted, Rules};
 use super::keys::Object;
 use super::members::Members;
-use super::misfit::{self, located};
+use super::misfit;
 use super::rescue::{Rescued, Trail};
 use super::select::{Inherited, Source};
-use super::{TEXT, Table, VALUE};
+use super::{Table, VALUE};
 use crate::infer::{Age, Change, Hold};
-use crate::limits::{CHUNK_BYTES, MAX_DECODED_BYTES, MAX_KEY_BYTES, YOUNG_VALUES, too_large};
-use crate::reader::{
-    KeyKind, Kind, Read, ReadPosition, Reader, Scalar, Stop, each_field, each_item,
-};
-use crate::spec::Unknown;
+use crate::limits::{CHUNK_BYTES, MAX_DECODED_BYTES, MAX_KEY_BYTES, too_large};
+use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::tape::Tape;
-
-/// How many paths of rescued values, and of ignored ones, one batch reports.
-const MAX_REPORTED_PATHS: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct Writer {
@@ -252,7 +246,7 @@ impl Writer {
     }
 
     /// Passes a value for which the inferred schema should change.
-    fn novel(&mut self, reader: &mut impl Reader) -> Read {
+    pub(super) fn novel(&mut self, reader: &mut impl Reader) -> Read {
         self.has_novelty = true;
         reader.skip()
     }
@@ -333,26 +327,6 @@ impl Writer {
             (_, Data::Json(_)) => self.json(reader, column),
             (_, Data::Struct(_)) if self.rules.xml() => self.bare_element(reader, column, trail),
             _ => self.misfit(reader, column, trail),
-        }
-    }
-
-    /// An XML element that is only its text, for a struct.
-    fn bare_element(
-        &mut self,
-        reader: &mut impl Reader,
-        column: &mut Column,
-        trail: &Trail<'_>,
-    ) -> Read {
-        let (start, row) = (reader.place(), column.len());
-        let is_blank = matches!(reader.scalar()?, Scalar::Text(it) if it.trim_ascii().is_empty());
-        reader.seek(start);
-        column.begin_nested();
-        let Data::Struct(members) = &mut column.data else { return Ok(()) };
-        match members.keys.find(TEXT) {
-            Some(text) => self.member(reader, &mut members.columns[text], row, trail),
-            None if is_blank => reader.skip(),
-            None if self.rules.declared.is_some() => self.misfit(reader, column, trail),
-            None => self.new_field(reader, members, Some(TEXT), &Trail::Key(trail, TEXT)),
         }
     }
 
@@ -445,162 +419,16 @@ impl Writer {
         Ok(())
     }
 
-    /// An XML element with attributes or mixed content, for a column that takes only its text.
-    #[inline(never)]
-    fn element_text(
+    #[cold]
+    pub(super) fn misfit(
         &mut self,
         reader: &mut impl Reader,
         column: &mut Column,
         trail: &Trail<'_>,
     ) -> Read {
-        let (start, row) = (reader.place(), column.len());
-        let (mut has_text, mut has_children) = (false, false);
-        each_field(reader, |reader| {
-            let (key, _) = reader.key()?;
-            has_text |= key == TEXT;
-            has_children |= key != TEXT && !key.starts_with('@');
-            reader.skip()
-        })?;
-        reader.seek(start);
-        if has_children && !has_text {
-            return self.misfit(reader, column, trail);
-        }
-        each_field(reader, |reader| {
-            let key_place = reader.place();
-            match reader.key()?.0 {
-                TEXT => self.member(reader, column, row, trail),
-                // The text of children is part of the element's.
-                key if self.skips_attributes || !key.starts_with('@') => reader.skip(),
-                _ => {
-                    if row == 0 {
-                        self.note_ignored(reader, key_place, trail)?;
-                    }
-                    self.overridden(reader, key_place, trail)
-                }
-            }
-        })?;
-        column.pad(row + 1);
-        Ok(())
-    }
-
-    #[cold]
-    fn misfit(&mut self, reader: &mut impl Reader, column: &mut Column, trail: &Trail<'_>) -> Read {
         match (&column.rule.hold, &column.data) {
             (Hold::UserMade, Data::String(_)) => self.json(reader, column),
             _ => misfit::misfit(reader, column, trail),
         }
-    }
-
-    /// A field that has no column. The reader is past its key.
-    #[inline(never)]
-    fn unknown_field(
-        &mut self,
-        reader: &mut impl Reader,
-        members: &Members,
-        key_place: ReadPosition,
-        trail: &Trail<'_>,
-    ) -> Read {
-        if self.rules.declared.is_some() {
-            if members.keys.was_new {
-                self.note_ignored(reader, key_place, trail)?;
-            }
-            return self.overridden(reader, key_place, trail);
-        }
-        let null_counts =
-            self.keeps_nulls || members.rule.keeps_spelling || !self.unbound.is_empty();
-        if !null_counts && reader.peek()? == Kind::Null {
-            return reader.skip();
-        }
-        let (key, kind) = reader.key_at(key_place)?;
-        let is_usable = kind != KeyKind::Foreign && key.len() <= MAX_KEY_BYTES;
-        self.new_field(reader, members, is_usable.then_some(&key), &Trail::Key(trail, &key))
-    }
-
-    /// A value that the inferred schema has no column for. `name` is that of the column, if it
-    /// can have one.
-    fn new_field(
-        &mut self,
-        reader: &mut impl Reader,
-        members: &Members,
-        name: Option<&str>,
-        trail: &Trail<'_>,
-    ) -> Read {
-        let is_null = reader.peek()? == Kind::Null;
-        let may_add = name.is_some() && self.has_room;
-        let adds = may_add && !members.is_full && (!is_null || self.keeps_nulls);
-        let binds = |name: &str| {
-            members.rule.column.is_none() && self.unbound.contains(&name.to_lowercase())
-        };
-        match is_null {
-            _ if self.growing && (adds || name.is_some_and(binds)) => self.novel(reader),
-            true if members.rule.keeps_spelling => self.keep_original(reader, trail),
-            true => reader.skip(),
-            false if may_add => Err(misfit::too_many_fields(members, trail)),
-            false => self.rescue(reader, trail, false),
-        }
-    }
-
-    /// Notes a field that a declared schema ignores. The reader is past its key.
-    #[cold]
-    pub(super) fn note_ignored(
-        &mut self,
-        reader: &mut impl Reader,
-        key_place: ReadPosition,
-        trail: &Trail<'_>,
-    ) -> Read {
-        let is_ignored = self.rules.declared == Some(Unknown::Ignore);
-        if is_ignored && self.ignored_paths.len() < MAX_REPORTED_PATHS {
-            let (key, _) = reader.key_at(key_place)?;
-            self.ignored_paths.insert(Trail::Key(trail, &key).column_path());
-        }
-        Ok(())
-    }
-
-    /// A field that will get no column. The reader is past its key.
-    pub(super) fn overridden(
-        &mut self,
-        reader: &mut impl Reader,
-        key_place: ReadPosition,
-        trail: &Trail<'_>,
-    ) -> Read {
-        if self.rules.declared == Some(Unknown::Ignore) {
-            return reader.skip();
-        }
-        let (key, _) = reader.key_at(key_place)?;
-        self.stray(reader, &Trail::Key(trail, &key))
-    }
-
-    /// A value that will get no column.
-    pub(super) fn stray(&mut self, reader: &mut impl Reader, trail: &Trail<'_>) -> Read {
-        match self.rules.declared {
-            None | Some(Unknown::Rescue) => self.rescue(reader, trail, false),
-            Some(Unknown::Ignore) => reader.skip(),
-            Some(Unknown::Reject) => {
-                reader.peek()?;
-                let reason = format!(
-                    "no column of the schema takes the value at {}; add one, or set `unknown` to \
-                     \"rescue\" or \"ignore\"",
-                    trail.path()
-                );
-                Err(located(Rejection::new(reason), reader, reader.place()))
-            }
-        }
-    }
-
-    fn rescue(&mut self, reader: &mut impl Reader, trail: &Trail<'_>, is_repeat: bool) -> Read {
-        let size_bytes = self.rescued.add(reader, trail, is_repeat)?;
-        if self.rescued_paths.len() < MAX_REPORTED_PATHS {
-            self.rescued_paths.insert(trail.column_path());
-        }
-        self.spend(size_bytes)
-    }
-
-    /// Originals are of use only while a column is young, so a row keeps no more than that many.
-    fn keep_original(&mut self, reader: &mut impl Reader, trail: &Trail<'_>) -> Read {
-        if self.originals.len() >= YOUNG_VALUES as usize {
-            return reader.skip();
-        }
-        let size_bytes = self.originals.add(reader, trail, false)?;
-        self.spend(size_bytes)
     }
 }
