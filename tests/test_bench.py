@@ -60,6 +60,7 @@ def test_peak_memory_is_the_commands_own_and_not_the_harnesses(tmp_path):
     ("name", "service"),
     [
         ("json-parquet", None),
+        ("json-shaped", None),
         ("xml-parquet", None),
         ("avro-parquet", None),
         ("rabbitmq-parquet", "rabbitmq"),

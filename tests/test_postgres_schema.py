@@ -138,6 +138,7 @@ def test_binary_keys_have_one_form_and_are_no_dead_letters(forebay, kafka, postg
         ([2**53 + 1, 0.5], "numeric", [2**53 + 1, Decimal("0.5")]),
         (["n/a", 13.5], "double precision", [None, 13.5]),
         ([7, "n/a", "A7"], "text", ["7", "n/a", "A7"]),
+        ([1, 2**53 + 1, 2.5, "A7"], "text", ["1", str(2**53 + 1), "2.5", "A7"]),
         ([True, "maybe"], "text", ["true", "maybe"]),
         ([2084, {"n": 1}, "x"], "jsonb", [2084, {"n": 1}, "x"]),
     ],
@@ -150,6 +151,13 @@ def test_a_column_that_forebay_made_widens_for_any_node(new_forebay, table, sent
     assert (table.type_of("v"), table.rows("id, v")) == (kind, list(enumerate(stored)))
     rescued = [{"$.v": "n/a"} if it is None else None for it in stored]
     assert table.rows("id, _rescued") == list(enumerate(rescued))
+
+
+def test_digits_that_a_wider_column_rounds_are_rescued(forebay, table):
+    table.aim(forebay)
+    deliver(forebay, [{"v": 1.5e-20}, {"v": 0.5}])
+    deliver(forebay, [{"v": 2**53 + 1}])
+    assert table.rows("v, _rescued") == [(0, {"$.v": 1.5e-20}), (0.5, None), (2**53 + 1, None)]
 
 
 def test_a_column_that_a_user_has_altered_is_obeyed(forebay, postgres, table):
@@ -257,3 +265,13 @@ def test_xml_elements_that_come_to_repeat_are_lists_in_every_row(forebay, table)
     deliver(forebay, ["<r><id>1</id><tag>a</tag></r>"])
     deliver(forebay, ["<r><id>2</id><tag>b</tag><tag>c</tag></r>", "<r><id>3</id><tag>d</tag></r>"])
     assert table.rows("id, tag") == [("1", ["a"]), ("2", ["b", "c"]), ("3", ["d"])]
+
+
+def test_xml_elements_inside_jsonb_have_one_shape_in_every_row(forebay, table):
+    table.aim(forebay, format="xml")
+    deliver(forebay, ["<r><a><amt>10</amt><line><q>1</q></line></a></r>", "<r><a><z/></a></r>"])
+    lines = "<line><q>2</q></line><line><q unit='kg'>4</q></line>"
+    deliver(forebay, [f"<r><a><amt cur='EUR'>20</amt>{lines}</a></r>"])
+    assert table.rows("sum((a->'amt'->>'#text')::int)") == [(30,)]
+    items = "jsonb_path_query(a, 'strict $.line[*].q.\"#text\"', silent => true) #>> '{}'"
+    assert table.rows(items) == [("1",), ("2",), ("4",)]

@@ -132,6 +132,23 @@ def test_a_message_in_which_rows_finds_nothing_is_a_dead_letter(forebay, options
     assert all("Records" in it and "missing_rows" in it for it in reasons(forebay))
 
 
+def test_rows_under_another_spelling_of_their_key_do_not_vanish(forebay):
+    consume(forebay, "changelog:lake", rows="$.orders[*].lines[*]")
+    good, other = {"lines": [{"q": 2}]}, {"Lines": [{"q": 3}]}
+    deliver(forebay, [{"orders": [good, other]}, {"orders": [good, {"id": 3}]}])
+    assert forebay.rows("lake", "q") == [{"q": 2}]
+    assert "has no `lines` (it has `Lines`)" in reasons(forebay)[0]
+
+
+def test_a_partition_keeps_its_folder_when_its_column_widens(forebay):
+    consume(forebay, {"address": "changelog:lake", "partition_by": ["shop.id"]})
+    deliver(forebay, [{"shop": {"id": 1}}])
+    deliver(forebay, [{"shop": "guest"}, {"shop": {"id": 1}}, {"shop": {"id": 1.5}}])
+    folders = sorted(file.parent.name for file in (forebay.dir / "lake").rglob("*.parquet"))
+    assert folders == ["shop_id=1", "shop_id=1", "shop_id=1.5"]
+    assert "column `shop`" in reasons(forebay)[0]
+
+
 def test_a_column_keeps_its_field_for_every_node_and_both_namesakes_are_named(
     new_forebay, tmp_path
 ):

@@ -191,8 +191,43 @@ impl Batch {
         self.chunks(Detail::Body)
     }
 
+    /// Like [`read`](Self::read), for a reader that looks at every header, and then calls
+    /// [`choose_headers`](Self::choose_headers) itself.
+    pub fn read_with_all_headers(&self) -> Chunks {
+        Chunks { has_all_headers: true, ..self.read() }
+    }
+
+    /// Removes the headers that the lane does not forward.
+    pub fn choose_headers(&self, message: &mut Message) {
+        self.preprocessor.choose_headers(message);
+    }
+
+    /// Some of its records, as [`read_with_all_headers`](Self::read_with_all_headers) gave them, for
+    /// a target of their own.
+    #[must_use]
+    pub fn part(&self, mark: Mark, records: Arc<[Record]>) -> Self {
+        const FRAME_RECORDS: usize = 1024;
+        let feed = move |_| -> Frames {
+            let (records, starts) = (records.clone(), (0..records.len()).step_by(FRAME_RECORDS));
+            Box::new(
+                starts
+                    .map(move |at| Ok(records[at..].iter().take(FRAME_RECORDS).cloned().collect())),
+            )
+        };
+        let headers = self.preprocessor.headers.clone();
+        let preprocessor = Preprocessor { max_message_bytes: usize::MAX, gunzip: false, headers };
+        Self {
+            mark,
+            feed: Arc::new(feed),
+            preprocessor,
+            read_progress: Arc::default(),
+            ..self.clone()
+        }
+    }
+
     fn chunks(&self, detail: Detail) -> Chunks {
         Chunks {
+            has_all_headers: false,
             frames: (self.feed)(detail),
             unread: VecDeque::new(),
             stored_count: 0,
@@ -215,6 +250,7 @@ pub struct Chunks {
     stored_count: u64,
     /// Room for the next chunk, so that its records are not moved as it grows.
     capacity: usize,
+    has_all_headers: bool,
     batch: Batch,
 }
 
@@ -237,6 +273,9 @@ impl Chunks {
             };
             match verdict {
                 Ok(()) => {
+                    if !self.has_all_headers {
+                        self.batch.choose_headers(&mut record.message);
+                    }
                     size_bytes += size_of::<Record>() + record.message.size_bytes();
                     chunk.push(record);
                 }

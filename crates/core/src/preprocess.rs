@@ -47,10 +47,13 @@ impl Preprocessor {
                 message.properties.retain(|header| !announces_gzip(header));
             }
         }
+        Ok(())
+    }
+
+    pub(crate) fn choose_headers(&self, message: &mut Message) {
         if let HeaderFilter::Matching(wanted) = &self.headers {
             message.headers.retain(|header| wanted(&header.name));
         }
-        Ok(())
     }
 
     fn inflate(&self, body: &[u8]) -> Result<Vec<u8>, Rejection> {

@@ -68,7 +68,7 @@ pub fn of_lane(
     if let Some(name) = lane.schema_name() {
         return Ok(repository_entries(config)?.into_iter().find(|entry| entry.name == name));
     }
-    let spec = plan::row_spec(config, consumer, &lane.as_payload_without(&["watermark", "window"]));
+    let spec = plan::row_spec(config, consumer, &lane.unshaped(&[]));
     let spec = spec.map_err(|error| config.explain(error))?;
     let entry = |kind, is_its_own: bool, schema| Entry {
         name: consumer.name.clone(),
@@ -112,7 +112,7 @@ pub fn all(config: &Config, on_left_out: impl Fn(&str)) -> Result<Vec<Entry>, Fa
 
 /// A target as it would read payloads if it declared no schema.
 pub fn inferring(lane: &LaneConfig) -> LaneConfig {
-    lane.as_payload_without(&["schema", "unknown", "watermark", "window"])
+    lane.unshaped(&["schema", "unknown"])
 }
 
 /// Gives a consumer its own copy of each schema that it names, and returns those names.
@@ -152,8 +152,11 @@ pub fn leave_behind(
 /// after a rewrite. Says which targets need that.
 pub fn check_lanes(config: &Config, name: &str) -> Result<Vec<String>, Failure> {
     let (consumer, mut rewrites) = (config.consumer(name)?, Vec::new());
+    let mut tables = Vec::new();
     for lane in &consumer.lanes {
-        let LaneTable { spec, stored, table, .. } = LaneTable::open(config, &consumer, lane)?;
+        tables.extend(LaneTable::all(config, &consumer, lane)?.into_iter().map(|it| (lane, it)));
+    }
+    for (lane, LaneTable { spec, stored, table, .. }) in tables {
         let Some(known) = stored.table() else { continue };
         let Err(conflict) = spec.check_against(known) else { continue };
         let conflict = match (&table, spec.widen_to_declared(&mut known.clone())) {

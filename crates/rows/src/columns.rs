@@ -6,13 +6,14 @@ use arrow_schema::Schema;
 use forebay_core::{Record, Rejection};
 
 use crate::envelope::{Part, is_binary};
-use crate::format::Body;
+use crate::format::{Body, Content};
 use crate::infer::{Age, Change, Form, Hold, Learner, Role, Shape, Syntax};
 use crate::payload::{Finished, Payload, Written};
 use crate::reader::{Read, Stop};
 use crate::replay::types_of;
 use crate::schema::TableSchema;
-use crate::spec::Spec;
+use crate::shaping::ShapedRows;
+use crate::spec::{Mode, Spec};
 use crate::table::Column;
 use crate::text::payload_text;
 use crate::types::{Field, Type};
@@ -76,13 +77,24 @@ impl Columns {
         record.message.key.as_deref().is_some_and(is_binary).then_some(shape)
     }
 
-    fn body<'a>(&self, bytes: &'a [u8], record: &'a Record) -> Body<'a> {
-        Body { bytes, types: self.spec.reads_types.then(|| types_of(&record.message)).flatten() }
+    fn content<'a>(
+        &self,
+        body: Option<&'a [u8]>,
+        record: &'a Record,
+        shaped: Option<ShapedRows<'a>>,
+    ) -> Option<Content<'a>> {
+        let types = self.spec.reads_types.then(|| types_of(&record.message)).flatten();
+        shaped.map(Content::from).or(body.map(|bytes| Body { bytes, types }.into()))
     }
 
     /// Adds a message's rows. After [`Stop::Novelty`] the columns must be cleared.
     #[inline]
-    pub(crate) fn write(&mut self, record: &Record, growing: bool) -> Read<Written> {
+    pub(crate) fn write(
+        &mut self,
+        record: &Record,
+        shaped: Option<ShapedRows<'_>>,
+        growing: bool,
+    ) -> Read<Written> {
         let has_new_key = match self.misfit_key(record) {
             Some(shape) if !shape.hold.allows(Change::Scalar, shape.age()) => {
                 return Err(binary_key(shape).into());
@@ -91,34 +103,37 @@ impl Columns {
         };
         let body = self.spec.body(record)?;
         let (message, mut body) = (&record.message, body.as_deref());
-        let typed = body.map(|bytes| self.body(bytes, record));
-        let text;
+        let typed = self.content(body, record, shaped);
+        if let Some(payload) = self.payload.as_mut().filter(|_| self.parts.is_empty()) {
+            return payload.write(typed, growing, 0);
+        }
+        let has_text = self.parts.iter().any(|it| it.1 == Part::BodyText);
+        let mut beside_bytes = message.size_bytes();
+        let text = body
+            .filter(|_| has_text)
+            .map(|body| payload_text(body, self.spec.encoding))
+            .transpose()?;
+        body = text.as_deref().map(str::as_bytes).or(body);
         let written = match &mut self.payload {
-            Some(payload) if self.parts.is_empty() => return payload.write(typed, growing, 0),
             Some(payload) => {
-                let body_bytes = message.body.as_ref().map_or(0, |body| body.len());
-                let beside_bytes = message.size_bytes() - body_bytes + self.spec.source.len();
-                payload.write(typed, growing, beside_bytes)?
-            }
-            None => {
-                if self.parts.iter().any(|(_, part, _)| *part == Part::BodyText) {
-                    text = body.map(|body| payload_text(body, self.spec.encoding)).transpose()?;
-                    body = text.as_deref().map(str::as_bytes);
+                if self.spec.mode == Mode::Payload {
+                    beside_bytes -= message.body.as_ref().map_or(0, |body| body.len());
                 }
-                Written { rows: 1, rescued: 0, size_bytes: message.size_bytes() }
+                payload.write(typed, growing, beside_bytes + self.spec.source.len())?
             }
+            None => Written { rows: 1, rescued: 0, size_bytes: beside_bytes },
         };
         if has_new_key && written.rows > 0 && growing {
             return Err(Stop::Novelty);
         }
         for (_, part, column) in &mut self.parts {
-            (0..written.rows).for_each(|_| part.push(column, record, body, &self.spec.source));
+            (0..written.rows).for_each(|_| part.push(column, record, body, &self.spec));
         }
         Ok(written)
     }
 
     /// Changes the schema for a message that gave [`Stop::Novelty`]. The columns must be empty.
-    pub(crate) fn learn(&mut self, record: &Record) {
+    pub(crate) fn learn(&mut self, record: &Record, shaped: Option<ShapedRows<'_>>) {
         if self.misfit_key(record).is_some()
             && let Some((place, shape)) = &mut self.key
         {
@@ -126,9 +141,9 @@ impl Columns {
             let place = *place;
             self.take_binary_keys(place);
         }
-        if let Ok(Some(bytes)) = self.spec.body(record) {
-            let body = self.body(&bytes, record);
-            self.payload.iter_mut().for_each(|payload| payload.learn(body));
+        let body = self.spec.body(record).unwrap_or_default();
+        if let Some(content) = self.content(body.as_deref(), record, shaped) {
+            self.payload.iter_mut().for_each(|payload| payload.learn(content));
         }
     }
 

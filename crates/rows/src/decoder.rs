@@ -16,11 +16,12 @@ use crate::Rows;
 use crate::advice::Findings;
 use crate::columns::Columns;
 use crate::envelope::reserved_names;
-use crate::infer::{Hold, Learner, Seen, Shape, Terms};
+use crate::infer::{Hold, Learner, Role, Seen, Shape, Terms};
 use crate::limits::CHUNK_BYTES;
 use crate::payload::Payload;
 use crate::reader::Stop;
 use crate::schema::TableSchema;
+use crate::shaping::{ShapedRows, Shaper, Verdict};
 use crate::spec::RowSpec;
 use crate::types::{Field, schema_of};
 
@@ -49,6 +50,7 @@ pub(crate) struct Decoder {
     options: Options,
     /// The schema as the batch found it.
     found: TableSchema,
+    shaper: Option<Shaper>,
     columns: Columns,
     /// Whether the schema covers the whole batch.
     is_settled: bool,
@@ -81,6 +83,7 @@ struct Chunk {
     indexes: Vec<u32>,
     rescued: usize,
     no_rows: u64,
+    filtered: u64,
     rejections: Vec<(u64, Rejection)>,
 }
 
@@ -91,17 +94,23 @@ impl Decoder {
             let terms = Terms {
                 holds: options.holds.clone(),
                 reserved: reserved_names(&decoding.parts, decoding.reads_types),
+                typed: spec.typed_columns().collect(),
                 keeps_nulls: options.for_messages && !options.is_reshaped,
                 is_closed: options.is_pinned && !found.columns().is_empty(),
                 is_typed: spec.has_types(),
             };
-            Learner::new(found.clone(), payload.rules.syntax, terms)
+            let mut schema = found.clone();
+            // A value around the row that is selected by name goes on in the column that it had.
+            let is_named = |name: &str| decoding.shaping.as_ref().is_some_and(|it| it.names(name));
+            schema.unbind(|it| it.role == Role::Outer && is_named(&it.name));
+            Learner::new(schema, payload.rules.syntax, terms)
         });
         let key_follows = !(options.is_pinned || options.is_reshaped);
         let columns = Columns::new(decoding, &found, learner, key_follows);
         let (spec, batch, is_settled) = (spec.clone(), batch.clone(), !columns.may_change());
         let (refused, reading) = Default::default();
-        Self { spec, batch, options, found, columns, is_settled, refused, reading }
+        let shaper = Shaper::of(&spec, &batch);
+        Self { spec, batch, options, found, shaper, columns, is_settled, refused, reading }
     }
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
@@ -137,10 +146,18 @@ impl Decoder {
 
     async fn read_more(&mut self) -> Result<bool, Fault> {
         let reads_whole = self.options.for_messages || self.columns.reads_whole();
-        let read = if reads_whole { Batch::read } else { Batch::read_bodies };
+        let read = match reads_whole {
+            _ if self.shaper.as_ref().is_some_and(Shaper::reads_whole) => {
+                Batch::read_with_all_headers
+            }
+            true => Batch::read,
+            false => Batch::read_bodies,
+        };
         let chunks = self.reading.chunks.get_or_insert_with(|| read(&self.batch));
-        let Some(records) = chunks.next().transpose()? else { return Ok(false) };
-        if let Some(payload) = &mut self.columns.payload {
+        let Some(mut records) = chunks.next().transpose()? else { return Ok(false) };
+        if let Some(shaper) = &mut self.shaper {
+            shaper.shape(&mut records).await?;
+        } else if let Some(payload) = &mut self.columns.payload {
             payload.parser.prepare(&records).await?;
         }
         (self.reading.records, self.reading.is_learnt) = (records, false);
@@ -170,18 +187,19 @@ impl Decoder {
             columns.clear();
             0
         };
-        for record in &self.reading.records {
-            let mut written = columns.write(record, true);
+        for (record, verdict) in verdicts(&self.reading.records, self.shaper.as_ref()) {
+            let Ok(shaped) = verdict else { continue };
+            let mut written = columns.write(record, shaped, true);
             // The rows before may have established the column that this one would change.
             if size_bytes > 0 && matches!(written, Err(Stop::Full | Stop::Novelty)) {
                 size_bytes = discard(columns);
-                written = columns.write(record, true);
+                written = columns.write(record, shaped, true);
             }
             match written {
                 Ok(written) if size_bytes < CHUNK_BYTES => size_bytes += written.size_bytes.max(1),
                 Ok(_) => size_bytes = discard(columns),
                 Err(Stop::Reject(rejection)) => _ = self.refused.insert(record.seq, *rejection),
-                Err(_) => columns.learn(record),
+                Err(_) => columns.learn(record, shaped),
             }
         }
         discard(columns);
@@ -201,11 +219,17 @@ impl Decoder {
     fn write(&mut self, growing: bool) -> Option<Chunk> {
         let (mut chunk, mut size_bytes) = (Chunk::default(), 0);
         let has_refused = !self.refused.is_empty();
-        for record in &self.reading.records {
-            let written = match has_refused.then(|| self.refused.remove(&record.seq)).flatten() {
-                Some(rejection) => Err(rejection.into()),
-                None => self.columns.write(record, growing),
-            };
+        for (record, verdict) in verdicts(&self.reading.records, self.shaper.as_ref()) {
+            let written =
+                match (has_refused.then(|| self.refused.remove(&record.seq)).flatten(), verdict) {
+                    (Some(rejection), _) => Err(rejection.into()),
+                    (None, Ok(shaped)) => self.columns.write(record, shaped, growing),
+                    (None, Err(Some(rejection))) => Err(rejection.clone().into()),
+                    (None, Err(None)) => {
+                        (chunk.records, chunk.filtered) = (chunk.records + 1, chunk.filtered + 1);
+                        continue;
+                    }
+                };
             match written {
                 Ok(written) => {
                     chunk.seqs.extend(std::iter::repeat_n(record.seq, written.rows));
@@ -233,7 +257,7 @@ impl Decoder {
     }
 
     fn hand_over(&mut self, chunk: Chunk) -> Option<Decoded> {
-        let Chunk { records, seqs, indexes, rescued, no_rows, rejections } = chunk;
+        let Chunk { records, seqs, indexes, rescued, no_rows, filtered, rejections } = chunk;
         let rest = self.reading.records.split_off(records);
         let records = std::mem::replace(&mut self.reading.records, rest);
         let (outcome, filled) = (&mut self.reading.outcome, &mut self.reading.filled);
@@ -241,6 +265,7 @@ impl Decoder {
         outcome.rows += seqs.len() as u64;
         outcome.rescued += rescued as u64;
         outcome.no_rows += no_rows;
+        outcome.filtered += filtered;
         if seqs.is_empty() {
             return None;
         }
@@ -283,11 +308,29 @@ impl Decoder {
 
     fn outcome(&self) -> Outcome {
         let outcome = self.reading.outcome.clone();
-        if let Some(payload) = &self.columns.payload {
+        self.shaper.iter().for_each(|shaper| shaper.advise(&self.found, &outcome));
+        let is_advised = self.shaper.is_some() && !self.spec.is_inferred();
+        if let Some(payload) = self.columns.payload.as_ref().filter(|_| !is_advised) {
             let (found, filled) = (&self.found, &self.reading.filled[..]);
             let findings = Findings { spec: &self.spec, payload, found, filled, outcome: &outcome };
             self.spec.decoding.advice.give(self.batch.notices(), &findings);
         }
         outcome
     }
+}
+
+/// Each record with the rows that shaping has left it, or else its rejection unless it is filtered.
+fn verdicts<'a>(
+    records: &'a [Record],
+    shaper: Option<&'a Shaper>,
+) -> impl Iterator<Item = (&'a Record, Result<Option<ShapedRows<'a>>, Option<&'a Rejection>>)> {
+    records.iter().enumerate().map(move |(place, record)| {
+        let verdict = match shaper.map(|it| it.verdict(records.len() - place)) {
+            None => Ok(None),
+            Some(Verdict::Rows(rows)) => Ok(Some(rows)),
+            Some(Verdict::Filtered) => Err(None),
+            Some(Verdict::Rejected(rejection)) => Err(Some(rejection)),
+        };
+        (record, verdict)
+    })
 }

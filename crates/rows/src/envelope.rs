@@ -4,11 +4,13 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use forebay_core::{Header, Record, Timestamp, Value};
+use forebay_core::{Header, Message, Record, Timestamp, Value};
 use indexmap::IndexMap;
 
-use crate::spec::Metadata;
+use crate::reader::{Read, Scalar};
+use crate::spec::{Metadata, Spec};
 use crate::table::Column;
+use crate::text::payload_text;
 use crate::types::{Field, Type};
 
 pub(crate) const RESCUED: &str = "_rescued";
@@ -40,7 +42,8 @@ pub(crate) fn reserved_names(parts: &[(Field, Part)], is_replay: bool) -> Vec<&'
     let is_ours = |name: &&str| {
         *name == RESCUED || ORIGIN_NAMES.contains(name) || parts.iter().any(|it| it.0.name == *name)
     };
-    RESERVED_NAMES.into_iter().filter(|name| !is_replay || is_ours(name)).collect()
+    let added = Part::METADATA.into_iter().map(|it| it.0).filter(is_ours);
+    RESERVED_NAMES.into_iter().filter(|name| !is_replay || is_ours(name)).chain(added).collect()
 }
 
 /// Whether this column of a file is the key of message mode.
@@ -56,8 +59,13 @@ pub(crate) enum Part {
     PublishedAt,
     ReceivedAt,
     Source,
+    Topic,
+    Partition,
+    Offset,
     HeaderMap,
     PropertyMap,
+    /// Those that `properties` names.
+    ChosenProperties,
     HeaderList,
     PropertyList,
     BodyText,
@@ -65,6 +73,20 @@ pub(crate) enum Part {
 }
 
 impl Part {
+    /// What may stand beside a payload, and what an expression can always name.
+    pub(crate) const METADATA: [(&str, Self); 10] = [
+        ("_message_id", Self::MessageId),
+        ("_key", Self::KeyText),
+        ("_published_at", Self::PublishedAt),
+        ("_received_at", Self::ReceivedAt),
+        ("_source", Self::Source),
+        ("_topic", Self::Topic),
+        ("_partition", Self::Partition),
+        ("_offset", Self::Offset),
+        ("_headers", Self::HeaderMap),
+        ("_properties", Self::ChosenProperties),
+    ];
+
     pub(crate) fn passthrough() -> Vec<(Field, Self)> {
         named([
             ("message_id", Self::MessageId),
@@ -87,28 +109,37 @@ impl Part {
             ("properties", Self::PropertyMap),
             ("payload", if binary { Self::BodyBytes } else { Self::BodyText }),
         ];
-        let source = metadata.contains(&Metadata::Source).then_some(("_source", Self::Source));
-        named(always.into_iter().chain(source))
+        let is_new = |(_, part): &(&str, Self)| always.iter().all(|it| it.1 != *part);
+        named(always.into_iter().chain(Self::chosen(metadata).into_iter().filter(is_new)))
     }
 
-    pub(crate) fn beside_payload(metadata: &[Metadata], headers: bool) -> Vec<(Field, Self)> {
-        let chosen = metadata.iter().map(|fact| match fact {
-            Metadata::MessageId => ("_message_id", Self::MessageId),
-            Metadata::Key => ("_key", Self::KeyText),
-            Metadata::PublishedAt => ("_published_at", Self::PublishedAt),
-            Metadata::ReceivedAt => ("_received_at", Self::ReceivedAt),
-            Metadata::Source => ("_source", Self::Source),
-        });
-        let once_each: IndexMap<_, _> = chosen.collect();
-        named(once_each.into_iter().chain(headers.then_some(("_headers", Self::HeaderMap))))
+    pub(crate) fn beside_payload(
+        metadata: &[Metadata],
+        headers: bool,
+        properties: bool,
+    ) -> Vec<(Field, Self)> {
+        let maps = [("_headers", Self::HeaderMap), ("_properties", Self::ChosenProperties)];
+        let maps = maps.into_iter().zip([headers, properties]).filter(|it| it.1).map(|it| it.0);
+        named(Self::chosen(metadata).into_iter().chain(maps))
     }
 
-    fn kind(self) -> Type {
+    fn chosen(metadata: &[Metadata]) -> IndexMap<&'static str, Self> {
+        let column =
+            |fact: &Metadata| Self::METADATA.into_iter().find(|it| it.0[1..] == *fact.into_str());
+        metadata.iter().filter_map(column).collect()
+    }
+
+    pub(crate) fn kind(self) -> Type {
         match self {
-            Self::MessageId | Self::KeyText | Self::Source | Self::BodyText => Type::String,
+            Self::MessageId | Self::KeyText | Self::Source | Self::Topic | Self::BodyText => {
+                Type::String
+            }
+            Self::Partition | Self::Offset => Type::BigInt,
             Self::KeyBytes | Self::BodyBytes => Type::Binary,
             Self::PublishedAt | Self::ReceivedAt => Type::Timestamp,
-            Self::HeaderMap | Self::PropertyMap => Type::Map(Box::new(Type::String)),
+            Self::HeaderMap | Self::PropertyMap | Self::ChosenProperties => {
+                Type::Map(Box::new(Type::String))
+            }
             Self::HeaderList | Self::PropertyList => {
                 let entry = ["name", "type", "value"].map(|name| Field::new(name, Type::String));
                 Type::Array(Box::new(Type::Struct(entry.into())))
@@ -122,7 +153,7 @@ impl Part {
         column: &mut Column,
         record: &Record,
         body: Option<&[u8]>,
-        source: &str,
+        spec: &Spec,
     ) {
         let message = &record.message;
         match self {
@@ -132,9 +163,20 @@ impl Part {
                 column.push_bytes(key.as_deref().map(str::as_bytes));
             }
             Self::KeyBytes => column.push_bytes(message.key.as_deref()),
-            Self::PublishedAt => column.push_micros(message.published_at.map(Timestamp::as_micros)),
-            Self::ReceivedAt => column.push_micros(Some(record.received_at.as_micros())),
-            Self::Source => column.push_bytes(Some(source.as_bytes())),
+            Self::PublishedAt => column.push_long(message.published_at.map(Timestamp::as_micros)),
+            Self::ReceivedAt => column.push_long(Some(record.received_at.as_micros())),
+            Self::Source => column.push_bytes(Some(spec.source.as_bytes())),
+            Self::Topic => column.push_bytes(topic_of(message).map(str::as_bytes)),
+            Self::Partition => column.push_long(number(message, "partition")),
+            Self::Offset => column.push_long(number(message, "offset")),
+            Self::ChosenProperties => {
+                let is_chosen = |it: &&Header| {
+                    spec.properties
+                        .iter()
+                        .any(|name| name == "*" || name.eq_ignore_ascii_case(&it.name))
+                };
+                push_map(column, message.properties.iter().filter(is_chosen));
+            }
             Self::HeaderMap => push_map(column, &message.headers),
             Self::PropertyMap => push_map(column, &message.properties),
             Self::HeaderList => push_list(column, &message.headers),
@@ -142,6 +184,55 @@ impl Part {
             Self::BodyText | Self::BodyBytes => column.push_bytes(body),
         }
     }
+
+    /// Shows this part of a record, which must be a single value.
+    pub(crate) fn with_scalar(
+        self,
+        record: &Record,
+        spec: &Spec,
+        show: impl FnOnce(Scalar<'_>),
+    ) -> Read {
+        let (message, time) = (&record.message, |it: Timestamp| Scalar::Timestamp(it.as_micros()));
+        let (body, text);
+        let value = match self {
+            Self::MessageId => message.id.as_deref().map(Scalar::Text),
+            Self::KeyText => {
+                text = message.key.as_deref().map(text_or_base64);
+                text.as_deref().map(Scalar::Text)
+            }
+            Self::PublishedAt => message.published_at.map(time),
+            Self::ReceivedAt => Some(time(record.received_at)),
+            Self::Source => Some(Scalar::Text(&spec.source)),
+            Self::Topic => topic_of(message).map(Scalar::Text),
+            Self::Partition => number(message, "partition").map(Scalar::Long),
+            Self::Offset => number(message, "offset").map(Scalar::Long),
+            Self::BodyText => {
+                body = spec.body(record)?;
+                text = body.as_deref().map(|it| payload_text(it, spec.encoding)).transpose()?;
+                text.as_deref().map(Scalar::Text)
+            }
+            _ => {
+                body = spec.body(record)?;
+                body.as_deref().map(Scalar::Bytes)
+            }
+        };
+        show(value.unwrap_or(Scalar::Null));
+        Ok(())
+    }
+}
+
+fn number(message: &Message, property: &str) -> Option<i64> {
+    match *message.property(property)? {
+        Value::I32(number) => Some(number.into()),
+        Value::I64(number) => Some(number),
+        _ => None,
+    }
+}
+
+/// Kafka's topic is the start of a record's id, `TOPIC:PARTITION:OFFSET`.
+fn topic_of(message: &Message) -> Option<&str> {
+    number(message, "offset").and(number(message, "partition"))?;
+    message.id.as_deref()?.rsplitn(3, ':').nth(2)
 }
 
 /// Whether passthrough or message mode has this column.
@@ -170,9 +261,15 @@ fn push_list(column: &mut Column, headers: &[Header]) {
     }));
 }
 
+fn push_map<'a>(column: &mut Column, headers: impl IntoIterator<Item = &'a Header>) {
+    column.push_entries(joined(headers).into_iter().map(|(name, text)| [Some(name.into()), text]));
+}
+
 /// A repeated name gets its values joined with commas.
-fn push_map(column: &mut Column, headers: &[Header]) {
-    let mut joined: IndexMap<&str, Option<Cow<str>>> = IndexMap::with_capacity(headers.len());
+pub(crate) fn joined<'a>(
+    headers: impl IntoIterator<Item = &'a Header>,
+) -> IndexMap<&'a str, Option<Cow<'a, str>>> {
+    let mut joined: IndexMap<&str, Option<Cow<str>>> = IndexMap::new();
     for Header { name, value, .. } in headers {
         let text = (*value != Value::Null).then(|| value.to_text());
         joined
@@ -185,5 +282,5 @@ fn push_map(column: &mut Column, headers: &[Header]) {
             })
             .or_insert(text);
     }
-    column.push_entries(joined.into_iter().map(|(name, text)| [Some(name.into()), text]));
+    joined
 }

@@ -11,6 +11,8 @@ use crate::avro::AvroParser;
 use crate::json::JsonReader;
 use crate::reader::{Read, Reader, Scalar};
 use crate::replay::TypedRows;
+use crate::shaping::ShapedRows;
+use crate::table::Inherited;
 use crate::tape::Tape;
 use crate::text::{BodyText, whole_text};
 use crate::types::Type;
@@ -33,6 +35,13 @@ pub(crate) struct Body<'a> {
     pub(crate) types: Option<&'a str>,
 }
 
+/// What a message's rows are read from.
+#[derive(Clone, Copy, derive_more::From)]
+pub(crate) enum Content<'a> {
+    Body(Body<'a>),
+    Shaped(ShapedRows<'a>),
+}
+
 /// One reading of a message's documents.
 pub(crate) trait Visitor {
     /// Takes the type that the next document was written with, so that inferred columns get it
@@ -45,6 +54,11 @@ pub(crate) trait Visitor {
     fn rescued_before(&mut self, _path: String, _value: &RawValue) {}
 
     fn document(&mut self, reader: &mut impl Reader) -> Read;
+
+    /// Takes a row that has been found already, with the values around it.
+    fn row(&mut self, reader: &mut impl Reader, _outer: &[Inherited]) -> Read {
+        self.document(reader)
+    }
 }
 
 /// Parses the messages of one batch.
@@ -66,6 +80,14 @@ impl Parser {
         match &mut self.format {
             Format::Avro(avro) => avro.prepare(records).await,
             _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn show(&mut self, content: Content<'_>, visitor: &mut impl Visitor) -> Read {
+        match content {
+            Content::Body(body) => self.read(body, visitor),
+            Content::Shaped(rows) => rows.show(visitor),
         }
     }
 

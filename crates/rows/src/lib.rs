@@ -29,6 +29,7 @@ mod reader;
 mod replay;
 mod scalars;
 mod schema;
+mod shaping;
 mod spec;
 mod table;
 mod tape;
@@ -52,9 +53,10 @@ pub use reader::Scalar;
 pub use replay::{is_passthrough, to_messages};
 pub use scalars::Cells;
 pub use schema::{
-    ColumnSettings, Conflict, SchemaSettings, Schemas, StoredSchema, TableLimits, TableSchema,
-    Widening, parse_type,
+    ColumnSettings, Conflict, RouteState, SchemaSettings, Schemas, StoredSchema, TableLimits,
+    TableSchema, Widening, parse_type,
 };
+pub use shaping::{Route, Router};
 pub use spec::{Mode, RowSettings, RowSpec};
 pub use table::{Digits, Recast, parse_time};
 pub use types::{is_json, type_name};

@@ -38,7 +38,8 @@ pub struct Outline {
 impl RowSpec {
     /// `None` outside payload mode. A message that does not parse is counted as far as it could be read.
     pub async fn outline(&self, batch: &Batch) -> Result<Option<Outline>, Fault> {
-        let Some(payload) = &self.decoding.payload else { return Ok(None) };
+        let unshaped = self.decoding.shaping.as_ref().and_then(|it| it.payload());
+        let Some(payload) = unshaped.or(self.decoding.payload.as_deref()) else { return Ok(None) };
         let mut parser = Parser::new(&payload.format);
         let mut survey = Survey { root: Shape::default(), room: MAX_NODES };
         for records in batch.read() {

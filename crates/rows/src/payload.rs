@@ -14,14 +14,14 @@ use forebay_core::Rejection;
 use indexmap::IndexSet;
 use serde_json::value::RawValue;
 
-use crate::format::{Body, Parser, Visitor};
+use crate::format::{Content, Parser, Visitor};
 use crate::infer::{Learner, Syntax};
 use crate::limits::{MAX_ROWS_A_MESSAGE, too_many_rows};
 use crate::pipeline::Presence;
 use crate::reader::{Read, Reader, Stop};
 use crate::schema::TableSchema;
 use crate::spec::{PayloadSpec, Tombstones};
-use crate::table::{Column, Parents, Route, Selector, Table, Writer};
+use crate::table::{Column, Inherited, Parents, Route, Selector, Table, Writer};
 use crate::types::{Field, Type};
 
 /// What one message gave.
@@ -42,6 +42,7 @@ pub(crate) struct Finished {
 
 pub(crate) struct Payload {
     pub(crate) parser: Parser,
+    selector: Selector,
     columns: Columns,
     /// How many messages have been learnt from.
     learnt: usize,
@@ -52,7 +53,6 @@ struct Columns {
     table: Table,
     /// The declared paths that start at the row.
     route: Route,
-    selector: Selector,
     writer: Writer,
     /// There is one unless the schema is declared.
     learner: Option<Learner>,
@@ -81,26 +81,16 @@ impl Payload {
         let [rescued, originals] = [(); 2].map(|()| Column::new(&Type::Json, None));
         let (selector, parser) = (Selector::new(&spec, parents), Parser::new(&spec.format));
         let (len, message) = Default::default();
-        let columns = Columns {
-            spec,
-            table,
-            route,
-            selector,
-            writer,
-            learner,
-            rescued,
-            originals,
-            len,
-            message,
-        };
-        Self { parser, columns, learnt: 0 }
+        let columns =
+            Columns { spec, table, route, writer, learner, rescued, originals, len, message };
+        Self { parser, selector, columns, learnt: 0 }
     }
 
     /// Adds a message's rows. With `growing`, a sound message for which the schema should change
     /// gives [`Stop::Novelty`]. `extra_bytes` is what each row takes in other columns.
     pub(crate) fn write(
         &mut self,
-        body: Option<Body<'_>>,
+        body: Option<Content<'_>>,
         growing: bool,
         extra_bytes: usize,
     ) -> Read<Written> {
@@ -111,9 +101,9 @@ impl Payload {
             columns.message = Written::default();
             columns.writer.begin_message(columns.len);
             columns.writer.rules.syntax = columns.spec.rules.syntax;
-            let mut visitor = Write { columns, extra_bytes };
+            let mut visitor = Write { columns, selector: &mut self.selector, extra_bytes };
             let written = match body {
-                Some(body) => self.parser.read(body, &mut visitor),
+                Some(body) => self.parser.show(body, &mut visitor),
                 None => visitor.tombstone(),
             };
             let stop = match written {
@@ -128,7 +118,14 @@ impl Payload {
                 Err(stop) => stop,
             };
             columns.truncate(columns.len);
-            if !matches!(stop, Stop::RepeatedKey) || columns.writer.looks_ahead {
+            // A value that does not fit may be one that a repeat of its key overrides.
+            let may_repeat = match &stop {
+                Stop::Reject(it) => {
+                    it.column.is_some() && columns.writer.rules.syntax == Syntax::Json
+                }
+                stop => matches!(stop, Stop::RepeatedKey),
+            };
+            if !may_repeat || columns.writer.looks_ahead {
                 return Err(stop);
             }
             columns.writer.looks_ahead = true;
@@ -136,13 +133,12 @@ impl Payload {
     }
 
     /// Grows the schema to take a message that gave [`Stop::Novelty`]. The columns must be empty.
-    pub(crate) fn learn(&mut self, body: Body<'_>) {
-        let Columns { learner: Some(learner), selector, writer, table, .. } = &mut self.columns
-        else {
+    pub(crate) fn learn(&mut self, body: Content<'_>) {
+        let Columns { learner: Some(learner), writer, table, .. } = &mut self.columns else {
             return;
         };
         // The same bytes were just read to their end, so this cannot fail.
-        _ = self.parser.read(body, &mut learner.visitor(selector));
+        _ = self.parser.show(body, &mut learner.visitor(&mut self.selector));
         learner.measure();
         // Building costs as much as the schema is wide. Until then new fields only seem new again.
         self.learnt += 1;
@@ -199,7 +195,7 @@ impl Payload {
     pub(crate) fn unknown_keys(&self) -> Vec<&str> {
         let mut keys = Vec::new();
         self.columns.route.unknown_keys(&mut keys);
-        self.columns.selector.unknown_keys(&mut keys);
+        self.selector.unknown_keys(&mut keys);
         keys
     }
 
@@ -235,44 +231,42 @@ impl Payload {
     }
 }
 
-impl Columns {
-    fn truncate(&mut self, len: usize) {
-        self.table.columns().for_each(|column| column.truncate(len));
-        self.rescued.truncate(len);
-        self.originals.truncate(len);
-        self.len = len;
-    }
-}
-
 struct Write<'a> {
     columns: &'a mut Columns,
+    selector: &'a mut Selector,
     extra_bytes: usize,
 }
 
 impl Write<'_> {
     fn tombstone(&mut self) -> Read {
         let Columns { spec, table, len, message, writer, .. } = &mut *self.columns;
-        match spec.tombstones {
-            Tombstones::Skip => Ok(()),
-            Tombstones::Row => {
-                message.rows = 1;
-                writer.spend(writer.row_bytes + self.extra_bytes)?;
-                check_required(spec, table, *len)
-            }
-            Tombstones::Reject => Err(Rejection::new(
-                "the message is a tombstone: it has no body; set `tombstones` to \"skip\" or \"row\"",
-            )
-            .into()),
+        message.rows = tombstone_rows(spec)?;
+        if message.rows == 0 {
+            return Ok(());
         }
+        writer.spend(writer.row_bytes + self.extra_bytes)?;
+        check_required(spec, table, *len)
+    }
+}
+
+/// How many rows a message with no body gives.
+pub(crate) fn tombstone_rows(spec: &PayloadSpec) -> Read<usize> {
+    match spec.tombstones {
+        Tombstones::Skip => Ok(0),
+        Tombstones::Row => Ok(1),
+        Tombstones::Reject => Err(Rejection::new(
+            "the message is a tombstone: it has no body; set `tombstones` to \"skip\" or \"row\"",
+        )
+        .into()),
     }
 }
 
 impl Visitor for Write<'_> {
     fn writer_type(&mut self, kind: &Arc<Type>) -> Read {
-        let Columns { learner, writer, selector, .. } = &mut *self.columns;
+        let Columns { learner, writer, .. } = &mut *self.columns;
         writer.rules.syntax = Syntax::Typed;
         if let Some(learner) = learner.as_mut().filter(|_| writer.growing && !writer.has_novelty) {
-            writer.has_novelty = !learner.covers(kind, selector);
+            writer.has_novelty = !learner.covers(kind, self.selector);
         }
         Ok(())
     }
@@ -282,30 +276,50 @@ impl Visitor for Write<'_> {
     }
 
     fn document(&mut self, reader: &mut impl Reader) -> Read {
-        let Columns {
-            spec, table, route, selector, writer, rescued, originals, len, message, ..
-        } = &mut *self.columns;
-        selector.each_row(reader, &mut |reader, inherited| {
-            let row = *len + message.rows;
-            message.rows += 1;
-            if message.rows > MAX_ROWS_A_MESSAGE {
-                return Err(too_many_rows().into());
+        let Self { columns, selector, extra_bytes } = self;
+        selector.each_row(reader, &mut |reader, outer| columns.add_row(reader, outer, *extra_bytes))
+    }
+
+    fn row(&mut self, reader: &mut impl Reader, outer: &[Inherited]) -> Read {
+        self.columns.add_row(reader, outer, self.extra_bytes)
+    }
+}
+
+impl Columns {
+    fn truncate(&mut self, len: usize) {
+        self.table.columns().for_each(|column| column.truncate(len));
+        self.rescued.truncate(len);
+        self.originals.truncate(len);
+        self.len = len;
+    }
+
+    #[inline]
+    fn add_row(
+        &mut self,
+        reader: &mut impl Reader,
+        inherited: &[Inherited],
+        extra_bytes: usize,
+    ) -> Read {
+        let Self { spec, table, route, writer, rescued, originals, len, message, .. } = self;
+        let row = *len + message.rows;
+        message.rows += 1;
+        if message.rows > MAX_ROWS_A_MESSAGE {
+            return Err(too_many_rows().into());
+        }
+        if spec.declared.is_some() {
+            writer.declared_row(reader, route, &mut table.own, row, inherited)?;
+            check_required(spec, table, row)?;
+        } else {
+            writer.inferred_row(reader, table, row, inherited)?;
+            if row == 0 {
+                writer.row_bytes =
+                    table.columns().filter(|it| it.len() > 0).map(|it| it.width_bytes).sum();
             }
-            if spec.declared.is_some() {
-                writer.declared_row(reader, route, &mut table.own, row, inherited)?;
-                check_required(spec, table, row)?;
-            } else {
-                writer.inferred_row(reader, table, row, inherited)?;
-                if row == 0 {
-                    writer.row_bytes =
-                        table.columns().filter(|it| it.len() > 0).map(|it| it.width_bytes).sum();
-                }
-            }
-            let xml = writer.rules.xml();
-            message.rescued += writer.rescued.end_row(rescued, row, xml);
-            writer.originals.end_row(originals, row, xml);
-            writer.spend(writer.row_bytes + self.extra_bytes)
-        })
+        }
+        let xml = writer.rules.xml();
+        message.rescued += writer.rescued.end_row(rescued, row, xml);
+        writer.originals.end_row(originals, row, xml);
+        writer.spend(writer.row_bytes + extra_bytes)
     }
 }
 

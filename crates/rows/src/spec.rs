@@ -21,6 +21,7 @@ use crate::pipeline::{Pipeline, Stage, StageKind};
 use crate::schema::{
     Admit, ColumnSettings, Conflict, Declared, Path, PathStep, SchemaSettings, Schemas, TableSchema,
 };
+use crate::shaping::{Filtered, Router, Shaped, Shaping, ShapingKeys};
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
 use crate::window::{WatermarkSettings, WindowSettings, WindowStage, Windowing};
@@ -76,14 +77,18 @@ pub(crate) enum MissingRows {
     Skip,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub(crate) enum Metadata {
     MessageId,
     Key,
     PublishedAt,
     ReceivedAt,
     Source,
+    Topic,
+    Partition,
+    Offset,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -118,6 +123,8 @@ pub struct RowSettings {
     metadata: Vec<Metadata>,
     /// The names or globs of the headers to forward.
     headers: Vec<String>,
+    /// The broker's properties to keep in `_properties`, by name, or `*` for all.
+    properties: Vec<String>,
     /// Options of the `xml` format.
     #[schemars(with = "Option<crate::xml::XmlSettings>")]
     xml: Option<Map<String, Value>>,
@@ -128,6 +135,8 @@ pub struct RowSettings {
     tombstones: Option<Tombstones>,
     /// A wrapper to take off each body before it is read.
     unwrap: Option<Wrapper>,
+    #[serde(flatten)]
+    shaping: ShapingKeys,
     watermark: Option<WatermarkSettings>,
     window: Option<WindowSettings>,
 }
@@ -141,6 +150,8 @@ fn name_or_schema(generator: &mut SchemaGenerator) -> Schema {
 #[debug("RowSpec({:?})", self.mode())]
 pub struct RowSpec {
     pub(crate) decoding: Arc<Spec>,
+    /// The route whose rows it gives, of a target that has many.
+    pub(crate) route: Option<crate::Route>,
     before_window: Vec<Arc<dyn Stage>>,
     /// There is one even without a `watermark`, since a removed one may have left state behind.
     window: Arc<WindowStage>,
@@ -155,7 +166,10 @@ pub(crate) struct Spec {
     pub(crate) encoding: &'static Encoding,
     /// What must precede text that is UTF-8 already, so that it is not decoded again.
     pub(crate) text_mark: &'static [u8],
+    /// The payload's columns, as they are after any shaping.
     pub(crate) payload: Option<Arc<PayloadSpec>>,
+    pub(crate) shaping: Option<Arc<Shaping>>,
+    pub(crate) properties: Vec<String>,
     pub(crate) has_row_path: bool,
     /// Whether messages may be a change log's rows, which bring their types.
     pub(crate) reads_types: bool,
@@ -180,16 +194,66 @@ impl RowSpec {
     /// Reads the keys of [`RowSettings`] from a table, and ignores any others.
     /// `source` is the consumer's address, for the `_source` column.
     pub fn parse(table: &Settings, schemas: &Schemas, source: &str) -> Result<Self, SettingError> {
+        Self::parse_routed(table, schemas, source, &[])
+    }
+
+    /// The same for a target whose address has these `{columns}`.
+    pub fn parse_routed(
+        table: &Settings,
+        schemas: &Schemas,
+        source: &str,
+        route_columns: &[String],
+    ) -> Result<Self, SettingError> {
+        // A flattened key's error would not say where it is.
+        table.parse::<ShapingKeys>()?;
         let keys: RowSettings = table.parse()?;
         // Checked in every mode, since another target of the consumer may come to use them.
-        let payload = PayloadSpec::new(&keys, table, schemas)?;
-        let decoding = Arc::new(Spec::new(&keys, payload, source));
+        let payload = Arc::new(PayloadSpec::new(&keys, table, schemas)?);
+        let mut decoding = Spec::new(&keys, keys.mode, &payload, source);
+        decoding.check_part_names()?;
+        if !(keys.shaping.is_empty() && route_columns.is_empty()) {
+            let unshaped = Self::new(Spec::new(&keys, Mode::Payload, &payload, source), None);
+            let (own, zone) = ((keys.mode, &decoding.parts[..]), payload.rules.zone.to_string());
+            let (shaping, shaped) =
+                Shaping::new(&keys.shaping, own, unshaped, route_columns, &zone)?;
+            decoding.payload = payload.shaped(&shaped, keys.mode)?.map(Arc::new);
+            (decoding.parts, decoding.shaping) = (shaped.parts, Some(Arc::new(shaping)));
+        }
         let windowing = Windowing::new(keys.watermark.as_ref(), keys.window.as_ref())?;
         let windowing = windowing.filter(|_| keys.mode != Mode::Passthrough);
-        let spec =
-            Self { decoding, before_window: Vec::new(), window: WindowStage::new(windowing) };
+        if windowing.is_some() && !route_columns.is_empty() {
+            return Err(SettingError::new(
+                "an address with a `{column}` cannot have a watermark or window",
+            )
+            .help("give each window a target with its own `where`, or use `partition_by`")
+            .at("watermark"));
+        }
+        let spec = Self::new(decoding, windowing);
         spec.check_stages(keys.format)?;
         Ok(spec)
+    }
+
+    fn new(decoding: Spec, windowing: Option<Windowing>) -> Self {
+        let (decoding, window) = (Arc::new(decoding), WindowStage::new(windowing));
+        Self { decoding, route: None, before_window: Vec::new(), window }
+    }
+
+    /// Only the rows of one route.
+    #[must_use]
+    pub fn for_route(&self, route: &crate::Route) -> Self {
+        Self { route: Some(route.clone()), ..self.clone() }
+    }
+
+    /// # Panics
+    /// Unless it was [parsed](Self::parse_routed) with route columns.
+    pub fn router(&self, batch: &Batch) -> Router {
+        Router::new(self, batch)
+    }
+
+    /// The columns of `select` that have given types among inferred ones.
+    pub(crate) fn typed_columns(&self) -> impl Iterator<Item = Field> {
+        let shaping = self.decoding.shaping.iter().filter(|_| self.is_inferred());
+        shaping.flat_map(|it| it.typed_columns())
     }
 
     /// Inferred columns are checked when the first rows come.
@@ -205,9 +269,10 @@ impl RowSpec {
                     it.help("add \"published_at\" or \"received_at\" to the consumer's `metadata`")
                 })
             }
+            Some(name) if self.decoding.shaping.as_ref().is_some_and(|it| it.computes(name)) => Ok(()),
             Some(name) if format != FormatName::Avro => {
                 Err(SettingError::new(format!("the column `{name}` would not be a timestamp"))
-                    .help("times are not inferred from text; declare it in a `schema`")
+                    .help("times are not inferred from text; declare it in a `schema`, or cast it in `select`")
                     .at("column")
                     .at("watermark"))
             }
@@ -309,6 +374,9 @@ impl RowSpec {
     /// The form for targets that carry messages.
     pub fn message_form(&self) -> Arc<dyn MessageForm> {
         match self.mode() {
+            Mode::Passthrough if self.decoding.shaping.is_some() => {
+                Arc::new(Filtered(self.clone()))
+            }
             Mode::Passthrough => Arc::new(Passthrough),
             Mode::Message | Mode::Payload => Arc::new(self.clone()),
         }
@@ -354,7 +422,9 @@ impl RowSpec {
         let parts = self.decoding.parts.iter();
         let parts =
             parts.filter(|(field, part)| !(*part == Part::KeyText && has_binary(&field.name)));
-        self.declared_shapes().chain(parts.map(|(field, _)| other(field))).collect()
+        let typed =
+            self.typed_columns().map(|it| Shape { is_declared: true, ..Shape::of_field(&it) });
+        self.declared_shapes().chain(typed).chain(parts.map(|(field, _)| other(field))).collect()
     }
 
     /// Says why a change log or table with this schema cannot take these rows.
@@ -380,25 +450,46 @@ impl RowSpec {
 }
 
 impl Spec {
-    fn new(keys: &RowSettings, payload: PayloadSpec, source: &str) -> Self {
-        let parts = match keys.mode {
+    fn new(keys: &RowSettings, mode: Mode, payload: &Arc<PayloadSpec>, source: &str) -> Self {
+        let parts = match mode {
             Mode::Passthrough => Part::passthrough(),
             Mode::Message => Part::message(keys.format == FormatName::Bytes, &keys.metadata),
-            Mode::Payload => Part::beside_payload(&keys.metadata, !keys.headers.is_empty()),
+            Mode::Payload => Part::beside_payload(
+                &keys.metadata,
+                !keys.headers.is_empty(),
+                !keys.properties.is_empty(),
+            ),
         };
-        let reads_xml = keys.mode == Mode::Payload && keys.format == FormatName::Xml;
+        let reads_xml = mode == Mode::Payload && keys.format == FormatName::Xml;
         Self {
-            mode: keys.mode,
+            mode,
             parts,
             source: source.to_owned(),
-            unwraps: keys.unwrap.is_some() && keys.mode != Mode::Passthrough,
+            unwraps: keys.unwrap.is_some() && mode != Mode::Passthrough,
             encoding: payload.encoding,
             text_mark: if reads_xml || payload.encoding != UTF_8 { UTF8_MARK } else { &[] },
-            payload: (keys.mode == Mode::Payload).then(|| Arc::new(payload)),
+            payload: (mode == Mode::Payload).then(|| payload.clone()),
+            shaping: None,
+            properties: if keys.properties.is_empty() {
+                vec!["*".to_owned()]
+            } else {
+                keys.properties.clone()
+            },
             has_row_path: keys.rows.is_some(),
             reads_types: false,
             advice: Advice::default(),
         }
+    }
+
+    fn check_part_names(&self) -> Result<(), SettingError> {
+        let mut fields = self.declared().into_iter().flat_map(|it| &it.fields);
+        let Some(field) = fields
+            .find(|it| self.parts.iter().any(|part| part.0.name.eq_ignore_ascii_case(&it.name)))
+        else {
+            return Ok(());
+        };
+        let error = SettingError::new(format!("the schema has a column `{}` too", field.name));
+        Err(error.help("rename that column").at("metadata"))
     }
 
     /// A message's body, without any wrapper.
@@ -423,6 +514,40 @@ impl PayloadSpec {
     pub(crate) fn rescued_field(&self) -> Option<Field> {
         let rescues = matches!(self.rules.declared, None | Some(Unknown::Rescue));
         rescues.then(|| Field::new(RESCUED, Type::Json))
+    }
+
+    /// How the documents that shaping leaves become columns. `None` if they have none.
+    fn shaped(&self, shaped: &Shaped, mode: Mode) -> Result<Option<Self>, SettingError> {
+        let column = |field: &Field| ColumnSettings {
+            nullable: (!field.nullable).then_some(false),
+            ..ColumnSettings::new(&field.name, &field.kind, None)
+        };
+        let (mut rules, mut declared, mut routes) = (self.rules, None, Vec::new());
+        match &shaped.fields {
+            None => {}
+            Some(fields) if fields.is_empty() && mode != Mode::Payload => return Ok(None),
+            Some(fields) if fields.is_empty() => {
+                return Err(SettingError::new("no column of the schema is left").at("schema"));
+            }
+            Some(fields) => {
+                let settings = SchemaSettings { columns: fields.iter().map(column).collect() };
+                let schema = Declared::new(settings)
+                    .map_err(|it| SettingError::new(it.message).at("select"))?;
+                let rescues =
+                    mode == Mode::Payload && shaped.keeps_rescued && self.rescued_field().is_some();
+                rules.declared = Some(if rescues { Unknown::Rescue } else { Unknown::Ignore });
+                (rules.syntax, routes) = (Syntax::Typed, schema.routes(&[], false)?);
+                declared = Some(schema);
+            }
+        }
+        Ok(Some(Self {
+            format: self.format.clone(),
+            rows: Vec::new(),
+            declared,
+            routes,
+            rules,
+            ..*self
+        }))
     }
 
     fn new(keys: &RowSettings, table: &Settings, schemas: &Schemas) -> Result<Self, SettingError> {

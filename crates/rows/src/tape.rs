@@ -59,7 +59,8 @@ impl Tape {
         match kind {
             Kind::Array => each_item(reader, |reader, _| self.copy_from(reader))?,
             _ => each_field(reader, |reader| {
-                self.key(reader.key()?.0, KeyKind::Plain);
+                let (key, kind) = reader.key()?;
+                self.key(key, kind);
                 self.copy_from(reader)
             })?,
         }
@@ -134,6 +135,49 @@ impl Tape {
 
     pub(crate) fn is_whole(&self) -> bool {
         self.unclosed.is_empty() && !self.tokens.is_empty()
+    }
+
+    /// A tape may also hold many documents. This is where the next starts.
+    pub(crate) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub(crate) fn place(&self) -> ReadPosition {
+        ReadPosition { at: self.len(), depth: 0 }
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        size_of_val(&self.tokens[..]) + self.text.len() + self.bytes.len()
+    }
+
+    /// Forgets the documents from `at` on, whole or not.
+    pub(crate) fn abandon_from(&mut self, at: usize) {
+        for token in self.tokens.drain(at.min(self.tokens.len())..) {
+            match token {
+                Token::Key(text, _) | Token::Text(text) | Token::Number(text) => {
+                    self.text.truncate(text.start)
+                }
+                Token::Bytes(bytes) => self.bytes.truncate(bytes.start),
+                _ => {}
+            }
+        }
+        self.unclosed.clear();
+    }
+
+    #[inline]
+    pub(crate) fn reader_at(&self, at: usize) -> TapeReader<'_> {
+        TapeReader { tape: self, at }
+    }
+
+    /// The keys of the object at `at`, each with the place of its value.
+    #[inline]
+    pub(crate) fn fields_at(&self, at: usize) -> impl Iterator<Item = ((&str, KeyKind), usize)> {
+        let mut reader = self.reader_at(at + 1);
+        let next = move || {
+            let field = reader.more().then(|| (reader.next_key(), reader.at))?;
+            reader.skip().ok().map(|()| field)
+        };
+        std::iter::from_fn(next).fuse()
     }
 
     pub(crate) fn reader(&self) -> TapeReader<'_> {

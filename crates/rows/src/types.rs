@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 const TYPE_KEY: &str = "forebay.type";
 
 /// Its serde form is part of the stored schema.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Type {
     Boolean,
@@ -36,7 +36,7 @@ pub enum Type {
     Struct(Vec<Field>),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Field {
     pub name: String,
     #[serde(rename = "type")]

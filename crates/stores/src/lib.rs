@@ -10,6 +10,7 @@ mod folder;
 mod http;
 mod lines;
 pub mod postgres;
+pub mod routed;
 mod service;
 mod table;
 mod waiting;

@@ -15,10 +15,13 @@ use crate::{Folder, Table};
 pub type ServiceConnector = Connector<Connect<dyn Service>>;
 
 /// One source or target of a consumer.
+#[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub prefix: &'a str,
     /// What follows the colon.
     pub name: &'a str,
+    /// Whether a [`Template`](crate::routed::Template) has made the name.
+    pub is_route: bool,
     /// The keys beside `address` that are the connector's own. An unknown one is an error.
     pub options: &'a Settings,
     /// Whether any of the consumer's targets is in payload mode.

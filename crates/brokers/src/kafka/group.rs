@@ -48,7 +48,7 @@ const STALE_AFTER: Duration = Duration::from_secs(3);
 pub(super) struct Shared {
     pub state: Mutex<State>,
     /// Tells the receiver of records, an assignment or the thread's end.
-    pub changed: Notify,
+    pub changed: Arc<Notify>,
     /// Tells the thread of room in the buffer, or that it should end.
     pub room: Condvar,
 }
@@ -344,7 +344,7 @@ impl Member {
                 self.topic
             )
         });
-        self.notices.set("stalled_partitions", message);
+        self.notices.set(&format!("stalled_partitions:{}", self.topic.name), message);
     }
 
     fn store_offsets(&self, client: &Client) {

@@ -18,6 +18,7 @@ mod start;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod transaction;
 
 use std::collections::BTreeMap;
@@ -35,7 +36,6 @@ use forebay_core::{Connection, Destination, Fault, Listing, Made, Source};
 use producer::OutputTopic;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use source::KafkaSource;
 
 pub(crate) const KAFKA: BrokerConnector = BrokerConnector {
     kind: "kafka",
@@ -137,7 +137,7 @@ impl KafkaConnection {
 #[async_trait]
 impl Connection for KafkaConnection {
     fn source(&self, name: &str, options: &Settings) -> Made<dyn Source> {
-        Ok(Arc::new(KafkaSource::new(self.topic(name)?, options)?))
+        source::source(self.topic(name)?, options)
     }
 
     fn destination(&self, name: &str, options: &Settings) -> Made<dyn Destination> {

@@ -1,6 +1,6 @@
 //! A topic as a source. The reading itself is in [`group`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -8,15 +8,16 @@ use async_trait::async_trait;
 use forebay_core::access::plain_keys;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{
-    Backlog, Delivery, Fault, Identity, Message, OnAck, Probe, Receiver, Room, Source,
+    Backlog, Delivery, Fault, Identity, Made, Message, OnAck, Probe, Receiver, Room, Source,
     SourceContext,
 };
+use parking_lot::Mutex;
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
 
 use super::cluster::{REQUEST_TIMEOUT, Topic};
@@ -24,12 +25,13 @@ use super::faults::is_timeout_or_transport;
 use super::group::{self, Shared, State};
 use super::native::Access;
 use super::record::RecordReader;
+use super::topics::{Choice, KafkaTopics};
 use super::{on_thread, spawn, thread_ended};
 use crate::gap::OnGap;
 
 const GROUP_PREFIX: &str = "forebay-";
 /// A group that takes longer to form is waited for in `receive`.
-const JOIN_TIMEOUT: Duration = Duration::from_secs(45);
+pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -40,6 +42,25 @@ pub(super) struct SourceOptions {
     /// What to do when the broker has deleted unread records. Default: `halt`.
     #[serde(default)]
     on_gap: OnGap,
+    /// Several topics to read. The name in the address is then only a label.
+    topics: Option<Vec<String>>,
+    /// A regular expression for the whole name of each topic to read, also of those made later.
+    topic_pattern: Option<String>,
+}
+
+pub(super) fn source(topic: Topic, options: &Settings) -> Made<dyn Source> {
+    let SourceOptions { group, on_gap, topics, topic_pattern } = options.parse()?;
+    if group.as_deref() == Some("") {
+        let empty = SettingError::new("a group needs a name");
+        return Err(empty.help("leave `group` out to get one for this consumer").at("group"));
+    }
+    let choice = Choice::new(&topic.cluster, topics.as_deref(), topic_pattern.as_deref())?;
+    let (first_topic_id, others) = Default::default();
+    let like = KafkaSource { topic, group, on_gap, first_topic_id, others };
+    Ok(match choice {
+        Some(choice) => Arc::new(KafkaTopics { like, choice }),
+        None => Arc::new(like),
+    })
 }
 
 #[derive(Clone)]
@@ -48,16 +69,41 @@ pub(super) struct KafkaSource {
     group: Option<String>,
     pub on_gap: OnGap,
     pub first_topic_id: Arc<OnceLock<String>>,
+    /// The same for each topic of a source that has many.
+    others: Arc<Mutex<HashMap<String, Arc<OnceLock<String>>>>>,
 }
 
 impl KafkaSource {
-    pub fn new(topic: Topic, options: &Settings) -> Result<Self, SettingError> {
-        let SourceOptions { group, on_gap } = options.parse()?;
-        if group.as_deref() == Some("") {
-            let empty = SettingError::new("a group needs a name");
-            return Err(empty.help("leave `group` out to get one for this consumer").at("group"));
-        }
-        Ok(Self { topic, group, on_gap, first_topic_id: Arc::default() })
+    /// The same options for another topic of the cluster.
+    pub fn of_topic(&self, name: &str) -> Self {
+        let topic = Topic { cluster: Arc::clone(&self.topic.cluster), name: name.to_owned() };
+        let first_topic_id = self.others.lock().entry(name.to_owned()).or_default().clone();
+        Self { topic, first_topic_id, ..self.clone() }
+    }
+
+    /// Starts a member of the group, which signals `changed` whenever it has news.
+    pub fn start(
+        &self,
+        context: SourceContext,
+        changed: Arc<Notify>,
+    ) -> Result<KafkaReceiver, Fault> {
+        let source = self.clone();
+        let group = self.group.clone().unwrap_or_else(|| default_group(&context));
+        let (shared, (running, ended)) =
+            (Arc::new(Shared { changed, ..Shared::default() }), oneshot::channel());
+        context.set_more_coming(true);
+        let receiver = KafkaReceiver {
+            shared: Arc::clone(&shared),
+            ended,
+            context: context.clone(),
+            told: Backlog::Unknown,
+            is_more_coming: true,
+        };
+        spawn("kafka-reader", move || {
+            let _running = ThreadGuard { shared: Arc::clone(&shared), _until_dropped: running };
+            group::run(source, &group, context, &shared);
+        })?;
+        Ok(receiver)
     }
 
     /// Assigns the partitions by hand, so the group notices nothing.
@@ -92,20 +138,7 @@ impl Source for KafkaSource {
     }
 
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
-        let source = self.clone();
-        let group = self.group.clone().unwrap_or_else(|| default_group(&context));
-        let (shared, (running, ended)) = (Arc::new(Shared::default()), oneshot::channel());
-        context.set_more_coming(true);
-        let receiver = KafkaReceiver {
-            shared: Arc::clone(&shared),
-            ended,
-            context: context.clone(),
-            told: Backlog::Unknown,
-        };
-        spawn("kafka-reader", move || {
-            let _running = ThreadGuard { shared: Arc::clone(&shared), _until_dropped: running };
-            group::run(source, &group, context, &shared);
-        })?;
+        let receiver = self.start(context, Arc::default())?;
         timeout(JOIN_TIMEOUT, receiver.joined()).await.unwrap_or(Ok(()))?;
         Ok(Box::new(receiver))
     }
@@ -152,30 +185,30 @@ impl Drop for ThreadGuard {
     }
 }
 
-struct KafkaReceiver {
+pub(super) struct KafkaReceiver {
     shared: Arc<Shared>,
     ended: oneshot::Receiver<()>,
     context: SourceContext,
     /// The backlog in the last delivery.
-    told: Backlog,
+    pub told: Backlog,
+    pub is_more_coming: bool,
 }
 
 impl KafkaReceiver {
+    pub fn has_joined(&self) -> Result<bool, Fault> {
+        let state = self.shared.state.lock();
+        state.fault.clone().map_or(Ok(state.joined), Err)
+    }
+
     async fn joined(&self) -> Result<(), Fault> {
-        loop {
-            {
-                let state = self.shared.state.lock();
-                state.fault.clone().map_or(Ok(()), Err)?;
-                if state.joined {
-                    return Ok(());
-                }
-            }
+        while !self.has_joined()? {
             self.shared.changed.notified().await;
         }
+        Ok(())
     }
 
     /// Records that were fetched before a fault come before it: they may be gone from the broker.
-    fn take(&mut self, room: Room) -> Result<Option<Delivery>, Fault> {
+    pub fn take(&mut self, room: Room) -> Result<Option<Delivery>, Fault> {
         let mut state = self.shared.state.lock();
         let is_done = state.joined && state.progress.is_drained() && state.fault.is_none();
         let backlog = |state: &State| match state.joined {
@@ -183,7 +216,7 @@ impl KafkaReceiver {
             false => Backlog::Unknown,
         };
         let is_told = state.progress.waiting_bytes() == 0 && backlog(&state) == self.told;
-        self.context.set_more_coming(!is_done || !is_told);
+        self.is_more_coming = !is_done || !is_told;
         if !state.ended_streams.is_empty() {
             let ended_streams = std::mem::take(&mut state.ended_streams);
             return Ok(Some(Delivery { ended_streams, ..Delivery::unacknowledged(Vec::new()) }));
@@ -215,7 +248,9 @@ impl KafkaReceiver {
 impl Receiver for KafkaReceiver {
     async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
         loop {
-            if let Some(delivery) = self.take(room)? {
+            let taken = self.take(room);
+            self.context.set_more_coming(self.is_more_coming);
+            if let Some(delivery) = taken? {
                 return Ok(delivery);
             }
             self.shared.changed.notified().await;
@@ -224,7 +259,7 @@ impl Receiver for KafkaReceiver {
 
     /// The thread asks the brokers about the topic all along, and fails when they are silent.
     async fn probe(&mut self) -> Result<Probe, Fault> {
-        self.shared.state.lock().fault.clone().map_or(Ok(Probe::Idle), Err)
+        self.has_joined().map(|_| Probe::Idle)
     }
 
     async fn close(mut self: Box<Self>) {

@@ -211,6 +211,8 @@ pub(super) struct Counts {
     pub(super) rescued: u64,
     #[serde(default)]
     pub(super) no_rows: u64,
+    #[serde(default)]
+    pub(super) filtered: u64,
     #[serde(rename = "late_rows")]
     pub(super) set_aside: u64,
 }
@@ -254,6 +256,7 @@ impl LaneState {
         self.counts.rows += prepared.counts.rows;
         self.counts.rescued += prepared.counts.rescued;
         self.counts.no_rows += prepared.counts.no_rows;
+        self.counts.filtered += prepared.counts.filtered;
         self.counts.set_aside += prepared.counts.set_aside;
         self.held.given = self.held.given.max(prepared.held);
         self.wake_at = prepared.wake_at;

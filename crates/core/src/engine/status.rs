@@ -93,6 +93,9 @@ pub struct LaneStatus<S = StageStatus> {
     /// Those of `delivered` that gave no row.
     #[serde(default)]
     pub no_rows: u64,
+    /// Those of `delivered` that `where` held back.
+    #[serde(default)]
+    pub filtered: u64,
     pub rows: u64,
     pub rescued: u64,
     #[serde(flatten)]
@@ -197,6 +200,7 @@ impl LaneStatus {
             pending: self.pending,
             held: self.held,
             no_rows: self.no_rows,
+            filtered: self.filtered,
             rows: self.rows,
             rescued: self.rescued,
             stages: self.stages.into(),
@@ -224,6 +228,7 @@ impl LaneStatus {
             pending: end_seq - state.next_seq + state.replay.len() + state.untaken(),
             held: state.untaken(),
             no_rows: state.counts.no_rows,
+            filtered: state.counts.filtered,
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             stages: StageStatus {

@@ -153,6 +153,8 @@ pub struct TargetKeys {
     pub name: Option<String>,
     /// Replaces the consumer's batch.
     pub batch: Option<BatchKeys>,
+    /// How many tables or files an address with a `{column}` may have. Default: 100.
+    pub max_routes: Option<std::num::NonZeroUsize>,
 }
 
 /// What the trigger has and a consumer has not.

@@ -18,6 +18,7 @@ use super::keys::{BatchKeys, TargetKeys};
 /// The keys that have an effect only in payload mode.
 pub(super) const PAYLOAD_KEYS: [&str; 6] =
     ["rows", "missing_rows", "schema", "unknown", "xml", "avro"];
+const SHAPING_KEYS: [&str; 3] = ["where", "mask", "select"];
 pub(super) const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
 
 #[derive(Clone)]
@@ -26,6 +27,7 @@ pub struct LaneConfig {
     pub address: Address,
     pub mode: Mode,
     pub batch: Option<BatchPolicy>,
+    pub max_routes: Option<usize>,
     /// The keys that shape its rows: its own, and those that it takes from the consumer.
     pub(super) rows: Settings,
     own_keys: Vec<String>,
@@ -43,7 +45,7 @@ pub(super) struct Inherited<'a> {
 
 impl LaneConfig {
     pub(super) fn read(mut address: Address, consumer: &Inherited) -> Result<Self, SettingError> {
-        let TargetKeys { name, batch } = address.take()?;
+        let TargetKeys { name, batch, max_routes } = address.take()?;
         if address.options.table.contains_key("encoding") {
             let error = SettingError::new("all targets get the same bytes, in one encoding");
             return Err(address.locate(error.help("move it to the consumer").at("encoding")));
@@ -65,6 +67,7 @@ impl LaneConfig {
             address,
             mode: Mode::default(),
             batch: batch.or(consumer.batch).map(policy),
+            max_routes: max_routes.map(usize::from),
             rows,
             own_keys,
             consumer_path: consumer.path.iter().map(ToString::to_string).collect(),
@@ -100,6 +103,10 @@ impl LaneConfig {
         self.rows.table.contains_key(key)
     }
 
+    pub fn shapes_rows(&self) -> bool {
+        SHAPING_KEYS.iter().any(|key| self.has(key))
+    }
+
     pub fn has_own(&self, key: &str) -> bool {
         self.own_keys.iter().any(|own| own == key)
     }
@@ -111,11 +118,16 @@ impl LaneConfig {
         settings
     }
 
-    /// The same target as it would be in payload mode, and without these keys.
+    /// The same target with its rows as they are read, in payload mode and without these keys.
     #[must_use]
-    pub fn as_payload_without(&self, keys: &[&str]) -> Self {
-        let mut lane = Self { mode: Mode::Payload, ..self.clone() };
+    pub fn unshaped(&self, without: &[&str]) -> Self {
+        let (mut lane, keys) = (
+            Self { mode: Mode::Payload, ..self.clone() },
+            [without, &SHAPING_KEYS, &WINDOW_KEYS].concat(),
+        );
         lane.rows.table.retain(|key, _| !keys.contains(&key.as_str()));
+        lane.address.name = lane.address.name.replace(['{', '}'], "");
+        lane.max_routes = None;
         lane
     }
 
@@ -131,6 +143,9 @@ impl LaneConfig {
 
     /// Places an error about a key that shapes its rows in the config.
     pub fn locate(&self, error: SettingError) -> SettingError {
+        if error.path.first().is_some_and(|key| key == "address") {
+            return self.address.locate(SettingError { path: Vec::new(), ..error });
+        }
         under(self.table_of(error.path.first().map_or("", String::as_str)), error)
     }
 }

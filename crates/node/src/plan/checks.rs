@@ -55,8 +55,10 @@ pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
         let test = async {
             target.test().await?;
             // What keeps the lane's own data from being read shows in status.
-            let Ok(table) = LaneTable::open(config, consumer, lane) else { return Ok(()) };
-            table.check().await
+            for table in LaneTable::all(config, consumer, lane).unwrap_or_default() {
+                table.check().await?;
+            }
+            Ok(())
         };
         tests.push(Test::run(format!("{} to {}", consumer.name, lane.name), test.boxed()));
     }

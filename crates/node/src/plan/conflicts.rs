@@ -4,7 +4,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use forebay_core::{connector::NameKind, settings::SettingError};
+use forebay_stores::routed::Naming;
 
+use super::template;
 use crate::config::{Address, Config, ConsumerConfig, LaneConfig, is_safe_name, table_path};
 
 fn name_kind(config: &Config, address: &Address) -> NameKind {
@@ -50,6 +52,9 @@ pub fn check_target(
     let error = if let Some(other) = earlier.find(shares_it) {
         SettingError::new(format!("the target `{}` writes to this path too", other.name))
             .help("remove one of them, or give each a path of its own")
+    } else if may_name_own_files(config, lane)? {
+        SettingError::new("a value could name Forebay's own config, key or data folder here")
+            .help("give the routes a folder of their own, as in \"changelog:lake/{type}\"")
     } else if feeds_itself(config, &consumer.from, to) {
         SettingError::new("the consumer would read its own output for ever")
             .help("deliver to an address that `from` does not cover")
@@ -57,6 +62,16 @@ pub fn check_target(
         return Ok(());
     };
     Err(to.locate(error))
+}
+
+fn may_name_own_files(config: &Config, lane: &LaneConfig) -> Result<bool, SettingError> {
+    let Some(template) = template(config, lane)?.filter(|it| it.naming() == Naming::LocalPath)
+    else {
+        return Ok(false);
+    };
+    let folder = real_path(&lane.address.options.resolve(template.folder()));
+    let own = [&config.folder.key_file, &config.folder.dir, &config.document.path];
+    Ok(own.iter().any(|file| real_path(file).starts_with(&folder)))
 }
 
 fn check_route(config: &Config, address: &Address) -> Result<(), SettingError> {

@@ -6,6 +6,7 @@ use forebay_core::connector::{NameKind, Role};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Destination, Made, Source, Target};
 use forebay_rows::RowSpec;
+use forebay_stores::routed::{Naming, Routing, Template};
 use forebay_stores::{Folder, Request, Service, Table, not_offered};
 
 use super::conflicts;
@@ -48,6 +49,7 @@ fn request<'a>(consumer: &ConsumerConfig, address: &'a Address) -> Request<'a> {
     Request {
         prefix: &address.prefix,
         name: &address.name,
+        is_route: false,
         options: &address.options,
         reads_payloads: consumer.has_mode(Mode::Payload),
         takes_rows: consumer.has_mode(Mode::Payload) || consumer.has_mode(Mode::Message),
@@ -75,21 +77,55 @@ pub(super) fn target(
         TRIGGER => (RUN_QUEUE.connect)(&Settings::default())?,
         _ => service_as(config, to, "a target", |it| it.target.is_some())?,
     };
-    service.target(&request(consumer, to), rows).map_err(|error| to.locate(error))
+    let Some(template) = template(config, lane)? else {
+        return service.target(&request(consumer, to), rows).map_err(|error| to.locate(error));
+    };
+    let (consumer, address) = (consumer.clone(), to.clone());
+    let make = move |name: &str, rows| {
+        service.target(&Request { name, is_route: true, ..request(&consumer, &address) }, rows)
+    };
+    let routing = Routing { template, spec: rows, max_routes: lane.max_routes };
+    routing.target(Arc::new(make)).map_err(|error| to.locate(error))
 }
 
-/// The schema of a lane's target, if that owns one. A change log that Spark writes does not.
+/// The `{columns}` of a change log's, a table's or a file's address, if it has any.
+pub fn template(config: &Config, lane: &LaneConfig) -> Result<Option<Template>, SettingError> {
+    let (to, connector) = (&lane.address, config.connector(&lane.address.prefix).ok());
+    let naming = connector.and_then(|it| match (it.target?.name, it.role) {
+        (NameKind::File | NameKind::Folder, _) => Some(Naming::LocalPath),
+        (NameKind::RemoteFolder, _) => Some(Naming::StorePath),
+        (_, Role::Database(_)) => Some(Naming::Table),
+        _ => None,
+    });
+    let template = naming.map_or(Ok(None), |it| Template::parse(&to.name, it));
+    match template.map_err(|error| to.locate(error))? {
+        None if lane.max_routes.is_some() => {
+            let error = SettingError::new("`max_routes` has no effect here");
+            Err(to.locate(
+                error
+                    .help("it is for a change log, table or file with a `{column}` in its address")
+                    .at("max_routes"),
+            ))
+        }
+        template => Ok(template),
+    }
+}
+
+/// The schema of a lane's target, or of the route with this name, if that owns one. A change log that
+/// Spark writes does not.
 pub fn table(
     config: &Config,
-    consumer: &ConsumerConfig,
-    lane: &LaneConfig,
+    (consumer, lane): (&ConsumerConfig, &LaneConfig),
+    route: Option<&str>,
+    rows: RowSpec,
 ) -> Result<Option<Arc<dyn Table>>, SettingError> {
     let to = &lane.address;
     if consumer.name == TRIGGER || is_for_spark(consumer, lane) {
         return Ok(None);
     }
     let service = service_as(config, to, "a target", |it| it.target.is_some())?;
-    let table = service.table(&request(consumer, to), row_spec(config, consumer, lane)?);
+    let (name, is_route) = (route.unwrap_or(&to.name), route.is_some());
+    let table = service.table(&Request { name, is_route, ..request(consumer, to) }, rows);
     table.transpose().map_err(|error| to.locate(error))
 }
 
@@ -115,7 +151,9 @@ pub fn row_spec(
     consumer: &ConsumerConfig,
     lane: &LaneConfig,
 ) -> Result<RowSpec, SettingError> {
-    let spec = RowSpec::parse(&lane.row_settings(), &config.schemas()?, &consumer.from.shown);
+    let (schemas, source) = (config.schemas()?, &consumer.from.shown);
+    let route_columns = template(config, lane)?.map(|it| it.columns).unwrap_or_default();
+    let spec = RowSpec::parse_routed(&lane.row_settings(), &schemas, source, &route_columns);
     let spec = spec.map_err(|error| lane.locate(error))?;
     Ok(if config.is_change_log(&consumer.from) { spec.replayed() } else { spec })
 }

@@ -8,7 +8,7 @@ use forebay_core::{Made, Target};
 use forebay_rows::RowSpec;
 use forebay_spark::{Cluster, Engine, EngineLane};
 
-use super::connect::row_spec;
+use super::connect::{row_spec, template};
 use crate::config::{AckWhen, Config, ConsumerConfig, LaneConfig, Mode, ServerConfig, under};
 
 pub struct SparkEngine {
@@ -84,6 +84,9 @@ fn shortfalls(config: &Config, consumer: &ConsumerConfig) -> Result<Vec<String>,
         let is_local = lane.address.built_in_name_kind() == Some(NameKind::Folder);
         if !(is_local && config.is_change_log(&lane.address)) {
             found.push(format!("the target `{}`, which is not a `changelog:`", lane.name));
+        }
+        if template(config, lane)?.is_some() {
+            found.push(format!("the routes of `{}`", lane.name));
         }
         let mut own = Engine::shortfalls(&row_spec(config, consumer, lane)?, &lane.address.options);
         own.retain(|shortfall| !found.contains(shortfall));

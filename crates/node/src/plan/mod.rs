@@ -18,7 +18,9 @@ use forebay_spark::SparkLane;
 use indexmap::IndexSet;
 
 pub use self::conflicts::real_path;
-pub use self::connect::{change_log, destination, is_for_spark, row_spec, service, source, table};
+pub use self::connect::{
+    change_log, destination, is_for_spark, row_spec, service, source, table, template,
+};
 use crate::Failure;
 use crate::catalog::inbox::Inbox;
 use crate::config::{AckWhen, Config, ConsumerConfig, TRIGGER};

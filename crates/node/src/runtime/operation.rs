@@ -24,7 +24,7 @@ pub enum Operation {
     DropLateRows { lane: Option<String>, last_id: u64 },
     ResetWatermark { lane: Option<String>, to: Timestamp },
     SetWindowsAside { lane: Option<String> },
-    Widen { lane: String, change: LaneWidening },
+    Widen { lane: String, change: Box<LaneWidening> },
 }
 
 /// Which dead letters: by default all, of every lane. Ids belong to one lane, so they need `lane`.

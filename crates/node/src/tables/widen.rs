@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use forebay_core::engine::{DeadLetter, LaneCommand};
-use forebay_core::{Batch, Record};
+use forebay_core::{Batch, Fault, Record};
 use forebay_rows::types::Type;
-use forebay_rows::{StoredSchema, TableSchema, Widening};
+use forebay_rows::{Rows, StoredSchema, TableSchema, Widening};
 use forebay_stores::Survey;
 use forebay_stores::changelog::PrivateKey;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ const LETTERS_BYTES: usize = 8 << 20;
 pub struct WideningPlan {
     consumer: String,
     pub lane: String,
-    own: LaneTable,
+    pub own: LaneTable,
     /// The target's schema as it is, and as it is to be.
     target: Option<(TableSchema, TableSchema)>,
     /// The same for columns that only the lane keeps.
@@ -39,17 +39,28 @@ pub struct LaneWidening {
     /// Whether these are its target's columns, and not its decoder's.
     is_table: bool,
     is_xml: bool,
+    route: Option<String>,
 }
 
 impl LaneWidening {
     pub(crate) fn command(&self) -> LaneCommand {
-        let Self { before, wider, is_table, is_xml } = self.clone();
+        let change = self.clone();
         LaneCommand::EditTargetState(Arc::new(move |state| {
-            let mut stored = StoredSchema::read(state).map_err(|fault| fault.message)?;
-            let schema = if is_table { stored.table_mut() } else { Some(&mut stored.columns) };
-            schema.into_iter().for_each(|it| it.take_widenings(&before, &wider, is_xml));
-            Ok(stored.to_bytes())
+            change.apply(state, change.route.as_deref()).map_err(|it| it.message)
         }))
+    }
+
+    fn apply(&self, state: &[u8], route: Option<&str>) -> Result<Vec<u8>, Fault> {
+        let mut stored = StoredSchema::read(state)?;
+        if let Some(own) = route.and_then(|name| stored.routes.get_mut(name)) {
+            own.schema =
+                String::from_utf8_lossy(&self.apply(own.schema.as_bytes(), None)?).into_owned();
+        } else if let Some(schema) =
+            if self.is_table { stored.table_mut() } else { Some(&mut stored.columns) }
+        {
+            schema.take_widenings(&self.before, &self.wider, self.is_xml);
+        }
+        Ok(stored.to_bytes())
     }
 }
 
@@ -58,10 +69,9 @@ impl WideningPlan {
     pub async fn new(
         config: &Config,
         consumer: &ConsumerConfig,
-        lane: &LaneConfig,
+        (lane, own): (&LaneConfig, LaneTable),
         column: Option<(&str, &Type)>,
     ) -> Result<Self, Failure> {
-        let own = LaneTable::open(config, consumer, lane)?;
         if own.is_for_spark {
             return Err(Failure::usage(format!(
                 "Spark has been given the columns of `{}`, and they cannot change; declare a `schema` \
@@ -79,6 +89,11 @@ impl WideningPlan {
         let (name, is_xml) = (&lane.name, own.spec.is_xml());
         let refused = |why: String| Failure::usage(format!("cannot widen `{name}`: {why}"));
         match (column, &mut target, &mut decoder) {
+            // Routes have columns of their own.
+            (Some((path, _)), Some((_, schema)), _)
+            | (Some((path, _)), None, Some((_, schema)))
+                if own.route.is_some()
+                    && path.split('.').chain([path]).all(|it| schema.column(it).is_none()) => {}
             (Some((path, kind)), Some((_, wider)), _)
             | (Some((path, kind)), None, Some((_, wider))) => {
                 wider.widen(path, kind, is_xml).map_err(refused)?;
@@ -129,8 +144,8 @@ impl WideningPlan {
                 columns.push((id, column.to_lowercase()));
             }
             let batch = sample::batch_of(records).with_preprocessor(consumer.preprocessor(lane));
-            let rejected = self.decode(batch, follows).await?;
-            fitting.extend(columns.into_iter().filter(|(id, _)| !rejected.contains(id)));
+            let taken = self.decode(batch, follows).await?;
+            fitting.extend(columns.into_iter().filter(|(id, _)| taken.contains(id)));
         }
         // Without a change, this finishes a command that broke off.
         let widened: HashSet<_> =
@@ -140,7 +155,7 @@ impl WideningPlan {
         Ok(())
     }
 
-    /// Gives the numbers of the messages that are rejected.
+    /// Gives the numbers of the messages that then give rows.
     async fn decode(&mut self, batch: Batch, follows: bool) -> Result<HashSet<u64>, Failure> {
         let Some((_, wider)) = self.decoder.as_mut().or(self.target.as_mut()) else {
             return Ok(HashSet::new());
@@ -152,11 +167,16 @@ impl WideningPlan {
             schema.freeze("it was not chosen");
         }
         let mut pipeline = self.own.pipeline(&batch, Some(schema));
-        let outcome = sample::drain(&mut pipeline, &batch, |_| Ok(())).await?;
+        let mut taken = HashSet::new();
+        let on_rows = |rows: Rows| {
+            taken.extend(rows.seqs);
+            Ok(())
+        };
+        sample::drain(&mut pipeline, &batch, on_rows).await?;
         if follows {
             *wider = pipeline.table().clone();
         }
-        Ok(outcome.rejections.into_iter().map(|(seq, _)| seq).collect())
+        Ok(taken)
     }
 
     /// Widens the schema, rewrites the target, and replays the dead letters. It can be run again if
@@ -182,8 +202,14 @@ impl WideningPlan {
             else {
                 continue;
             };
-            let change = LaneWidening { before, wider, is_table, is_xml: self.own.spec.is_xml() };
-            ask(Operation::Widen { lane: self.lane.clone(), change }).await?;
+            let change = LaneWidening {
+                before,
+                wider,
+                is_table,
+                is_xml: self.own.spec.is_xml(),
+                route: self.own.route.clone(),
+            };
+            ask(Operation::Widen { lane: self.lane.clone(), change: Box::new(change) }).await?;
         }
         if let Some((table, (before, wider))) = self.own.table.as_ref().zip(self.target.as_ref()) {
             table.widen(&self.own.stored, (before, wider), key).await?;

@@ -8,7 +8,7 @@ use std::mem::take;
 use super::{Change, Fields, Form, Hold, Role, Shape, wider};
 use crate::limits::{MAX_COLUMNS, MAX_DATA_KEYS, MAX_FIELDS, MAX_KEY_BYTES, MAX_TYPE_DEPTH};
 use crate::table::{Names, TEXT};
-use crate::types::Type;
+use crate::types::{Field, Type};
 
 const JSON: Form = Form::Scalar(Type::Json);
 
@@ -29,6 +29,8 @@ pub(crate) struct Joiner {
     pub(crate) reserved: Vec<&'static str>,
     /// The holds of columns that are not there yet.
     pub(crate) holds: Vec<(String, Hold)>,
+    /// The types of columns that are not there yet, where they are given.
+    pub(crate) typed: Vec<Field>,
     /// A row that would take the table past this many columns adds none.
     pub(crate) max_columns: usize,
     /// Set when a field is added, and when one changes its type.
@@ -50,6 +52,7 @@ impl Joiner {
             minds_case: false,
             reserved: Vec::new(),
             holds: Vec::new(),
+            typed: Vec::new(),
             max_columns: usize::MAX,
             has_added: false,
             has_retyped: false,
@@ -106,6 +109,12 @@ impl Joiner {
     fn make_alike(&mut self, shape: &mut Shape, new: &mut Shape, depth: usize) -> bool {
         if self.xml && shape.form != Form::Void && !self.make_elements_alike(shape, new) {
             return false;
+        }
+        if new.seen.is_fraction_text
+            && matches!(&shape.form, Form::Scalar(kind) if kind.is_number())
+            && !(self.is_forced || shape.hold.allows(Change::Scalar, shape.age()))
+        {
+            new.form = Form::Scalar(Type::Double);
         }
         let form = match (&shape.form, &new.form) {
             (Form::Array(_), Form::Array(_))
@@ -286,6 +295,15 @@ impl Joiner {
         }
         self.room = self.room.checked_sub(1)?;
         self.has_added = true;
+        if let Some(field) = self.typed.iter().find(|it| is_column && it.name == new.name) {
+            let mut shape =
+                Shape { key: key_for(&name), is_declared: true, ..Shape::new(&name, &field.kind) };
+            if self.max_depth == 0 {
+                shape = shape.flattened();
+            }
+            shape.hold(&Hold::Declared);
+            return Some(fields.push(shape));
+        }
         let held = self.holds.iter().find(|it| is_column && it.0.eq_ignore_ascii_case(&name));
         let hold = held.map_or(Hold::Free, |it| it.1.clone());
         Some(fields.push(Shape {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Hold, Joiner, Role, Shape, ShapeReader, Syntax};
+use super::{Age, Hold, Joiner, Role, Shape, ShapeReader, Syntax};
 use crate::format::Visitor;
 use crate::limits::{MAX_COLUMNS, MAX_EMPTY_COLUMNS};
 use crate::reader::{Read, ReadPosition, Reader};
 use crate::schema::TableSchema;
-use crate::table::{Column, Members, Selector, Table, Writer};
+use crate::table::{Column, Inherited, Members, Selector, Table, Writer};
 use crate::types::{Field, Type};
 
 /// A column with fewer values than this may be left out of rows that have none for it.
@@ -31,6 +31,8 @@ pub(crate) struct Terms {
     /// Columns that are held, whether or not they are there yet.
     pub(crate) holds: Vec<(String, Hold)>,
     pub(crate) reserved: Vec<&'static str>,
+    /// Columns whose types are given.
+    pub(crate) typed: Vec<Field>,
     pub(crate) keeps_nulls: bool,
     pub(crate) is_closed: bool,
     /// Whether writers give their values' types.
@@ -39,7 +41,7 @@ pub(crate) struct Terms {
 
 impl Learner {
     pub(crate) fn new(mut schema: TableSchema, syntax: Syntax, terms: Terms) -> Self {
-        let Terms { mut holds, reserved, keeps_nulls, is_closed, is_typed } = terms;
+        let Terms { mut holds, reserved, typed, keeps_nulls, is_closed, is_typed } = terms;
         holds.extend(schema.limits.scalars.iter().map(|name| (name.clone(), Hold::Scalar)));
         for (name, hold) in &holds {
             match (schema.column_mut(name), hold) {
@@ -47,6 +49,10 @@ impl Learner {
                 (Some(column), _) if column.hold == Hold::Free => column.hold = hold.clone(),
                 _ => {}
             }
+        }
+        for (name, _) in holds.iter().filter(|it| it.1 == Hold::Scalar) {
+            let Some((column, fields)) = name.split_once('.') else { continue };
+            hold_path(schema.column_mut(column), fields.split('.'));
         }
         holds.retain(|(_, hold)| !matches!(hold, Hold::Frozen(_)));
         for column in schema.columns_mut().iter_mut().filter(|it| it.hold != Hold::UserMade) {
@@ -61,7 +67,7 @@ impl Learner {
             });
         }
         let mut joiner =
-            Joiner { holds, reserved, keeps_nulls, ..Joiner::new(syntax == Syntax::Xml) };
+            Joiner { holds, reserved, typed, keeps_nulls, ..Joiner::new(syntax == Syntax::Xml) };
         joiner.room = if is_closed { 0 } else { room_in(&schema) };
         joiner.max_columns = schema.limits.max_columns.unwrap_or(usize::MAX);
         // XML's lists are known only by inference, so they need it even inside JSON.
@@ -167,6 +173,16 @@ impl Learner {
     }
 }
 
+/// Keeps the structs on the way to a field from becoming `json`.
+fn hold_path<'a>(shape: Option<&mut Shape>, mut names: impl Iterator<Item = &'a str>) {
+    let Some(shape) = shape.filter(|it| it.hold == Hold::Free && it.age() >= Age::Young) else {
+        return;
+    };
+    shape.hold = Hold::Scalar;
+    let Some(name) = names.next() else { return };
+    hold_path(shape.parts_mut().iter_mut().find(|it| it.name.eq_ignore_ascii_case(name)), names);
+}
+
 fn room_in(schema: &TableSchema) -> usize {
     let columns = schema.columns().iter().filter(|it| it.role != Role::Other);
     MAX_COLUMNS.saturating_sub(columns.map(Shape::leaves).sum())
@@ -202,5 +218,11 @@ impl Visitor for Learning<'_> {
             joiner.row(&mut schema.columns, shapes.row(reader, outer)?);
             Ok(())
         })
+    }
+
+    fn row(&mut self, reader: &mut impl Reader, outer: &[Inherited]) -> Read {
+        let Learner { joiner, schema, .. } = self.learner;
+        joiner.row(&mut schema.columns, self.reader.row(reader, outer)?);
+        Ok(())
     }
 }

@@ -15,6 +15,6 @@ pub(crate) use join::Joiner;
 pub(crate) use learner::{Learner, Terms};
 pub(crate) use read::ShapeReader;
 pub use scalars::Seen;
-pub(crate) use scalars::{Change, Syntax, WIDE_DECIMAL, wider};
+pub(crate) use scalars::{Change, Syntax, WIDE_DECIMAL, is_plain_numeral, wider};
 pub(crate) use shape::{Age, Form};
 pub use shape::{Hold, Role, Shape};

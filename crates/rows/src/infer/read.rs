@@ -96,7 +96,7 @@ impl ShapeReader {
         Some(field)
     }
 
-    fn value(&mut self, reader: &mut impl Reader) -> Read<Shape> {
+    pub(crate) fn value(&mut self, reader: &mut impl Reader) -> Read<Shape> {
         let form = match reader.peek()? {
             Kind::Null | Kind::Scalar => return Ok(self.syntax.shape_of(reader.scalar()?)),
             Kind::Object if self.nodes > MAX_NODES => {

@@ -31,6 +31,9 @@ pub struct Seen {
     /// A number was too large for [`WIDE_DECIMAL`].
     #[serde(rename = "huge", skip_serializing_if = "is_default")]
     pub(crate) has_huge: bool,
+    /// It is one text that spells a fraction, which a column that must stay a number takes as that.
+    #[serde(skip)]
+    pub(crate) is_fraction_text: bool,
 }
 
 impl Seen {
@@ -67,6 +70,7 @@ impl Seen {
             values: self.values.max(other.values),
             has_large: self.has_large || other.has_large,
             has_huge: self.has_huge || other.has_huge,
+            is_fraction_text: false,
         }
     }
 }
@@ -104,7 +108,10 @@ impl Syntax {
         let (kind, largest) = match value {
             Scalar::Null => return None,
             Scalar::Text(text) if self.is_placeholder(text) => return None,
-            Scalar::Text(_) => (Type::String, 0),
+            Scalar::Text(text) => {
+                let is_fraction_text = is_plain_numeral(text) && text.contains('.');
+                return Some((Type::String, Seen { is_fraction_text, ..Seen::values(1) }));
+            }
             Scalar::Bool(_) => (Type::Boolean, 0),
             Scalar::Int(_) => (Type::Int, 0),
             Scalar::Long(value) => (Type::BigInt, value.unsigned_abs().into()),
@@ -137,6 +144,14 @@ impl Syntax {
                 .contains(kind),
         }
     }
+}
+
+/// Whether a text is a number as nearly everyone writes it. `00501`, `+49` and `1e3` may be ids.
+pub(crate) fn is_plain_numeral(text: &str) -> bool {
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
+    let unsigned = text.strip_prefix('-').unwrap_or(text);
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));
+    is_digits(whole) && is_digits(fraction) && (whole == "0" || !whole.starts_with('0'))
 }
 
 /// NaN counts as huge, since no decimal holds it.

@@ -82,7 +82,7 @@ pub enum Hold {
 }
 
 /// How far a column's values have settled its type.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Age {
     Void,
     /// It has had only placeholders, or only objects with nothing in them.

@@ -123,7 +123,11 @@ impl RowSpec {
     pub fn columns_in(&self, stored: &StoredSchema) -> TableSchema {
         let declared: TableSchema = self.declared_shapes().collect();
         let is_current = |column: &&Shape| match column.role {
-            Role::Own | Role::Outer => self.is_inferred() && !column.is_declared,
+            Role::Own | Role::Outer => {
+                let given =
+                    self.typed_columns().find(|it| it.name == column.name).map(|it| it.kind);
+                self.is_inferred() && given == column.is_declared.then(|| column.kind())
+            }
             Role::Unbound => {
                 declared.column(&column.name).is_some_and(|it| it.kind() == column.kind())
             }

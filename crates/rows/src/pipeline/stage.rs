@@ -153,7 +153,7 @@ impl Effects {
         self.store_set_aside()?;
         self.rejections.extend(decoded.rejections);
         let rejections = self.rejections.into_iter().collect();
-        let Outcome { rescued, no_rows, .. } = decoded;
-        Ok(Outcome { rejections, rescued, no_rows, ..self.outcome })
+        let Outcome { rescued, no_rows, filtered, .. } = decoded;
+        Ok(Outcome { rejections, rescued, no_rows, filtered, ..self.outcome })
     }
 }

@@ -14,5 +14,5 @@ pub use declared::{ColumnSettings, SchemaSettings, Schemas};
 pub(crate) use path::{Path, PathStep, ROOT, push_key};
 pub(crate) use spelling::parse_row_type;
 pub use spelling::parse_type;
-pub use stored::StoredSchema;
+pub use stored::{RouteState, StoredSchema};
 pub use table::{TableLimits, TableSchema, Widening};

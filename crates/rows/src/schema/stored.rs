@@ -2,11 +2,14 @@
 //!
 //! For a target that owns its schema this is only a memory of it, with the counts of its values.
 
-use forebay_core::Fault;
+use std::collections::BTreeMap;
+
 use forebay_core::document::newer_version;
+use forebay_core::{Fault, Mark};
 use serde::{Deserialize, Serialize};
 
 use super::{ColumnSettings, ROOT, SchemaSettings, TableSchema};
+use crate::Route;
 use crate::envelope::is_envelope_column;
 use crate::infer::{Role, Shape};
 use crate::types::Field;
@@ -23,6 +26,18 @@ pub struct StoredSchema {
     /// The target's columns, where a stage such as a window makes others of the decoder's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     output: Option<TableSchema>,
+    /// In place of all that, for an address with `{columns}`: each route, by its name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub routes: BTreeMap<String, RouteState>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RouteState {
+    pub route: Route,
+    /// The last batch that had a message for it.
+    pub mark: Mark,
+    /// A stored schema as text, since most batches do not read it.
+    pub schema: String,
 }
 
 #[derive(Deserialize)]
@@ -52,13 +67,17 @@ impl From<FirstVersion> for StoredSchema {
             _ => shape(field, Role::Own),
         });
         columns.join(&earlier.collect(), false);
-        Self { version: 1, table, columns, output: None }
+        Self { version: 1, table, columns, ..Self::default() }
     }
 }
 
 impl StoredSchema {
     pub(crate) fn new(table: bool, columns: TableSchema, output: Option<TableSchema>) -> Self {
-        Self { version: VERSION, table, columns, output }
+        Self { version: VERSION, table, columns, output, routes: BTreeMap::new() }
+    }
+
+    pub fn of_routes(routes: BTreeMap<String, RouteState>) -> Self {
+        Self { routes, ..Self::default() }
     }
 
     /// Reads a lane's state. An empty one has no columns.

@@ -102,6 +102,14 @@ impl TableSchema {
         }
     }
 
+    /// Leaves these columns to the first field of their name.
+    pub(crate) fn unbind(&mut self, is_chosen: impl Fn(&Shape) -> bool) {
+        if self.columns().iter().any(&is_chosen) {
+            let chosen = self.columns.edit().iter_mut().filter(|it| is_chosen(it));
+            chosen.for_each(|column| (column.role, column.key) = (Role::Unbound, None));
+        }
+    }
+
     pub fn clear(&mut self) {
         self.columns.edit().clear();
     }

@@ -270,11 +270,11 @@ impl Column {
         }
     }
 
-    /// Adds a value to a `timestamp` column.
-    pub(crate) fn push_micros(&mut self, value: Option<i64>) {
+    /// Adds a value to a `bigint` or `timestamp` column.
+    pub(crate) fn push_long(&mut self, value: Option<i64>) {
         match (&mut self.data, value) {
-            (Data::Timestamp(values), Some(micros)) => {
-                values.push(micros);
+            (Data::BigInt(values) | Data::Timestamp(values), Some(value)) => {
+                values.push(value);
                 self.len += 1;
             }
             _ => self.push_null(),

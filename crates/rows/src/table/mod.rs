@@ -22,6 +22,7 @@ pub(crate) use fit::Rules;
 pub(crate) use members::{Members, Names};
 pub use number::Digits;
 pub use recast::Recast;
+pub(crate) use rescue::Trail;
 pub(crate) use route::Route;
 pub(crate) use select::{Inherited, Parents, Selector, Source};
 pub use time::parse_time;

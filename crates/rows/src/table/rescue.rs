@@ -11,14 +11,14 @@ use crate::schema::push_key;
 
 /// The way from a row to a value. It lives on the stack, and becomes text only when needed.
 #[derive(Clone, Copy)]
-pub(super) enum Trail<'a> {
+pub(crate) enum Trail<'a> {
     Root(&'a str),
     Key(&'a Trail<'a>, &'a str),
     Index(&'a Trail<'a>, usize),
 }
 
 impl Trail<'_> {
-    pub(super) const ROW: Trail<'static> = Trail::Root("$");
+    pub(crate) const ROW: Trail<'static> = Trail::Root("$");
 
     pub(super) fn path(&self) -> String {
         let mut path = String::new();

@@ -123,6 +123,9 @@ impl Column {
             _ if matches!(rule.age, Age::Void | Age::Open) => rule.allows(Change::Scalar),
             (_, Some((kind, seen))) => {
                 let own = self.kind();
+                let is_number =
+                    seen.is_fraction_text && own.is_number() && !rule.allows(Change::Scalar);
+                let kind = if is_number { &Type::Double } else { kind };
                 let wider = wider(&own, kind, rule.seen.or(*seen));
                 wider != own && rule.allows(Change::between(&own, &wider))
             }

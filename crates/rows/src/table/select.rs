@@ -14,6 +14,7 @@ use crate::spec::{MissingRows, PayloadSpec};
 use crate::types::Type;
 
 /// A value outside a row that is repeated on it.
+#[derive(Clone)]
 pub(crate) struct Inherited {
     pub(crate) source: Source,
     pub(crate) place: ReadPosition,
@@ -23,6 +24,7 @@ pub(crate) struct Inherited {
     pub(crate) is_key: bool,
 }
 
+#[derive(Clone)]
 pub(crate) enum Source {
     Column(usize),
     /// An inferred field: its path from the root, and the name that its column should have.
@@ -159,27 +161,55 @@ impl Selector {
         } else if self.takes_object_whole(depth) {
             on_row(reader, &self.inherited)?;
         } else {
+            let (start, mut has_key) = (reader.place(), false);
             each_field(reader, |reader| {
                 is_empty = false;
-                self.field(reader, depth, on_row)
+                self.field(reader, depth, on_row).map(|leads| has_key |= leads)
             })?;
+            if !has_key && !self.skips_missing {
+                self.refuse_other_case(reader, depth, start)?;
+            }
         }
         self.has_found |= is_empty;
         self.inherited.truncate(outer);
         Ok(())
     }
 
-    /// Passes a key and its value. Under a `*`, the rows inherit the key.
+    /// An object may lack the next key, but rows under another spelling of it must not vanish.
+    #[cold]
+    fn refuse_other_case(
+        &mut self,
+        reader: &mut impl Reader,
+        depth: usize,
+        start: ReadPosition,
+    ) -> Read {
+        let (PathStep::Key(wanted), mut has_it) = (&self.steps[depth], false) else {
+            return Ok(());
+        };
+        reader.seek(start);
+        each_field(reader, |reader| {
+            let (key, kind) = reader.key()?;
+            has_it |= kind != KeyKind::Foreign && key.eq_ignore_ascii_case(wanted);
+            reader.skip()
+        })?;
+        if !has_it {
+            return Ok(());
+        }
+        self.furthest = (depth, start);
+        self.refuse_missing(reader)
+    }
+
+    /// Passes a key and its value, and says whether it leads to rows. Under a `*`, they inherit it.
     fn field<R: Reader>(
         &mut self,
         reader: &mut R,
         depth: usize,
         on_row: &mut impl FnMut(&mut R, &[Inherited]) -> Read,
-    ) -> Read {
+    ) -> Read<bool> {
         let (place, outer) = (reader.place(), self.inherited.len());
         let key = reader.key()?;
         if !self.leads_to_rows(key, depth) {
-            return reader.skip();
+            return reader.skip().map(|()| false);
         }
         let inherit = |source| Inherited { source, place, size_bytes: key.0.len(), is_key: true };
         match &self.parents {
@@ -197,7 +227,7 @@ impl Selector {
         }
         self.descend(reader, depth + 1, on_row)?;
         self.inherited.truncate(outer);
-        Ok(())
+        Ok(true)
     }
 
     fn leads_to_rows(&self, (key, kind): (&str, KeyKind), depth: usize) -> bool {

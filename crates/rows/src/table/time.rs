@@ -12,9 +12,10 @@ use crate::reader::Scalar;
 const EPOCH_MICROS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
 
 /// The zone of times that name none.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, derive_more::Display)]
 pub(crate) enum Zone {
     #[default]
+    #[display("UTC")]
     Utc,
     Fixed(FixedOffset),
     Named(chrono_tz::Tz),

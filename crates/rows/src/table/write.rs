@@ -15,7 +15,7 @@ use super::misfit;
 use super::rescue::{Rescued, Trail};
 use super::select::{Inherited, Source};
 use super::{Table, VALUE};
-use crate::infer::{Age, Change, Hold};
+use crate::infer::{Age, Change, Hold, is_plain_numeral};
 use crate::limits::{CHUNK_BYTES, MAX_DECODED_BYTES, MAX_KEY_BYTES, too_large};
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::tape::Tape;
@@ -187,7 +187,7 @@ impl Writer {
 
     /// Writes the value that an object has for `column`.
     #[inline(always)]
-    pub(super) fn member(
+    pub(crate) fn member(
         &mut self,
         reader: &mut impl Reader,
         column: &mut Column,
@@ -294,6 +294,11 @@ impl Writer {
             if kind.is_none() && column.is_scalar() {
                 column.push_explicit_null();
                 return Placed::Rescue;
+            }
+            if matches!(value, Scalar::Text(text) if !is_plain_numeral(text))
+                && column.kind().is_number()
+            {
+                return Placed::Not;
             }
         }
         if matches!(column.data, Data::Json(_) | Data::Struct(_)) {

@@ -105,6 +105,21 @@ fn an_established_column_widens_as_a_number_and_never_changes_its_kind() {
 }
 
 #[test]
+fn an_established_column_takes_text_only_where_it_is_plainly_a_number() {
+    let log =
+        established("1", &[r#""00501""#, r#""+49""#, r#""1e3""#, r#""7""#, r#""12.5""#], 4000);
+    let (kind, values) = column(&log);
+    assert_eq!((kind.as_str(), log.reasons.len()), ("double", 3));
+    assert!(values.ends_with(" 1.0 7.0 12.5"));
+}
+
+#[test]
+fn a_value_that_a_repeated_key_overrides_need_not_fit() {
+    let log = Log::of(&spec(""), &[r#"{"a":"x","a":3}"#], 1);
+    assert_eq!(log.lines(), [r#"{"a":3,"_rescued":{"$.a":"x"}}"#]);
+}
+
+#[test]
 fn a_message_that_is_rejected_adds_no_column_and_widens_none() {
     let mut log = established("1", &[], 10_000);
     let later = [r#"{"w":1}"#, r#"{"new":1,"w":"x","v":"oops"}"#];

@@ -48,6 +48,7 @@ const OF_TARGET: &[Metric<LaneStatus>] = &[
     ("lost", "Messages that a repair gave up", Total(|it| it.lost)),
     ("rows", "Rows delivered", Total(|it| it.rows)),
     ("no_rows", "Delivered messages that gave no row", Total(|it| it.no_rows)),
+    ("filtered", "Delivered messages that `where` held back", Total(|it| it.filtered)),
     ("rescued", "Values kept in _rescued", Total(|it| it.rescued)),
     ("late_rows", "Rows that came after the watermark", Total(|it| it.stages.late_rows)),
     ("pending", "Messages not yet delivered", Level(|it| it.pending)),

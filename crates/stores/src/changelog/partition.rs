@@ -111,6 +111,10 @@ impl PartitionField {
             (_, Transform::Value) => {
                 let text = cell.and_then(to_text).ok_or("is not a single value")?;
                 let mut text = text.as_ref();
+                // A whole number keeps its folder when its column widens.
+                if matches!(cell, Some(Scalar::Double(_))) {
+                    text = text.strip_suffix(".0").unwrap_or(text);
+                }
                 if text == NULL_FOLDER || text.eq_ignore_ascii_case("null") {
                     path.push_str(percent_encode_byte(text.as_bytes()[0]));
                     text = &text[1..];

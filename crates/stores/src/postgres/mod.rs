@@ -14,6 +14,7 @@ mod names;
 mod number;
 mod pass;
 mod refusal;
+mod reshape;
 mod schema;
 mod statements;
 mod table;

@@ -19,6 +19,7 @@ use super::catalog::{self, TableColumn};
 use super::fit::ColumnType;
 use super::names::{column_names, identifier, quoted};
 use super::schema::sql_type;
+use crate::Request;
 use crate::columns::place_of;
 
 pub(super) const RESCUED: &str = "_rescued";
@@ -108,12 +109,13 @@ fn names_of(schema: &Schema) -> Vec<String> {
 
 impl Table {
     pub(super) fn new(
-        name: &str,
+        &Request { name, is_route, .. }: &Request,
         key: Vec<String>,
         max_rewrite: ByteSize,
         spec: &RowSpec,
     ) -> Result<Self, SettingError> {
         let (schema, table) = name.split_once('.').map_or((None, name), |it| (Some(it.0), it.1));
+        let schema = schema.filter(|it| !(is_route && it.is_empty()));
         if table.is_empty() || schema == Some("") {
             let error = SettingError::new(format!("`{name}` does not name a table"));
             return Err(error.help("write TABLE or SCHEMA.TABLE, without quotes"));

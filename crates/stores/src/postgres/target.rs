@@ -61,7 +61,7 @@ impl TableTarget {
         for (index, column) in key.iter().enumerate() {
             check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
         }
-        let table = Arc::new(Table::new(to.name, key, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
+        let table = Arc::new(Table::new(to, key, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
         Ok(Self { postgres, table, spec, last_search: Arc::default() })
     }
 
@@ -265,6 +265,9 @@ impl TableWriter {
         outcome.rejections.extend(pass.loaded.rejections);
         let columns = pass.columns.as_deref().unwrap_or_default();
         self.table.annotate(&self.session, columns, found, pipeline.table()).await?;
+        if self.table.infers_xml {
+            self.table.reshape(&self.session, (found, pipeline.table()), batch.notices()).await?;
+        }
         self.session.run_script("RELEASE batch").await?;
         self.marks.swap(&self.session, batch.mark(), outcome.rows, pass.last_row).await?;
         Ok(Reading::Loaded(outcome))

@@ -73,9 +73,7 @@ impl Table {
         if !first.is_owned {
             return all(format!("the user in `url` does not own the table; change that, {REMEDY}"));
         }
-        let sizes = session.rows(SIZE, &[&self.sql]).await?;
-        let size_bytes = sizes.first().and_then(|row| row.try_get::<_, i64>(0).ok()).unwrap_or(0);
-        if survey == Survey::Unaided && size_bytes as u64 > self.max_rewrite.0 {
+        if survey == Survey::Unaided && self.size_bytes(session).await? > self.max_rewrite.0 {
             return all(too_large_to_rewrite(self.max_rewrite));
         }
         let counted = self.count_values(session, table.each().map(|it| (it.0, it.1))).await?;
@@ -88,6 +86,12 @@ impl Table {
             Some(Obstacle { why, columns: Some(vec![column]) })
         };
         Ok(session.rows(VIEWS, &[&self.sql]).await?.iter().filter_map(obstacle).collect())
+    }
+
+    /// With its indexes and partitions.
+    pub(super) async fn size_bytes(&self, session: &Session) -> Result<u64, Fault> {
+        let sizes = session.rows(SIZE, &[&self.sql]).await?;
+        Ok(sizes.first().and_then(|row| row.try_get::<_, i64>(0).ok()).unwrap_or(0) as u64)
     }
 
     async fn count_values<'a>(
@@ -189,7 +193,7 @@ impl Table {
 
     fn alter(&self, changes: &[Alteration<'_>], has_rescued: bool) -> String {
         let (table, mut actions, mut script) = (&self.sql, Vec::new(), String::new());
-        let rescues = changes.iter().any(|it| it.from.has_only_placeholders());
+        let rescues = changes.iter().any(|it| it.from.has_only_placeholders() || it.may_round());
         if rescues && !has_rescued {
             script = format!("ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {RESCUED} json;");
         }
@@ -210,6 +214,14 @@ impl Table {
                 rescued = format!("({rescued} - CASE WHEN {test} THEN {path} ELSE '' END)");
                 is_changed.push(test);
             }
+            if change.may_round() {
+                let exact = format!("{name}::text::numeric");
+                let is_rounded = format!("{exact} <> {exact}::{}", sql_type(&change.to.kind()));
+                let digits = format!("pg_catalog.jsonb_build_object({path}, {exact})");
+                rescued =
+                    format!("(CASE WHEN {is_rounded} THEN {digits} ELSE '{{}}' END || {rescued})");
+                is_changed.push(is_rounded);
+            }
             actions
                 .push(format!("ALTER {name} TYPE {} USING {value}", sql_type(&change.to.kind())));
         }
@@ -228,12 +240,23 @@ impl Table {
 }
 
 impl Alteration<'_> {
+    fn may_round(&self) -> bool {
+        matches!(
+            (self.from.kind(), self.to.kind()),
+            (Type::Float | Type::Double, Type::Decimal { .. })
+        )
+    }
+
     /// The column's value in the new type.
     fn converted(&self, name: &str, xml: bool) -> String {
         let (from, to) = (self.from.kind(), self.to.kind());
         let json = match from {
             Type::Binary => format!(
                 "pg_catalog.to_jsonb(pg_catalog.replace(pg_catalog.encode({name}, 'base64'), E'\\n', ''))"
+            ),
+            // Inference chose this scale, so its zeros were never sent.
+            Type::Decimal { precision: 38, scale: 18 } => format!(
+                "pg_catalog.to_jsonb(pg_catalog.rtrim(pg_catalog.rtrim({name}::text, '0'), '.')::numeric)"
             ),
             _ => format!("pg_catalog.to_jsonb({name})"),
         };

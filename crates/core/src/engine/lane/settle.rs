@@ -146,6 +146,7 @@ impl Lane {
             rows: outcome.rows,
             rescued: outcome.rescued,
             no_rows: outcome.no_rows,
+            filtered: outcome.filtered,
             set_aside: set_aside.len(),
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));

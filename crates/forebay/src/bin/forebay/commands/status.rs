@@ -120,6 +120,7 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
             (lane.lost, "message", "lost to damage"),
             (lane.discarded, "message", "dropped or skipped"),
             (lane.no_rows, "message", "delivered with no row"),
+            (lane.filtered, "message", "filtered"),
             (lane.rescued, "value", "kept in `_rescued`"),
         ] {
             if count > 0 {

@@ -1,0 +1,319 @@
+//! What a target's keys say about shaping, checked before any message.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering;
+
+use aws_lc_rs::hmac;
+use forebay_core::access::{Access, plain_keys};
+use forebay_core::settings::{Secret, SettingError};
+use forebay_core::{Record, Rejection, Timestamp};
+use forebay_sql::{Context, Expression, Reference, Step};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+
+use super::documents::is_alike;
+use super::evaluate::Formula;
+use super::input::{Input, Scope};
+use super::mask::{Action, Mask, Masks, Segment};
+use super::mask_message::PartMask;
+use super::select::{Column, Selection, Value};
+use crate::RowSpec;
+use crate::envelope::Part;
+use crate::infer::{Role, Shape, Syntax};
+use crate::spec::{Mode, PayloadSpec};
+use crate::types::{Field, Type};
+
+const MAX_MASKS: usize = 1000;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(transform = plain_keys)]
+pub(crate) struct ShapingKeys {
+    /// An SQL condition. Only the rows for which it is true go on.
+    #[serde(rename = "where")]
+    filter: Option<String>,
+    /// For each field to hide: `hash`, `null`, `drop` or `last(N)`.
+    #[schemars(with = "Option<std::collections::BTreeMap<String, String>>")]
+    mask: Option<Map<String, Json>>,
+    /// The key of the mask `hash`.
+    #[schemars(transform = Access::Secret)]
+    mask_key: Option<Secret>,
+    /// The columns to give, in SQL: names, `EXPRESSION as NAME`, `*` or `* except (a, b)`.
+    select: Option<Vec<String>>,
+}
+
+pub(crate) struct Shaping {
+    /// How the body's rows are read. `None` if nothing is needed from it.
+    pub(super) unshaped: Option<RowSpec>,
+    /// Whether a message goes on whole if any of its rows does.
+    pub(super) is_whole_messages: bool,
+    pub(super) filter: Option<Formula>,
+    pub(super) masks: Masks,
+    pub(super) part_masks: Vec<PartMask>,
+    pub(super) selection: Option<Selection>,
+    /// Each `{column}` of the address, with its place among the selected columns if it is one.
+    pub(super) routes: Vec<(Input, Option<usize>)>,
+    /// The fields of the body that are read, unless all are.
+    needed: Option<Vec<String>>,
+    zone: String,
+}
+
+/// The columns that are left.
+pub(crate) struct Shaped {
+    /// `None` if they are inferred.
+    pub(crate) fields: Option<Vec<Field>>,
+    pub(crate) parts: Vec<(Field, Part)>,
+    /// Whether what the unshaped rows have in `_rescued` is kept.
+    pub(crate) keeps_rescued: bool,
+}
+
+impl ShapingKeys {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.filter.is_none() && self.mask.is_none() && self.select.is_none()
+    }
+
+    /// Each path with its mask. TOML makes a table of a dotted key that is not quoted.
+    fn masks(
+        table: &Map<String, Json>,
+        prefix: &str,
+        found: &mut Vec<(String, Action)>,
+    ) -> Result<(), SettingError> {
+        for (key, value) in table {
+            let path = format!("{prefix}{key}");
+            match value {
+                Json::Object(inner) => Self::masks(inner, &format!("{path}."), found),
+                _ => Action::parse(value.as_str().unwrap_or(&value.to_string()))
+                    .map(|it| found.push((path, it))),
+            }
+            .map_err(|error| error.at(key))?;
+        }
+        Ok(())
+    }
+}
+
+impl Shaping {
+    /// `unshaped` reads the body in payload mode, and `parts` are the message's own columns.
+    pub(crate) fn new(
+        keys: &ShapingKeys,
+        (mode, parts): (Mode, &[(Field, Part)]),
+        unshaped: RowSpec,
+        route_columns: &[String],
+        zone: &str,
+    ) -> Result<(Self, Shaped), SettingError> {
+        let whole_key = [("mask", keys.mask.is_some()), ("select", keys.select.is_some())]
+            .into_iter()
+            .find(|it| it.1);
+        if let Some((key, _)) = whole_key.filter(|_| mode == Mode::Passthrough) {
+            return Err(SettingError::new(format!(
+                "a passthrough target gets whole messages, which `{key}` cannot change"
+            ))
+            .help(format!(
+                "add mode = \"payload\", or give `{key}` only to the targets that take rows"
+            ))
+            .at(key));
+        }
+        let payload = unshaped.decoding.payload.clone().expect("it is in payload mode");
+        let declared = payload.declared.as_ref().map(|it| &it.fields[..]);
+        let mut shaping = Self {
+            unshaped: Some(unshaped),
+            is_whole_messages: mode != Mode::Payload,
+            filter: None,
+            masks: Masks::default(),
+            part_masks: Vec::new(),
+            selection: None,
+            routes: Vec::new(),
+            needed: None,
+            zone: zone.to_owned(),
+        };
+        let (context, clear) =
+            (shaping.context(Timestamp::now()), Scope { mode, parts, fields: declared });
+        let filter = keys.filter.as_deref().map(|text| {
+            let formula = Formula::new(Expression::parse(text)?, "where", &clear)?;
+            formula.check(&context).map(|_| formula)
+        });
+        shaping.filter = filter.transpose().map_err(|error| error.at("where"))?;
+
+        let own = if mode == Mode::Payload { declared } else { Some(&[][..]) };
+        let mut shaped = shaping.add_masks(keys, &Scope { fields: own, ..clear }, &payload)?;
+        let masked = Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref() };
+        let selection = keys.select.as_ref().map(|it| Selection::new(it, &masked, &context));
+        shaping.selection = selection.transpose().map_err(|error| error.at("select"))?;
+        // A whole message may be routed by a field of its body, which no mask can have named.
+        let routed = if mode == Mode::Payload { masked } else { clear };
+        for name in route_columns {
+            let route = shaping.route(name, &routed).map_err(|error| error.at("address"))?;
+            shaping.routes.push(route);
+        }
+        if let Some(selection) = &shaping.selection {
+            shaped.fields = shaped.fields.map(|fields| selection.fields(&fields));
+            (shaped.parts, shaped.keeps_rescued) = (selection.parts.clone(), selection.has_rest());
+        }
+        shaping.find_needs();
+        Ok((shaping, shaped))
+    }
+
+    fn add_masks(
+        &mut self,
+        keys: &ShapingKeys,
+        scope: &Scope<'_>,
+        payload: &PayloadSpec,
+    ) -> Result<Shaped, SettingError> {
+        let (mut given, mut parts) = (Vec::new(), scope.parts.to_vec());
+        ShapingKeys::masks(&keys.mask.clone().unwrap_or_default(), "", &mut given)
+            .map_err(|it| it.at("mask"))?;
+        if given.len() > MAX_MASKS {
+            return Err(SettingError::new(format!("there are over {MAX_MASKS} masks")).at("mask"));
+        }
+        let key = keys.mask_key.as_ref().map(|it| it.expose()).filter(|it| !it.is_empty());
+        self.masks.key = key.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()));
+        for (name, action) in given {
+            let here = |error: SettingError| error.at(&name).at("mask");
+            if action == Action::Hash && key.is_none() {
+                let error =
+                    SettingError::new("`hash` needs a key, or anyone could try likely values");
+                return Err(here(error.help("add mask_key = { env = \"MASK_KEY\" }")));
+            }
+            let path = Mask::parse_path(&name, payload.rules.xml()).map_err(here)?;
+            let column = if let Segment::Key(column) = &path[0] { column.as_str() } else { "" };
+            let mask = Mask::new(&name, path.clone(), action);
+            if let Some(part) = scope.part(column) {
+                self.part_masks.push(PartMask::new(part, &path[1..], action).map_err(here)?);
+                parts.retain(|it| !(action == Action::Drop && path.len() == 1 && it.1 == part));
+                // A replayed row has such columns as fields, and no other need have.
+                mask.has_matched.store(true, Ordering::Relaxed);
+            } else if scope.mode != Mode::Payload {
+                return Err(here(
+                    SettingError::unknown("column", column, scope.names())
+                        .help("to mask a field of the body, use mode = \"payload\""),
+                ));
+            }
+            if scope.mode == Mode::Payload {
+                self.masks.leaves.extend(mask.leaf().map(|leaf| (leaf.to_owned(), action)));
+                self.masks.all.push(mask);
+            }
+        }
+        let fields = match payload.declared.as_ref().filter(|_| scope.mode == Mode::Payload) {
+            Some(it) => Some(
+                self.masks
+                    .declare(payload, &it.settings.columns, &it.fields)
+                    .map_err(|it| it.at("mask"))?,
+            ),
+            None => scope.fields.map(<[_]>::to_vec),
+        };
+        Ok(Shaped { fields, parts, keeps_rescued: true })
+    }
+
+    fn route(&self, name: &str, scope: &Scope<'_>) -> Result<(Input, Option<usize>), SettingError> {
+        let mut names = name.split('.').map(str::to_owned);
+        let reference = Reference {
+            column: names.next().unwrap_or_default(),
+            steps: names.map(Step::Key).collect(),
+        };
+        let mut columns = self.selection.iter().flat_map(|it| &it.columns);
+        let selected = columns
+            .position(|it| matches!(it, Column::Named { name: own, .. } if is_alike(own, name)));
+        let input = Scope { fields: scope.fields.filter(|_| selected.is_none()), ..*scope }
+            .resolve(&reference)?;
+        let is_masked = |mask: &PartMask| matches!(mask.part, Part::BodyText | Part::BodyBytes);
+        if input.part.is_none() && selected.is_none() && self.part_masks.iter().any(is_masked) {
+            return Err(SettingError::new(format!(
+                "`{{{name}}}` would show a field of the masked body"
+            )));
+        }
+        Ok((input, selected))
+    }
+
+    pub(super) fn inputs(&self) -> impl Iterator<Item = &Input> {
+        let selected = self.selection.iter().flat_map(Selection::named).flat_map(
+            |(_, value, _)| match value {
+                Value::Copied(input) => std::slice::from_ref(input),
+                Value::Computed(formula) => &formula.inputs,
+            },
+        );
+        let routes = self.routes.iter().filter(|it| it.1.is_none()).map(|it| &it.0);
+        self.filter.iter().flat_map(|it| &it.inputs).chain(selected).chain(routes)
+    }
+
+    fn find_needs(&mut self) {
+        if self.is_whole_messages && self.inputs().all(|it| it.part.is_some()) {
+            self.unshaped = None;
+        }
+        if self.is_whole_messages || self.selection.as_ref().is_some_and(|it| !it.has_rest()) {
+            let names = self.inputs().map(|it| it.reference.column.as_str());
+            let mut names: Vec<String> =
+                names.flat_map(|it| [it, it.trim_end_matches("_2")]).map(str::to_owned).collect();
+            names.sort();
+            names.dedup();
+            self.needed = Some(names);
+        }
+    }
+
+    /// Whether a field of a row, or one around it, has a bearing on the result.
+    #[inline]
+    pub(super) fn needs(&self, name: &str) -> bool {
+        self.needed.as_ref().is_none_or(|needed| needed.iter().any(|it| is_alike(name, it)))
+    }
+
+    pub(super) fn context(&self, now: Timestamp) -> Context {
+        Context {
+            now,
+            zone: self.zone.clone(),
+            is_placeholder: |text| Syntax::Json.is_placeholder(text),
+        }
+    }
+
+    /// How the body's rows are read, if they are.
+    pub(crate) fn payload(&self) -> Option<&PayloadSpec> {
+        self.unshaped.as_ref()?.decoding.payload.as_deref()
+    }
+
+    pub(super) fn unshaped_body<'a>(
+        &self,
+        record: &'a Record,
+    ) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
+        self.unshaped.as_ref().map_or(Ok(None), |it| it.decoding.body(record))
+    }
+
+    /// The selected columns whose types are settled, though the others' are inferred.
+    pub(crate) fn typed_columns(&self) -> impl Iterator<Item = Field> {
+        let named = self.selection.iter().flat_map(Selection::named);
+        named.filter_map(|(name, _, kind)| Some(Field::new(name, kind?.clone())))
+    }
+
+    pub(crate) fn computes(&self, column: &str) -> bool {
+        let mut named = self.selection.iter().flat_map(Selection::named);
+        named.any(|(name, value, _)| is_alike(name, column) && matches!(value, Value::Computed(_)))
+    }
+
+    /// Whether `select` makes a row's own field of this name, wherever its value comes from.
+    pub(crate) fn names(&self, column: &str) -> bool {
+        self.selection.iter().flat_map(Selection::named).any(|(name, ..)| is_alike(name, column))
+    }
+
+    /// A struct of what is left of the fields whose types a writer has given.
+    pub(super) fn writer_type(&self, row: &[Shape]) -> Type {
+        let own: Vec<_> = row.iter().filter(|it| it.role == Role::Own).map(Shape::field).collect();
+        let masked = self.masks.fields(&own, &self.masks.start());
+        Type::Struct(self.selection.as_ref().map(|it| it.fields(&masked)).unwrap_or(masked))
+    }
+
+    /// The notice of names that no message has had, which may be misspelt.
+    pub(super) fn absent_fields(&self) -> Option<String> {
+        self.payload().filter(|it| it.declared.is_none())?;
+        let inputs =
+            self.inputs().filter(|it| it.part.is_none() && !it.was_found.load(Ordering::Relaxed));
+        let masks = self.masks.all.iter().filter(|it| !it.has_matched.load(Ordering::Relaxed));
+        let masks =
+            masks.filter(|it| !matches!(&it.path[0], Segment::Key(key) if !self.needs(key)));
+        let names = inputs
+            .map(|it| format!("`{}`", it.reference))
+            .chain(masks.map(|it| format!("the masked `{}`", it.name)));
+        let names = Vec::from_iter(indexmap::IndexSet::<String>::from_iter(names)).join(", ");
+        (!names.is_empty()).then(|| {
+            format!(
+                "no row has had {names}; check the spelling, and that text is in 'single quotes'"
+            )
+        })
+    }
+}
