@@ -79,6 +79,7 @@ def test_expressions_agree_with_duckdb(forebay, seed, is_declared):
     expressions = [
         expression(rng, rng.choice("IIXDSSBBBT"), rng.choice([1, 2, 3])) for _ in range(150)
     ]
+    expressions += ["i * j", "i + i", "-i - i - i"]
     kinds = {"id": "int", "r": "struct<n:bigint>"} | {name: it[0] for name, it in COLUMNS.items()}
     schema = {"columns": [{"name": name, "type": kind} for name, kind in kinds.items()]}
     targets = [

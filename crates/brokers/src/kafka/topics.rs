@@ -37,6 +37,12 @@ impl Choice {
         pattern: Option<&str>,
     ) -> Result<Option<Self>, SettingError> {
         match (topics, pattern) {
+            (Some(_), _) | (_, Some(_)) if cluster.property("group.instance.id").is_some() => {
+                Err(SettingError::new(
+                    "the members that read many topics cannot share one `group.instance.id`",
+                )
+                .help("remove it from the connection's `options`"))
+            }
             (Some(_), Some(_)) => Err(SettingError::new("`topics` names the topics already")
                 .help("remove one of the two")
                 .at("topic_pattern")),
