@@ -51,6 +51,15 @@ def test_a_value_stays_text_and_one_without_a_route_is_a_dead_letter(forebay, po
     assert "no route, since `type` is null" in reasons(forebay)[0]
 
 
+def test_a_value_that_names_an_index_or_the_like_stops_no_other_route(forebay, postgres, schema):
+    postgres.query(f"CREATE SEQUENCE {schema}.numbers; CREATE TYPE {schema}.mood AS ENUM ('ok')")
+    target = {"address": f"db:{schema}.{{type}}", "key": ["id"]}
+    consume(forebay, target, connections={"db": postgres.connection()})
+    kinds = ["sale", "sale_pkey", "numbers", "mood", "text"]
+    assert deliver(forebay, [{"id": 1, "type": it} for it in kinds])["dead_letters"] == 3
+    assert tables(postgres, schema) == ["sale", "text"]
+
+
 def test_a_table_with_no_schema_keeps_the_dots_of_its_name(forebay, postgres):
     name = f"{unique()}.orders"
     consume(forebay, "db:{t}", connections={"db": postgres.connection()})

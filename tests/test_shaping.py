@@ -110,9 +110,14 @@ def test_check_shows_the_place_of_a_wrong_expression_and_never_the_key(forebay):
     assert "select" in error and "did you mean `total`?" in error and KEY not in error
 
 
-def test_names_that_no_message_has_are_a_notice(forebay):
+@pytest.mark.parametrize("select", [["*"], ["email"]])
+def test_names_that_no_message_has_are_a_notice(forebay, select):
     consume(
-        forebay, "changelog:lake", where='type is distinct from "health"', mask={"emial": "drop"}
+        forebay,
+        "changelog:lake",
+        where='type is distinct from "health"',
+        mask={"emial": "drop"},
+        select=select,
     )
     deliver(forebay, [{"type": "sale", "email": "a@example.com"}])
     assert "no row has had `health`, the masked `emial`" in notices(forebay)["absent_fields"]

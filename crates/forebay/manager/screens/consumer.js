@@ -88,6 +88,8 @@ function lanes({ name, status }, guarantees, logs) {
       ...ifAny("Discarded", "discarded"),
       ...ifAny("Lost", "lost"),
       ...ifAny("Rows", "rows"),
+      ...ifAny("Filtered", "filtered"),
+      ...ifAny("With no row", "no_rows"),
       ...ifAny("Rescued values", "rescued"),
       ...ifAny("Late rows", "late_rows", lateRows),
     ],

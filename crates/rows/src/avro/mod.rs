@@ -18,6 +18,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::plan::TAG;
 use std::collections::HashMap;
 use std::sync::Arc;
 

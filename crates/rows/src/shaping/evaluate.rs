@@ -23,6 +23,7 @@ use crate::spec::Spec;
 use crate::table::{Column, Rules, TEXT, Trail, Writer};
 use crate::tape::{Tape, TapeReader};
 use crate::types::{Field, Type};
+use crate::{Digits, write_bare};
 
 const MAX_PLANS: usize = 1000;
 /// Up to this many inputs of unknown type, every mix of types is tried before any message comes.
@@ -110,8 +111,8 @@ impl Formula {
     fn failure(&self, why: &str) -> Rejection {
         let (key, text) = (self.key, self.expression.text());
         Rejection::new(format!(
-            "`{key}` fails on `{text}`: {why}; correct the expression, as with `try_cast` or \
-             `nullif`, and replay this message"
+            "`{key}` fails on `{text}`: {why}; let the expression allow for such a value, and \
+             replay this message"
         ))
     }
 }
@@ -346,8 +347,27 @@ fn type_of(reader: &mut impl Reader, syntax: Syntax) -> Read<Option<Type>> {
         Scalar::Decimal { scale, .. } if syntax == Syntax::Typed => {
             Some(Type::Decimal { precision: 38, scale })
         }
-        value => syntax.type_of(value).map(|(kind, _)| kind),
+        value => syntax
+            .type_of(value)
+            .map(|(kind, _)| exact_type(value).filter(|_| kind == Type::Double).unwrap_or(kind)),
     })
+}
+
+/// The decimal for a JSON fraction that has more digits than a double holds.
+fn exact_type(value: Scalar<'_>) -> Option<Type> {
+    if !matches!(value, Scalar::Number(_))
+        && !matches!(value, Scalar::Decimal { unscaled, .. } if unscaled.abs() >= 10_i128.pow(15))
+    {
+        return None;
+    }
+    let mut text = Vec::new();
+    write_bare(value, &mut text);
+    let text = str::from_utf8(&text).ok()?;
+    let (sent, nearest) = (Digits::parse(text)?, format!("{:e}", text.parse::<f64>().ok()?));
+    let scale =
+        u8::try_from(-sent.exponent).ok().filter(|it| *it <= 38 && sent.digits().count() <= 38)?;
+    (!Digits::parse(&nearest)?.digits().eq(sent.digits()))
+        .then_some(Type::Decimal { precision: 38, scale })
 }
 
 impl Group {

@@ -10,9 +10,11 @@ use serde_json::value::RawValue;
 
 use super::cells::put_json;
 use super::documents::{Documents, Row, is_alike, name_of};
+use crate::avro::TAG;
 use crate::infer::Syntax;
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
-use crate::table::{Inherited, TEXT, VALUE};
+use crate::schema::{Path, PathStep, ROOT};
+use crate::table::{Inherited, Source, TEXT, VALUE};
 use crate::tape::Tape;
 use crate::write_bare;
 
@@ -51,6 +53,8 @@ pub(super) struct Masks {
     pub(super) key: Option<hmac::Key>,
     /// The keys that masks end in, wherever a document may have them.
     pub(super) leaves: Vec<(String, Action)>,
+    /// Whether a path from the root starts with an element that no mask names.
+    pub(super) skips_root: bool,
 }
 
 impl Action {
@@ -140,6 +144,15 @@ impl Masks {
 
     /// The mask that ends at this key, and the states of those that go on inside its value.
     pub(super) fn step(&self, states: &[State], key: &str) -> (Option<&Mask>, Vec<State>) {
+        self.advance(states, key, true)
+    }
+
+    /// The same for a key of the config, which does not count as a match.
+    pub(super) fn peek(&self, states: &[State], key: &str) -> (Option<&Mask>, Vec<State>) {
+        self.advance(states, key, false)
+    }
+
+    fn advance(&self, states: &[State], key: &str, counts: bool) -> (Option<&Mask>, Vec<State>) {
         let (mut ended, mut next) = (None::<&Mask>, Vec::new());
         for &(index, mut at) in states {
             let mask = &self.all[index];
@@ -151,7 +164,9 @@ impl Masks {
                 Segment::Key(name) if !is_spelling_of(key, name) => {}
                 _ if at + 1 < mask.path.len() => next.push((index, at + 1)),
                 _ => {
-                    mask.has_matched.store(true, Ordering::Relaxed);
+                    if counts {
+                        mask.has_matched.store(true, Ordering::Relaxed);
+                    }
                     ended = Some(ended.filter(|it| it.action > mask.action).unwrap_or(mask));
                 }
             }
@@ -161,7 +176,7 @@ impl Masks {
             let mut inner = states.to_vec();
             for part in key.split('.') {
                 let stepped;
-                (stepped, inner) = self.step(&inner, part);
+                (stepped, inner) = self.advance(&inner, part, counts);
                 ended = ended.or(stepped);
             }
             next.extend(inner);
@@ -169,6 +184,68 @@ impl Masks {
         next.sort_unstable();
         next.dedup();
         (ended, next)
+    }
+
+    /// The same for a value around the row, which a mask may name as its column or by its path.
+    fn step_around(&self, start: &[State], outer: &Inherited) -> (Option<&Mask>, Vec<State>) {
+        let (mut ended, mut inside) = self.step(start, name_of(outer).0);
+        let Source::Field { path, .. } = &outer.source else { return (ended, inside) };
+        let steps =
+            Path::parse(&path.replacen(ROOT, "$", 1), false).map(|it| it.steps).unwrap_or_default();
+        let (mut states, mut last) = (start.to_vec(), "");
+        for step in steps.iter().skip(self.skips_root.into()) {
+            let (mask, next) = match step {
+                PathStep::Key(key) => self.step(&states, key),
+                _ => (None, self.past_items(&states)),
+            };
+            last = if let PathStep::Key(key) = step { key } else { "" };
+            (ended, states) = (ended.into_iter().chain(mask).max_by_key(|it| it.action), next);
+        }
+        // In a change stream, this is the row itself as it was.
+        if last == "before" {
+            states.extend(start);
+        }
+        inside.extend(states);
+        (ended, inside)
+    }
+
+    /// The states for the items of a list, which a `*` may stand for.
+    fn past_items(&self, states: &[State]) -> Vec<State> {
+        let is_any = |(mask, at): &&State| {
+            self.all[*mask].path[*at..].len() > 1 && self.all[*mask].path[*at] == Segment::Any
+        };
+        states
+            .iter()
+            .copied()
+            .chain(states.iter().filter(is_any).map(|(mask, at)| (*mask, at + 1)))
+            .collect()
+    }
+
+    /// Lets a path also start at the document's root, and lead through `rows`.
+    pub(super) fn anchor(&mut self, rows: &[PathStep], xml: bool) {
+        self.skips_root = xml;
+        let (mut states, mut added) = (self.start(), Vec::new());
+        for step in rows.iter().skip(xml.into()) {
+            let (ended, next) = match step {
+                PathStep::Key(key) => self.step(&states, key),
+                _ => (None, self.past_items(&states)),
+            };
+            added.extend(ended.map(|mask| Mask::new(&mask.name, vec![Segment::Any], mask.action)));
+            states = next;
+        }
+        let rest = states.iter().filter(|it| it.1 > 0).map(|(mask, at)| (&self.all[*mask], *at));
+        added.extend(
+            rest.map(|(mask, at)| Mask::new(&mask.name, mask.path[at..].to_vec(), mask.action)),
+        );
+        self.all.extend(added);
+    }
+
+    /// The names of the masks that no field has matched.
+    pub(super) fn unmatched(&self) -> impl Iterator<Item = &str> {
+        let has_matched = |name: &&str| {
+            self.all.iter().any(|it| it.name == *name && it.has_matched.load(Ordering::Relaxed))
+        };
+        self.all.iter().map(|it| it.name.as_str()).filter(move |name| !has_matched(name))
     }
 
     /// Adds a masked copy of a row to other documents. `shared` is the last row's outer values.
@@ -198,7 +275,7 @@ impl Masks {
         let first = out.outer.len();
         for outer in from.outer[row.outer.clone()].iter().filter(|_| shared.is_none()) {
             let ((mask, inside), mut reader) =
-                (self.step(states, name_of(outer).0), from.tape.reader_at(outer.place.at));
+                (self.step_around(states, outer), from.tape.reader_at(outer.place.at));
             let place = copier.out.place();
             match mask {
                 Some(mask) if mask.action == Action::Drop => continue,
@@ -223,7 +300,7 @@ impl Masks {
         let loose = Self {
             all: self.leaves.iter().map(anywhere).collect(),
             key: self.key.clone(),
-            leaves: Vec::new(),
+            ..Self::default()
         };
         let path = path.to_lowercase();
         let is_in_path = |mask: &&Mask| {
@@ -284,8 +361,15 @@ impl Copier<'_> {
             _ if states.is_empty() => self.out.copy_from(reader),
             Kind::Object => self.object(reader, states),
             Kind::Array => {
+                let masks = self.masks;
+                let is_for_items =
+                    |(mask, at): &&State| masks.all[*mask].path[*at..] == [Segment::Any];
+                if let Some((mask, _)) = states.iter().find(is_for_items) {
+                    return self.apply(reader, &masks.all[*mask]);
+                }
+                let states = masks.past_items(states);
                 self.out.begin(Kind::Array)?;
-                each_item(reader, |reader, _| self.value(reader, states))?;
+                each_item(reader, |reader, _| self.value(reader, &states))?;
                 self.out.end();
                 Ok(())
             }
@@ -329,11 +413,18 @@ impl Copier<'_> {
     }
 
     fn object(&mut self, reader: &mut impl Reader, states: &[State]) -> Read {
-        let (mut has_text, mut has_masked_child) = (false, false);
+        let (mut has_text, mut has_masked_child, mut is_branch) = (false, false, false);
         self.out.begin(Kind::Object)?;
         each_field(reader, |reader| {
             let ((key, kind), before) = (reader.key()?, self.masked);
-            let (mask, inside) = self.masks.step(states, key);
+            let (mask, mut inside) = self.masks.step(states, key);
+            // Each of these stands for the object itself: an element's text, and an Avro union's branch.
+            if key == TEXT {
+                inside.extend(states.iter().filter(|it| it.1 > 0));
+            } else if is_branch && key == VALUE {
+                inside.extend(states);
+            }
+            is_branch |= key == TAG;
             let is_child = key != TEXT && !key.starts_with('@');
             has_text |= key == TEXT && mask.is_none();
             self.masked += usize::from(mask.is_some());

@@ -31,20 +31,11 @@ impl Masks {
         columns: &[ColumnSettings],
         fields: &[Field],
     ) -> Result<Vec<Field>, SettingError> {
-        let given = self.all.len();
         self.cover_overlaps(spec, columns, fields);
         let masked = self.fields(fields, &self.start());
-        let is_unused = |mask: &&Mask| {
-            let mut alike = self.all.iter().filter(|it| it.name == mask.name);
-            // An unknown field may yet come to `_rescued`.
-            spec.rescued_field().is_none()
-                && !alike.any(|it| it.has_matched.load(Ordering::Relaxed))
-        };
-        match self.all[..given].iter().find(is_unused) {
-            Some(mask) => {
-                Err(SettingError::unknown("column", &mask.name, paths_of(fields, ""))
-                    .at(&mask.name))
-            }
+        // An unknown field may yet come to `_rescued`.
+        match self.unmatched().next().filter(|_| spec.rescued_field().is_none()) {
+            Some(name) => Err(SettingError::unknown("column", name, paths_of(fields, "")).at(name)),
             None => Ok(masked),
         }
     }

@@ -57,7 +57,7 @@ pub(super) fn route_text(tape: &Tape, name: &str) -> Read<String> {
         _ => "is not a single value",
     };
     Err(Rejection::new(format!(
-        "the message has no route, since `{name}` {problem}; `select` can give it a default with `coalesce`"
+        "the message has no route, since `{name}` {problem}; `select` can give it another value"
     ))
     .into())
 }

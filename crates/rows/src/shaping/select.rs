@@ -32,6 +32,15 @@ pub(super) enum Value {
     Computed(Box<Formula>),
 }
 
+impl Value {
+    pub(super) fn inputs(&self) -> &[Input] {
+        match self {
+            Self::Copied(input) => std::slice::from_ref(input),
+            Self::Computed(formula) => &formula.inputs,
+        }
+    }
+}
+
 impl Selection {
     pub(super) fn new(
         entries: &[String],

@@ -139,6 +139,7 @@ impl Shaping {
         let masked = Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref() };
         let selection = keys.select.as_ref().map(|it| Selection::new(it, &masked, &context));
         shaping.selection = selection.transpose().map_err(|error| error.at("select"))?;
+        shaping.check_selected_names()?;
         // A whole message may be routed by a field of its body, which no mask can have named.
         let routed = if mode == Mode::Payload { masked } else { clear };
         for name in route_columns {
@@ -199,12 +200,52 @@ impl Shaping {
                     .declare(payload, &it.settings.columns, &it.fields)
                     .map_err(|it| it.at("mask"))?,
             ),
-            None => scope.fields.map(<[_]>::to_vec),
+            None => {
+                self.masks.anchor(&payload.rows, payload.rules.xml());
+                scope.fields.map(<[_]>::to_vec)
+            }
         };
         Ok(Shaped { fields, parts, keeps_rescued: true })
     }
 
+    /// A mask for a name that only `select` gives would hide nothing.
+    fn check_selected_names(&self) -> Result<(), SettingError> {
+        let is_masked = |input: &Input| {
+            let keys = input
+                .reference
+                .steps
+                .iter()
+                .filter_map(|it| if let Step::Key(key) = it { Some(key) } else { None });
+            let mut keys = std::iter::once(&input.reference.column).chain(keys);
+            let walk = |states: Vec<_>, key: &String| {
+                Some(self.masks.peek(&states, key)).filter(|it| it.0.is_none()).map(|it| it.1)
+            };
+            input.part.is_some() || keys.try_fold(self.masks.start(), walk).is_none()
+        };
+        for (name, value, _) in self.selection.iter().flat_map(Selection::named) {
+            let inputs = value.inputs();
+            let is_its =
+                |mask: &&Mask| matches!(&mask.path[..], [Segment::Key(key)] if is_alike(key, name));
+            if let Some((mask, input)) = self.masks.all.iter().find(is_its).zip(inputs.first())
+                && !inputs.iter().any(is_masked)
+            {
+                let error = SettingError::new(format!(
+                    "masks come before `select`, so its column `{name}` would be clear"
+                ));
+                return Err(error
+                    .help(format!("mask `{}`", input.reference))
+                    .at(&mask.name)
+                    .at("mask"));
+            }
+        }
+        Ok(())
+    }
+
     fn route(&self, name: &str, scope: &Scope<'_>) -> Result<(Input, Option<usize>), SettingError> {
+        if name.contains('(') {
+            return Err(SettingError::new(format!("`{{{name}}}` is no column"))
+                .help("compute it in `select`, and name it here"));
+        }
         let mut names = name.split('.').map(str::to_owned);
         let reference = Reference {
             column: names.next().unwrap_or_default(),
@@ -225,12 +266,8 @@ impl Shaping {
     }
 
     pub(super) fn inputs(&self) -> impl Iterator<Item = &Input> {
-        let selected = self.selection.iter().flat_map(Selection::named).flat_map(
-            |(_, value, _)| match value {
-                Value::Copied(input) => std::slice::from_ref(input),
-                Value::Computed(formula) => &formula.inputs,
-            },
-        );
+        let selected =
+            self.selection.iter().flat_map(Selection::named).flat_map(|it| it.1.inputs());
         let routes = self.routes.iter().filter(|it| it.1.is_none()).map(|it| &it.0);
         self.filter.iter().flat_map(|it| &it.inputs).chain(selected).chain(routes)
     }
@@ -240,7 +277,11 @@ impl Shaping {
             self.unshaped = None;
         }
         if self.is_whole_messages || self.selection.as_ref().is_some_and(|it| !it.has_rest()) {
-            let names = self.inputs().map(|it| it.reference.column.as_str());
+            // What is masked is read too, to tell a field that is not selected from a misspelt mask.
+            let masked = self.masks.all.iter().filter_map(|it| {
+                if let Segment::Key(key) = &it.path[0] { Some(key.as_str()) } else { None }
+            });
+            let names = self.inputs().map(|it| it.reference.column.as_str()).chain(masked);
             let mut names: Vec<String> =
                 names.flat_map(|it| [it, it.trim_end_matches("_2")]).map(str::to_owned).collect();
             names.sort();
@@ -299,16 +340,24 @@ impl Shaping {
     }
 
     /// The notice of names that no message has had, which may be misspelt.
-    pub(super) fn absent_fields(&self) -> Option<String> {
+    pub(super) fn absent_fields(&self, has_passed_rows: bool) -> Option<String> {
         self.payload().filter(|it| it.declared.is_none())?;
-        let inputs =
-            self.inputs().filter(|it| it.part.is_none() && !it.was_found.load(Ordering::Relaxed));
-        let masks = self.masks.all.iter().filter(|it| !it.has_matched.load(Ordering::Relaxed));
-        let masks =
-            masks.filter(|it| !matches!(&it.path[0], Segment::Key(key) if !self.needs(key)));
-        let names = inputs
-            .map(|it| format!("`{}`", it.reference))
-            .chain(masks.map(|it| format!("the masked `{}`", it.name)));
+        // Only `where` sees the rows that it drops.
+        let count = if has_passed_rows {
+            usize::MAX
+        } else {
+            self.filter.as_ref().map_or(0, |it| it.inputs.len())
+        };
+        let inputs = self
+            .inputs()
+            .take(count)
+            .filter(|it| it.part.is_none() && !it.was_found.load(Ordering::Relaxed));
+        let masks = self
+            .masks
+            .unmatched()
+            .filter(|_| has_passed_rows)
+            .map(|it| format!("the masked `{it}`"));
+        let names = inputs.map(|it| format!("`{}`", it.reference)).chain(masks);
         let names = Vec::from_iter(indexmap::IndexSet::<String>::from_iter(names)).join(", ");
         (!names.is_empty()).then(|| {
             format!(

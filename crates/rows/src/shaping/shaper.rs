@@ -69,6 +69,7 @@ pub(crate) struct Shaper {
     pub(super) routes: IndexSet<Route>,
     row_routes: Vec<usize>,
     has_had_rows: bool,
+    has_passed_rows: bool,
 }
 
 impl Shaper {
@@ -91,6 +92,7 @@ impl Shaper {
             routes,
             row_routes,
             has_had_rows,
+            has_passed_rows: false,
         })
     }
 
@@ -128,7 +130,7 @@ impl Shaper {
             self.source.advise(unshaped, found, outcome, notices);
         }
         if self.has_had_rows {
-            notices.set("absent_fields", self.shaping.absent_fields());
+            notices.set("absent_fields", self.shaping.absent_fields(self.has_passed_rows));
         }
     }
 
@@ -190,6 +192,7 @@ impl Shaper {
             });
         }
         self.settle(routes);
+        self.has_passed_rows |= !self.documents.rows.is_empty();
         records.iter_mut().for_each(|record| self.batch.choose_headers(&mut record.message));
     }
 

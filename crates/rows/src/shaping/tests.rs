@@ -21,7 +21,8 @@ fn run(keys: &str, bodies: &[&str]) -> Decoded {
 /// The rows without their nulls.
 fn rows(decoded: &Decoded) -> Value {
     let mut rows = decoded.rows.clone();
-    rows.iter_mut().for_each(|row| row.as_object_mut().unwrap().retain(|_, it| !it.is_null()));
+    rows.iter_mut()
+        .for_each(|row| row.as_object_mut().expect("a row").retain(|_, it| !it.is_null()));
     rows.into()
 }
 
@@ -219,6 +220,7 @@ fn a_masked_value_is_nowhere_in_the_rows_whatever_form_it_comes_in() {
             "<r><who mail='SECRET'><x:mail xmlns:x='u'>SECRET</x:mail><mail kind='SECRET'>SECRET</mail></who></r>",
             1,
         ),
+        ("", "<r><who kind='a'>SECRET</who></r>", 0),
         ("", "<r><who>Write to <mail>SECRET</mail></who></r>", 0),
         ("rows = '/r/line'", "<r><who><mail>SECRET</mail></who><line/><line/></r>", 2),
     ] {
@@ -227,6 +229,73 @@ fn a_masked_value_is_nowhere_in_the_rows_whatever_form_it_comes_in() {
         assert!(!decoded.lines.concat().contains("SECRET"), "{:?}", decoded.lines);
         assert_eq!(decoded.lines.len(), row_count, "{body}: {:?}", decoded.reasons());
     }
+}
+
+#[test]
+fn a_mask_holds_around_the_row_and_by_a_path_from_the_root() {
+    let order = r#"{"orders":[{"email":"SECRET","lines":[{"n":1}]}]}"#;
+    for (rows, path, body) in [
+        ("$.orders[*].lines[*]", "**.email", order),
+        ("$.orders[*].lines[*]", "$.orders[*].email", order),
+        ("$.orders[*].lines[*]", "orders_email", order),
+        ("$.orders", "orders.email", order),
+        ("$.emails[*]", "emails", r#"{"emails":["SECRET"]}"#),
+        ("$.after", "email", r#"{"before":{"email":"SECRET"},"after":{"email":"SECRET"}}"#),
+        ("$", "users.*.email", r#"{"users":[{"email":"SECRET"}]}"#),
+        ("$", "u.email", r#"{"u":{"_type":"map","value":{"email":"SECRET"}}}"#),
+    ] {
+        let decoded =
+            run(&format!("{KEY}rows = '{rows}'\nmask = {{ '{path}' = 'hash' }}"), &[body]);
+        assert!(
+            matches!(&decoded.lines[..], [only] if !only.contains("SECRET")),
+            "{path}: {:?} {:?}",
+            decoded.lines,
+            decoded.reasons()
+        );
+    }
+}
+
+#[test]
+fn times_and_money_as_json_has_them_give_the_right_values() {
+    let body = r#"{"sec":1743377400,"ms":1743377400123,"ts":"2025-03-30T23:30:00Z","price":19.99,
+        "half":1.005,"long":12345678901234567.89,"tiny":1.5e-7,"none":"n/a","tags":["a","b"]}"#;
+    for (expression, expected) in [
+        ("to_timestamp(sec)", "\"2025-03-30T23:30:00Z\""),
+        ("to_timestamp(ms / 1000)", "\"2025-03-30T23:30:00.123Z\""),
+        ("epoch_ms(ms)", "\"2025-03-30T23:30:00.123Z\""),
+        ("to_timestamp('9999-12-31T00:00:00Z')", "\"9999-12-31T00:00:00Z\""),
+        ("hour(ts)", "1"),
+        ("hour(to_timestamp(sec))", "1"),
+        ("date(ts)", "\"2025-03-31\""),
+        ("date('2025-03-30')", "\"2025-03-30\""),
+        ("date_trunc('day', ts)", "\"2025-03-30T22:00:00Z\""),
+        ("strftime(ts, '%d.%m. %H:%M')", "\"31.03. 01:30\""),
+        ("ts + interval '1 hour'", "\"2025-03-31T00:30:00Z\""),
+        ("to_unixtime(ts)", "1743377400"),
+        ("cast(price * 100 as int)", "1999"),
+        ("cast(half as decimal(9,2))", "1.01"),
+        ("cast(tiny as decimal(12,8))", "0.00000015"),
+        ("cast(long as decimal(38,2))", "12345678901234567.89"),
+        ("coalesce(none, 0)", "0.0"),
+        ("coalesce(price, 'none')", "\"19.99\""),
+        ("try_cast(tags as decimal(9,2))", "null"),
+        ("if(len(tags) > 1, size(tags), 0)", "2"),
+    ] {
+        let decoded = run(
+            &format!("time_zone = 'Europe/Berlin'\nselect = [\"{expression} as v\", '1 as n']"),
+            &[body],
+        );
+        let line = decoded.lines.first().unwrap_or_else(|| panic!("{:?}", decoded.reasons()));
+        let is_absent = expected == "null" && line.starts_with("{\"n\"");
+        assert!(
+            is_absent || line.starts_with(&format!("{{\"v\":{expected},")),
+            "{expression}: {line}"
+        );
+    }
+    assert!(
+        run("select = ['cast(sec as timestamp) as v']", &[body]).reasons()[0]
+            .contains("`to_timestamp`")
+    );
 }
 
 #[test]
@@ -259,6 +328,9 @@ fn what_cannot_work_is_refused_at_its_key() {
         (&format!("{SCHEMA}mask.id = 'drop'\nselect = ['id']"), "select.0: unknown column `id`"),
         ("select = ['a + 1']", "select.0: this column has no name"),
         ("select = ['a', 'b as A']", "select.1: `A` is an earlier column's name too"),
+        ("mask.phone = 'null'\nselect = ['who.phone']", "mask.phone: masks come before `select`"),
+        ("where = 'tags[0] = 1'", "the first item is `[1]`"),
+        ("select = [\"to_char(at, 'YYYY') as year\"]", "as strftime does"),
         ("mask.a = 'hash'", "mask.a: `hash` needs a key"),
         ("mask.a = 'hsah'", "mask.a: unknown mask `hsah`"),
         ("mode = 'passthrough'\nmask.a = 'null'", "mask: a passthrough target gets whole messages"),

@@ -65,7 +65,7 @@ impl Expression {
                 context.now.as_micros(),
             ));
         let simplifier = ExprSimplifier::new(known.build());
-        let rules = Rules { schema: &schema, simplifier: &simplifier, context };
+        let rules = Rules { schema: &schema, simplifier: &simplifier, catalog: &catalog, context };
         let mut expr = expr.transform_up(|expr| rules.apply(expr).map(Transformed::yes))?.data;
         match expr.get_type(&schema)? {
             DataType::Null | DataType::Utf8 if is_condition => expr = cast(expr, DataType::Boolean),
@@ -116,6 +116,10 @@ fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T, String> {
                 ArrowError::CastError(why) | ArrowError::ParseError(why) => why.clone(),
                 other => other.to_string(),
             },
+            // These quote the parser's tree.
+            DataFusionError::NotImplemented(what) if what.contains('{') => {
+                "its syntax is not supported".to_owned()
+            }
             other => other.message().into_owned(),
         };
         text.lines().next().unwrap_or_default().trim_end_matches('.').to_owned()

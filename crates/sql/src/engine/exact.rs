@@ -1,13 +1,19 @@
 //! Where this dialect departs from DataFusion's: numbers never wrap or compare by a rounded copy,
 //! `/` keeps the fraction, and text beside a number is read as one.
 
-use arrow_schema::DataType::{self, Boolean, Decimal128, Float64, Int64, Null, Utf8};
-use datafusion_common::{DFSchema, Result, ScalarValue};
-use datafusion_expr::expr::InList;
-use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, Operator, binary_expr, cast, lit};
+use arrow_schema::DataType::{self, Boolean, Date32, Decimal128, Float64, Int64, Null, Utf8};
+use datafusion_common::arrow::compute::can_cast_types;
+use datafusion_common::{DFSchema, Result, ScalarValue, plan_err};
+use datafusion_expr::expr::{InList, ScalarFunction};
+use datafusion_expr::planner::ContextProvider;
+use datafusion_expr::{
+    Between, BinaryExpr, Expr, ExprSchemable, Operator, binary_expr, cast, lit, try_cast,
+};
 use datafusion_optimizer::simplify_expressions::ExprSimplifier;
 
+use super::catalog::Catalog;
 use super::kernels::Kernel;
+use super::times::is_time;
 use crate::Context;
 
 /// What text is read as beside an integer or a decimal.
@@ -16,10 +22,11 @@ const EXACT: DataType = Decimal128(38, 18);
 pub(super) struct Rules<'a> {
     pub(super) schema: &'a DFSchema,
     pub(super) simplifier: &'a ExprSimplifier,
+    pub(super) catalog: &'a Catalog,
     pub(super) context: &'a Context,
 }
 
-fn is_text(kind: &DataType) -> bool {
+pub(super) fn is_text(kind: &DataType) -> bool {
     matches!(kind, Utf8 | DataType::Utf8View | DataType::LargeUtf8)
 }
 
@@ -50,13 +57,68 @@ impl Rules<'_> {
             Expr::InList(list) if self.is_mixed(&list)? => {
                 negate_if(list.negated, self.equals_any(&list.expr, &list.list)?)
             }
+            Expr::BinaryExpr(BinaryExpr { op: Operator::BitwiseXor, .. }) => {
+                return plan_err!("dialects disagree on `^`; write `power(a, b)`");
+            }
+            Expr::Cast(it) => {
+                cast(self.for_cast(*it.expr, it.field.data_type())?, it.field.data_type().clone())
+            }
+            Expr::TryCast(it) => match it.field.data_type() {
+                kind if !can_cast_types(&self.kind(&it.expr)?, kind) => {
+                    lit(ScalarValue::try_from(kind)?)
+                }
+                kind if is_time(kind) && is_text(&self.kind(&it.expr)?) => {
+                    try_cast(try_cast(*it.expr, self.catalog.timestamp()), kind.clone())
+                }
+                kind => try_cast(self.for_cast(*it.expr, kind)?, kind.clone()),
+            },
+            Expr::ScalarFunction(call) => self.function(call)?,
             other => other,
         };
         self.simplifier.coerce(expr, self.schema)
     }
 
-    fn kind(&self, expr: &Expr) -> Result<DataType> {
+    pub(super) fn kind(&self, expr: &Expr) -> Result<DataType> {
         expr.get_type(self.schema)
+    }
+
+    pub(super) fn call(&self, name: &str, arguments: Vec<Expr>) -> Expr {
+        self.catalog.get_function_meta(name).expect("the engine has it").call(arguments)
+    }
+
+    /// A fraction is rounded to a whole number, and becomes a decimal by the digits that it was sent with.
+    fn for_cast(&self, value: Expr, to: &DataType) -> Result<Expr> {
+        let from = self.kind(&value)?;
+        match to {
+            _ if is_time(to) => self.for_time(value, to),
+            Decimal128(..) if from.is_floating() => Ok(cast(value, Utf8)),
+            _ if to.is_integer() && (from.is_floating() || matches!(from, Decimal128(_, 1..))) => {
+                Ok(self.call("round", vec![value]))
+            }
+            _ => Ok(value),
+        }
+    }
+
+    fn function(&self, mut call: ScalarFunction) -> Result<Expr> {
+        let kinds = call.args.iter().map(|it| self.kind(it)).collect::<Result<Vec<_>>>()?;
+        match call.func.name() {
+            "character_length" if matches!(kinds[..], [DataType::List(_)]) => {
+                return Ok(self.call("array_length", call.args));
+            }
+            "coalesce" | "nvl"
+                if kinds.iter().any(is_text) && kinds.iter().any(DataType::is_numeric) =>
+            {
+                let has_word = call.args.iter().any(is_word);
+                let alike = |(value, kind): (Expr, &DataType)| match is_text(kind) {
+                    _ if has_word => cast(value, Utf8),
+                    true => self.number_in(value, Float64),
+                    false => value,
+                };
+                call.args = call.args.into_iter().zip(&kinds).map(alike).collect();
+            }
+            _ => {}
+        }
+        self.time_function(call)
     }
 
     fn is_mixed(&self, list: &InList) -> Result<bool> {
@@ -85,13 +147,16 @@ impl Rules<'_> {
         if rank(&left_kind) > rank(&right_kind) {
             return self.comparison(right, op.swap().unwrap_or(op), left);
         }
-        let is_word = matches!(&right, Expr::Literal(ScalarValue::Utf8(Some(text)), _) if text.trim().parse::<f64>().is_err());
         let is_small = matches!(left, Expr::Literal(ScalarValue::Int64(Some(it)), _) if it.unsigned_abs() < 1 << 24);
         let is_whole = left_kind.is_integer() || matches!(left_kind, Decimal128(_, 0));
         Ok(match (&left_kind, &right_kind) {
             (Boolean, text) if is_text(text) => binary_expr(cast(left, Utf8), op, right),
+            (Date32, text) if is_text(text) => {
+                binary_expr(left, op, cast(self.time_in(right)?, Date32))
+            }
+            (DataType::Timestamp(_, Some(_)), _) => binary_expr(left, op, self.time_in(right)?),
             (number, _) if !number.is_numeric() => binary_expr(left, op, right),
-            _ if is_word => binary_expr(cast(left, Utf8), op, right),
+            _ if is_word(&right) => binary_expr(cast(left, Utf8), op, right),
             (number, text) if is_text(text) => {
                 let kind = if number.is_floating() { number.clone() } else { EXACT };
                 binary_expr(left, op, self.number_in(right, kind))
@@ -111,7 +176,7 @@ impl Rules<'_> {
     fn arithmetic(&self, left: Expr, op: Operator, right: Expr) -> Result<Expr> {
         let kinds = [self.kind(&left)?, self.kind(&right)?];
         if !kinds.iter().all(|it| it.is_numeric() || is_text(it) || *it == Null) {
-            return Ok(binary_expr(left, op, right));
+            return Ok(binary_expr(self.time_in(left)?, op, self.time_in(right)?));
         }
         let is_whole = kinds.iter().all(|it| it.is_signed_integer() || *it == Null);
         let is_float = kinds.iter().any(|it| it.is_floating() || is_text(it))
@@ -129,6 +194,11 @@ impl Rules<'_> {
         let kind = self.kind(&binary_expr(left.clone(), op, right.clone()))?;
         Ok(Kernel::Arithmetic(op).call(vec![left, right], kind))
     }
+}
+
+/// Whether it is text that the expression spells out, and no number.
+fn is_word(expr: &Expr) -> bool {
+    matches!(expr, Expr::Literal(ScalarValue::Utf8(Some(text)), _) if text.trim().parse::<f64>().is_err())
 }
 
 fn negate_if(is_negated: bool, expr: Expr) -> Expr {

@@ -5,6 +5,7 @@ mod compile;
 mod exact;
 mod kernels;
 mod parse;
+mod times;
 
 pub use compile::Compiled;
 pub use parse::{Expression, parse_item};

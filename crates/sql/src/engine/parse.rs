@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use datafusion_sql::sqlparser::ast::{
     AccessExpr, CastKind, DataType, ExactNumberInfo, ExcludeSelectItem, Expr, Function,
     FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Query, SelectItem, Spanned, Subscript,
-    UnaryOperator, Value, VisitMut, VisitorMut, WildcardAdditionalOptions,
+    UnaryOperator, Value, VisitMut, VisitorMut, WildcardAdditionalOptions, visit_expressions_mut,
 };
 use datafusion_sql::sqlparser::dialect::GenericDialect;
 use datafusion_sql::sqlparser::parser::{Parser, ParserError};
@@ -21,6 +21,23 @@ const MAX_DEPTH: usize = 48;
 const MAX_PADDED_LENGTH: i64 = 1000;
 /// The parser gives no name this quote, so it marks an input. Its name is its place.
 const INPUT_QUOTE: char = '[';
+
+/// Functions that other dialects have, in this one's words.
+const SYNONYMS: [(&str, &str); 13] = [
+    ("if", "case when $1 then $2 else $3 end"),
+    ("date", "cast($1 as date)"),
+    ("year", "date_part('year', $1)"),
+    ("month", "date_part('month', $1)"),
+    ("day", "date_part('day', $1)"),
+    ("hour", "date_part('hour', $1)"),
+    ("minute", "date_part('minute', $1)"),
+    ("epoch_ms", "to_timestamp_millis($1)"),
+    ("strftime", "to_char($1, $2)"),
+    ("len", "length($1)"),
+    ("size", "cardinality($1)"),
+    ("split", "string_to_array($1, $2)"),
+    ("regexp_matches", "regexp_like($1, $2)"),
+];
 
 pub struct Expression {
     text: String,
@@ -151,7 +168,16 @@ impl VisitorMut for Inputs {
         if self.depth > MAX_DEPTH {
             return ControlFlow::Break(too_deep());
         }
+        if let Err(error) = spell_out(expr) {
+            return ControlFlow::Break(error);
+        }
         if let Some(reference) = reference_of(expr) {
+            if reference.steps.contains(&Step::Index(0)) {
+                return ControlFlow::Break(
+                    SettingError::new(format!("`{reference}` is always null"))
+                        .help("the first item is `[1]`"),
+                );
+            }
             *expr = self.input(reference);
         } else if let Expr::CompoundFieldAccess { root, access_chain } = expr {
             if let Some(mut reference) = reference_of(root) {
@@ -246,6 +272,38 @@ fn integer_of(expr: &Expr) -> Option<i64> {
     }
 }
 
+/// Replaces a call of a synonym.
+fn spell_out(expr: &mut Expr) -> Result<(), SettingError> {
+    let Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) = expr else {
+        return Ok(());
+    };
+    let name = name.to_string().to_lowercase();
+    let Some((_, text)) = SYNONYMS.iter().find(|it| it.0 == name) else { return Ok(()) };
+    let plain = |it: &FunctionArg| {
+        if let FunctionArg::Unnamed(FunctionArgExpr::Expr(it)) = it {
+            Some(it.clone())
+        } else {
+            None
+        }
+    };
+    let count = text.matches('$').count();
+    let arguments =
+        list.args.iter().map(plain).collect::<Option<Vec<_>>>().filter(|it| it.len() == count);
+    let mut arguments = arguments
+        .ok_or_else(|| {
+            SettingError::new(format!("write `{name}({})`", ["a", "b", "c"][..count].join(", ")))
+        })?
+        .into_iter();
+    *expr = parse_whole(text, |parser| parser.parse_expr())?;
+    _ = visit_expressions_mut(expr, |it| {
+        if matches!(it, Expr::Value(value) if matches!(value.value, Value::Placeholder(_))) {
+            *it = arguments.next().expect("they have been counted");
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    Ok(())
+}
+
 fn check_function(function: &Function) -> Result<(), SettingError> {
     let (name, place) =
         (function.name.to_string().to_lowercase(), function.name.span().start.column);
@@ -255,7 +313,7 @@ fn check_function(function: &Function) -> Result<(), SettingError> {
                 "an expression sees one row; a `window` aggregates".to_owned()
             }
             Some(near) => format!("did you mean `{near}`?"),
-            None => "docs/shaping.md says which there are".to_owned(),
+            None => "docs/shaping.md leads to a list of them".to_owned(),
         };
         return Err(
             SettingError::new(format!("unknown function `{name}` at character {place}")).help(help)

@@ -36,6 +36,8 @@ pub(super) struct Table {
     /// The column that holds the whole payload, outside payload mode.
     pub(super) body_column: Option<&'static str>,
     pub(super) has_declared_schema: bool,
+    /// Whether a value of a message has named it.
+    pub(super) is_route: bool,
     pub(super) infers_xml: bool,
     /// Whether values may be bytes, and not only text.
     pub(super) has_bytes: bool,
@@ -135,6 +137,7 @@ impl Table {
             sql,
             key,
             body_column,
+            is_route,
             has_declared_schema: spec.declared_schema().is_some(),
             infers_xml: spec.is_xml() && spec.is_inferred() && !spec.is_reshaped(),
             has_bytes: spec.has_types(),

@@ -10,7 +10,7 @@ use forebay_core::settings::SettingError;
 use forebay_core::units::ByteSize;
 use forebay_core::{
     Batch, BatchPolicy, Cause, Fault, Guarantee, LaneContext, Mark, Notices, Outcome, Pending,
-    Target, TargetTraits, Writer,
+    Rejection, Target, TargetTraits, Writer,
 };
 use forebay_rows::{RowSpec, Step, StoredSchema, TableSchema};
 use parking_lot::Mutex;
@@ -197,6 +197,9 @@ impl Writer for TableWriter {
     }
 
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
+        if let Some(refusal) = self.refuse_name(batch).await? {
+            return Ok(refusal);
+        }
         let (lane, mut surveys) = (StoredSchema::read(batch.state())?, false);
         for _ in 0..MAX_ATTEMPTS {
             let found = self.begin(&lane, surveys).await?;
@@ -217,12 +220,33 @@ impl Writer for TableWriter {
     }
 
     async fn commit(&mut self) -> Result<(), Fault> {
-        self.is_in_transaction = false;
-        self.marks.commit(&self.session).await
+        match std::mem::take(&mut self.is_in_transaction) {
+            true => self.marks.commit(&self.session).await,
+            false => Ok(()),
+        }
     }
 }
 
 impl TableWriter {
+    /// Rejects the messages of a route whose name something other than a table has.
+    async fn refuse_name(&mut self, batch: &Batch) -> Result<Option<Outcome>, Fault> {
+        const IS_TAKEN: &str = "SELECT WHERE COALESCE((SELECT relkind NOT IN ('r', 'p') FROM pg_catalog.pg_class \
+            WHERE oid = pg_catalog.to_regclass($1)), EXISTS (SELECT FROM pg_catalog.pg_type WHERE \
+            oid = pg_catalog.to_regtype($1) AND typnamespace <> 11 AND typcategory <> 'A'))";
+        let table = &self.table.sql;
+        if !self.table.is_route || self.session.rows(IS_TAKEN, &[table]).await?.is_empty() {
+            return Ok(None);
+        }
+        let rejection = Rejection::new(format!(
+            "the route {table} is a view, an index, a sequence or a type; give the routes a schema or a prefix of their own"
+        ));
+        let mut outcome = Outcome::default();
+        for records in batch.read_bodies() {
+            outcome.rejections.extend(records?.iter().map(|it| (it.seq, rejection.clone())));
+        }
+        Ok(Some(outcome))
+    }
+
     /// Opens the batch's transaction, in which the table's types cannot change.
     async fn begin(&mut self, lane: &StoredSchema, surveys: bool) -> Result<Described, Fault> {
         let (session, table) = (&*self.session, &self.table);

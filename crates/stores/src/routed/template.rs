@@ -85,6 +85,8 @@ impl Template {
         let table = name.split_once('.').map_or("", |it| it.1);
         let problem = match self.naming {
             Naming::Table if table.len() > LONGEST_TABLE_BYTES => "is too long for a table's name",
+            // The index may be made in the same batch, where no look-up sees it.
+            Naming::Table if table.ends_with("_pkey") => "would name the index of a table",
             Naming::Table if table.contains('\0') => "has a NUL",
             Naming::Table
                 if ["_forebay", "pg_"].iter().any(|own| table.to_lowercase().starts_with(own)) =>

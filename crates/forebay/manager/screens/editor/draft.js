@@ -5,7 +5,7 @@ import { collapse, expand } from "../../parts/address.js";
 
 /** @import { Settings } from "../../lib/types.js" */
 
-const PAYLOAD_KEYS = ["rows", "schema", "unknown", "xml", "avro", "tombstones"];
+const PAYLOAD_KEYS = ["rows", "missing_rows", "schema", "unknown", "xml", "avro", "tombstones"];
 const ROW_KEYS = ["format", "metadata", "time_zone", "unwrap", "watermark", "window", "engine"];
 
 /** @param {Settings} settings @returns {Settings} */
@@ -27,7 +27,7 @@ function idleKeys(draft) {
   const isOneValue = ["string", "bytes"].includes(draft.format);
   return [
     ...["xml", "avro"].filter((format) => format !== draft.format),
-    ...(isOneValue ? ["rows"] : []),
+    ...(isOneValue ? ["rows", "missing_rows"] : []),
   ];
 }
 

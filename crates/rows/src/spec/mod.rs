@@ -1,149 +1,28 @@
 //! What a consumer's keys say about its rows. Everything is checked here, before any message.
 
+mod keys;
+mod payload;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use forebay_core::access::plain_keys;
-use forebay_core::settings::{self, SettingError, Settings};
-use forebay_core::text::{self, Encoding, UTF_8, UTF8_MARK};
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::text::{Encoding, UTF_8, UTF8_MARK};
 use forebay_core::{Batch, MessageForm, Passthrough, Record, Rejection};
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::Deserialize;
-use serde_json::{Map, Value};
-use strum::IntoStaticStr;
 
+pub(crate) use self::keys::{FormatName, Metadata, MissingRows, Tombstones, Unknown};
+pub use self::keys::{Mode, RowSettings};
+pub(crate) use self::payload::PayloadSpec;
 use crate::StoredSchema;
 use crate::advice::Advice;
-use crate::envelope::{Part, RESCUED};
+use crate::envelope::Part;
 use crate::format::Format;
-use crate::infer::{Role, Shape, Syntax};
+use crate::infer::{Role, Shape};
 use crate::pipeline::{Pipeline, Stage, StageKind};
-use crate::schema::{
-    Admit, ColumnSettings, Conflict, Declared, Path, PathStep, SchemaSettings, Schemas, TableSchema,
-};
-use crate::shaping::{Filtered, Router, Shaped, Shaping, ShapingKeys};
-use crate::table::{Route, Rules, VALUE, Zone};
+use crate::schema::{Admit, Conflict, Declared, SchemaSettings, Schemas, TableSchema};
+use crate::shaping::{Filtered, Route, Router, Shaping, ShapingKeys};
 use crate::types::{Field, Type};
-use crate::window::{WatermarkSettings, WindowSettings, WindowStage, Windowing};
-use crate::xml::XmlParser;
-
-/// What a target is given.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema, IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "lowercase", const_into_str)]
-pub enum Mode {
-    /// Each message as it came.
-    #[default]
-    Passthrough,
-    /// A row for each message, with its body as one column.
-    Message,
-    /// The rows that are in the body.
-    Payload,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum FormatName {
-    #[default]
-    Json,
-    Xml,
-    Avro,
-    String,
-    Bytes,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Unknown {
-    #[default]
-    Ignore,
-    Rescue,
-    Reject,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Tombstones {
-    Skip,
-    Row,
-    Reject,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum MissingRows {
-    #[default]
-    Reject,
-    Skip,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema, IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case", const_into_str)]
-pub(crate) enum Metadata {
-    MessageId,
-    Key,
-    PublishedAt,
-    ReceivedAt,
-    Source,
-    Topic,
-    Partition,
-    Offset,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum Wrapper {
-    DataContract,
-}
-
-/// The keys that shape rows. They stand on a consumer, or on one of its targets.
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default)]
-#[schemars(transform = plain_keys)]
-pub struct RowSettings {
-    mode: Mode,
-    /// How bodies are written.
-    format: FormatName,
-    // The source's bytes have one encoding, so only the consumer has this key.
-    #[schemars(skip)]
-    encoding: Option<String>,
-    /// Where the rows are in a document: JSONPath, or for XML a path of element names.
-    rows: Option<String>,
-    /// What becomes of a message in which `rows` finds nothing or null. The default is `reject`.
-    missing_rows: Option<MissingRows>,
-    /// The name of a schema under `[schemas]`, or `{ columns = […] }`. Without it, one is inferred.
-    #[schemars(schema_with = "name_or_schema")]
-    schema: Option<Value>,
-    /// What happens to fields that the schema has no column for.
-    unknown: Option<Unknown>,
-    /// The zone of times that name none, such as `Europe/Berlin`. The default is UTC.
-    time_zone: Option<String>,
-    /// Facts about each message to add as columns.
-    metadata: Vec<Metadata>,
-    /// The names or globs of the headers to forward.
-    headers: Vec<String>,
-    /// The broker's properties to keep in `_properties`, by name, or `*` for all.
-    properties: Vec<String>,
-    /// Options of the `xml` format.
-    #[schemars(with = "Option<crate::xml::XmlSettings>")]
-    xml: Option<Map<String, Value>>,
-    /// Where the `avro` format finds the writer's schema.
-    #[schemars(with = "Option<crate::avro::AvroSettings>")]
-    avro: Option<Map<String, Value>>,
-    /// What a message with no body gives in payload mode.
-    tombstones: Option<Tombstones>,
-    /// A wrapper to take off each body before it is read.
-    unwrap: Option<Wrapper>,
-    #[serde(flatten)]
-    shaping: ShapingKeys,
-    watermark: Option<WatermarkSettings>,
-    window: Option<WindowSettings>,
-}
-
-fn name_or_schema(generator: &mut SchemaGenerator) -> Schema {
-    json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<SchemaSettings>()]})
-}
+use crate::window::{WindowStage, Windowing};
 
 /// How one lane's messages become rows. Clones share everything.
 #[derive(Clone, derive_more::Debug)]
@@ -151,7 +30,7 @@ fn name_or_schema(generator: &mut SchemaGenerator) -> Schema {
 pub struct RowSpec {
     pub(crate) decoding: Arc<Spec>,
     /// The route whose rows it gives, of a target that has many.
-    pub(crate) route: Option<crate::Route>,
+    pub(crate) route: Option<Route>,
     before_window: Vec<Arc<dyn Stage>>,
     /// There is one even without a `watermark`, since a removed one may have left state behind.
     window: Arc<WindowStage>,
@@ -174,20 +53,6 @@ pub(crate) struct Spec {
     /// Whether messages may be a change log's rows, which bring their types.
     pub(crate) reads_types: bool,
     pub(crate) advice: Advice,
-}
-
-pub(crate) struct PayloadSpec {
-    pub(crate) format: Format,
-    encoding: &'static Encoding,
-    pub(crate) rows: Vec<PathStep>,
-    /// Whether `rows` ends in `[*]`, which takes an object as one row. `.*` walks its values.
-    pub(crate) ends_in_items: bool,
-    pub(crate) declared: Option<Declared>,
-    /// The declared columns' paths, by the step of `rows` at which they start.
-    pub(crate) routes: Vec<Route>,
-    pub(crate) rules: Rules,
-    pub(crate) tombstones: Tombstones,
-    pub(crate) missing_rows: MissingRows,
 }
 
 impl RowSpec {
@@ -240,7 +105,7 @@ impl RowSpec {
 
     /// Only the rows of one route.
     #[must_use]
-    pub fn for_route(&self, route: &crate::Route) -> Self {
+    pub fn for_route(&self, route: &Route) -> Self {
         Self { route: Some(route.clone()), ..self.clone() }
     }
 
@@ -508,195 +373,4 @@ impl Spec {
     pub(crate) fn part_fields(&self) -> Vec<Field> {
         self.parts.iter().map(|(field, _)| field.clone()).collect()
     }
-}
-
-impl PayloadSpec {
-    pub(crate) fn rescued_field(&self) -> Option<Field> {
-        let rescues = matches!(self.rules.declared, None | Some(Unknown::Rescue));
-        rescues.then(|| Field::new(RESCUED, Type::Json))
-    }
-
-    /// How the documents that shaping leaves become columns. `None` if they have none.
-    fn shaped(&self, shaped: &Shaped, mode: Mode) -> Result<Option<Self>, SettingError> {
-        let column = |field: &Field| ColumnSettings {
-            nullable: (!field.nullable).then_some(false),
-            ..ColumnSettings::new(&field.name, &field.kind, None)
-        };
-        let (mut rules, mut declared, mut routes) = (self.rules, None, Vec::new());
-        match &shaped.fields {
-            None => {}
-            Some(fields) if fields.is_empty() && mode != Mode::Payload => return Ok(None),
-            Some(fields) if fields.is_empty() => {
-                return Err(SettingError::new("no column of the schema is left").at("schema"));
-            }
-            Some(fields) => {
-                let settings = SchemaSettings { columns: fields.iter().map(column).collect() };
-                let schema = Declared::new(settings)
-                    .map_err(|it| SettingError::new(it.message).at("select"))?;
-                let rescues =
-                    mode == Mode::Payload && shaped.keeps_rescued && self.rescued_field().is_some();
-                rules.declared = Some(if rescues { Unknown::Rescue } else { Unknown::Ignore });
-                (rules.syntax, routes) = (Syntax::Typed, schema.routes(&[], false)?);
-                declared = Some(schema);
-            }
-        }
-        Ok(Some(Self {
-            format: self.format.clone(),
-            rows: Vec::new(),
-            declared,
-            routes,
-            rules,
-            ..*self
-        }))
-    }
-
-    fn new(keys: &RowSettings, table: &Settings, schemas: &Schemas) -> Result<Self, SettingError> {
-        let xml = keys.format == FormatName::Xml;
-        let whole_body = match keys.format {
-            FormatName::String => Some(Type::String),
-            FormatName::Bytes => Some(Type::Binary),
-            _ => None,
-        };
-        check_relevance(keys, whole_body.is_some())?;
-        let encoding = text::encoding_for(keys.encoding.as_deref())?;
-        let rows = match &keys.rows {
-            Some(text) => row_path(text, xml).map_err(|error| error.at("rows"))?,
-            None if xml => vec![PathStep::Any],
-            None => Vec::new(),
-        };
-        let in_schema = |error| locate_in_schema(error, keys.schema.as_ref());
-        let schema = keys.schema.as_ref().map(|it| schema_settings(it, schemas)).transpose();
-        let mut schema = schema.map_err(|error| error.at("schema"))?;
-        if let Some(kind) = &whole_body {
-            schema = Some(whole_body_schema(schema, kind).map_err(in_schema)?);
-        }
-        let declared = schema.map(Declared::new).transpose().map_err(in_schema)?;
-        let routes = match &declared {
-            Some(_) if whole_body.is_some() => vec![Route::to_column(0)],
-            Some(declared) => declared.routes(&rows, xml).map_err(in_schema)?,
-            None => Vec::new(),
-        };
-        let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
-        let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
-        Ok(Self {
-            format: payload_format(keys, table, declared.as_ref(), encoding)?,
-            encoding,
-            rules: Rules {
-                declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
-                syntax: if xml { Syntax::Xml } else { Syntax::Json },
-                zone,
-            },
-            tombstones: keys.tombstones.unwrap_or(default_tombstones),
-            missing_rows: keys.missing_rows.unwrap_or_default(),
-            ends_in_items: rows.last() == Some(&PathStep::Any)
-                && keys.rows.as_ref().is_some_and(|text| text.ends_with(']')),
-            rows,
-            declared,
-            routes,
-        })
-    }
-}
-
-fn payload_format(
-    keys: &RowSettings,
-    table: &Settings,
-    declared: Option<&Declared>,
-    encoding: &'static Encoding,
-) -> Result<Format, SettingError> {
-    let options = |own: &Option<Map<String, Value>>| Settings {
-        table: own.clone().unwrap_or_default(),
-        base_dir: table.base_dir.clone(),
-    };
-    Ok(match keys.format {
-        FormatName::Json => Format::Json(encoding),
-        FormatName::String => Format::String(encoding),
-        FormatName::Bytes => Format::Bytes,
-        FormatName::Xml => {
-            let configured = keys.encoding.as_ref().map(|_| encoding);
-            Format::Xml(XmlParser::new(&options(&keys.xml), configured).map_err(|it| it.at("xml"))?)
-        }
-        FormatName::Avro => {
-            // Columns that pick or convert values say nothing of how the record was written.
-            let is_plain = |it: &ColumnSettings| it.path.is_none() && it.pattern.is_none();
-            let record = declared
-                .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
-            let parser = crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]));
-            Format::Avro(parser.map_err(|it| it.at("avro"))?)
-        }
-    })
-}
-
-/// Refuses a key that would have no effect.
-fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), SettingError> {
-    let (key, remedy) = if keys.xml.is_some() && keys.format != FormatName::Xml {
-        ("xml", "set `format = \"xml\"`")
-    } else if keys.avro.is_some() && keys.format != FormatName::Avro {
-        ("avro", "set `format = \"avro\"`")
-    } else if keys.encoding.is_some() && matches!(keys.format, FormatName::Avro | FormatName::Bytes)
-    {
-        ("encoding", "set `format` to \"json\", \"xml\" or \"string\"")
-    } else if keys.rows.is_some() && is_whole_body {
-        ("rows", "set `format` to \"json\", \"xml\" or \"avro\"")
-    } else if keys.missing_rows.is_some() && keys.rows.is_none() {
-        ("missing_rows", "set `rows`")
-    } else if keys.unknown.is_some_and(|it| it != Unknown::Rescue) && keys.schema.is_none() {
-        ("unknown", "declare a `schema`")
-    } else {
-        return Ok(());
-    };
-    let error = SettingError::new(format!("`{key}` has no effect here"));
-    Err(error.help(format!("{remedy}, or remove it")).at(key))
-}
-
-fn row_path(text: &str, xml: bool) -> Result<Vec<PathStep>, SettingError> {
-    let path = Path::parse(text, xml)?;
-    if xml && path.above_row.is_some() {
-        return Err(SettingError::new("the path to the rows does not start at the root element")
-            .help("write all of it, as in `/Invoice/InvoiceLine`"));
-    }
-    if path.is_key {
-        return Err(SettingError::new("a key cannot be a row").help("remove the `~`"));
-    }
-    Ok(path.steps)
-}
-
-fn schema_settings(value: &Value, schemas: &Schemas) -> Result<SchemaSettings, SettingError> {
-    match value {
-        Value::String(name) => schemas.get(name).cloned(),
-        Value::Object(_) => settings::parse(value),
-        _ => Err(SettingError::new("this is neither a schema's name nor a schema")
-            .help("write `schema = \"NAME\"` or `schema = { columns = [ … ] }`")),
-    }
-}
-
-/// A fault in a named schema is shown at the consumer that cannot use it.
-fn locate_in_schema(error: SettingError, schema: Option<&Value>) -> SettingError {
-    let Some(Value::String(name)) = schema else { return error.at("schema") };
-    let message = format!("in schemas.{name}.{}: {}", error.path.join("."), error.message);
-    SettingError { path: vec!["schema".to_owned()], message, ..error }
-}
-
-fn whole_body_schema(
-    declared: Option<SchemaSettings>,
-    kind: &Type,
-) -> Result<SchemaSettings, SettingError> {
-    match declared {
-        None => Ok(SchemaSettings { columns: vec![ColumnSettings::new(VALUE, kind, None)] }),
-        Some(schema) if schema.columns.len() == 1 => Ok(schema),
-        Some(_) => Err(SettingError::new("this format gives one column, the whole body")
-            .help("declare exactly one, or change `format`")
-            .at("columns")),
-    }
-}
-
-fn zone(text: &str) -> Result<Zone, SettingError> {
-    Zone::parse(text).ok_or_else(|| {
-        let known = chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name());
-        let city = format!("/{}", text.to_lowercase().replace(' ', "_"));
-        let of_city = known.clone().find(|name| name.to_lowercase().ends_with(&city));
-        let example = of_city.or_else(|| settings::nearest(text, known)).unwrap_or("Europe/Berlin");
-        SettingError::new(format!("unknown time zone `{text}`"))
-            .help(format!("write a name such as `{example}`, or an offset such as `+02:00`"))
-            .at("time_zone")
-    })
 }

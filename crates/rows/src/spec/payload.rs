@@ -1,0 +1,224 @@
+//! How a body is read in payload mode.
+
+use forebay_core::settings::{self, SettingError, Settings};
+use forebay_core::text::{self, Encoding};
+use serde_json::{Map, Value};
+
+use super::keys::{FormatName, MissingRows, Mode, RowSettings, Tombstones, Unknown};
+use crate::envelope::RESCUED;
+use crate::format::Format;
+use crate::infer::Syntax;
+use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
+use crate::shaping::Shaped;
+use crate::table::{Route, Rules, VALUE, Zone};
+use crate::types::{Field, Type};
+use crate::xml::XmlParser;
+
+pub(crate) struct PayloadSpec {
+    pub(crate) format: Format,
+    pub(super) encoding: &'static Encoding,
+    pub(crate) rows: Vec<PathStep>,
+    /// Whether `rows` ends in `[*]`, which takes an object as one row. `.*` walks its values.
+    pub(crate) ends_in_items: bool,
+    pub(crate) declared: Option<Declared>,
+    /// The declared columns' paths, by the step of `rows` at which they start.
+    pub(crate) routes: Vec<Route>,
+    pub(crate) rules: Rules,
+    pub(crate) tombstones: Tombstones,
+    pub(crate) missing_rows: MissingRows,
+}
+
+impl PayloadSpec {
+    pub(crate) fn rescued_field(&self) -> Option<Field> {
+        let rescues = matches!(self.rules.declared, None | Some(Unknown::Rescue));
+        rescues.then(|| Field::new(RESCUED, Type::Json))
+    }
+
+    /// How the documents that shaping leaves become columns. `None` if they have none.
+    pub(super) fn shaped(&self, shaped: &Shaped, mode: Mode) -> Result<Option<Self>, SettingError> {
+        let column = |field: &Field| ColumnSettings {
+            nullable: (!field.nullable).then_some(false),
+            ..ColumnSettings::new(&field.name, &field.kind, None)
+        };
+        let (mut rules, mut declared, mut routes) = (self.rules, None, Vec::new());
+        match &shaped.fields {
+            None => {}
+            Some(fields) if fields.is_empty() && mode != Mode::Payload => return Ok(None),
+            Some(fields) if fields.is_empty() => {
+                return Err(SettingError::new("no column of the schema is left").at("schema"));
+            }
+            Some(fields) => {
+                let settings = SchemaSettings { columns: fields.iter().map(column).collect() };
+                let schema = Declared::new(settings)
+                    .map_err(|it| SettingError::new(it.message).at("select"))?;
+                let rescues =
+                    mode == Mode::Payload && shaped.keeps_rescued && self.rescued_field().is_some();
+                rules.declared = Some(if rescues { Unknown::Rescue } else { Unknown::Ignore });
+                (rules.syntax, routes) = (Syntax::Typed, schema.routes(&[], false)?);
+                declared = Some(schema);
+            }
+        }
+        Ok(Some(Self {
+            format: self.format.clone(),
+            rows: Vec::new(),
+            declared,
+            routes,
+            rules,
+            ..*self
+        }))
+    }
+
+    pub(super) fn new(
+        keys: &RowSettings,
+        table: &Settings,
+        schemas: &Schemas,
+    ) -> Result<Self, SettingError> {
+        let xml = keys.format == FormatName::Xml;
+        let whole_body = match keys.format {
+            FormatName::String => Some(Type::String),
+            FormatName::Bytes => Some(Type::Binary),
+            _ => None,
+        };
+        check_relevance(keys, whole_body.is_some())?;
+        let encoding = text::encoding_for(keys.encoding.as_deref())?;
+        let rows = match &keys.rows {
+            Some(text) => row_path(text, xml).map_err(|error| error.at("rows"))?,
+            None if xml => vec![PathStep::Any],
+            None => Vec::new(),
+        };
+        let in_schema = |error| locate_in_schema(error, keys.schema.as_ref());
+        let schema = keys.schema.as_ref().map(|it| schema_settings(it, schemas)).transpose();
+        let mut schema = schema.map_err(|error| error.at("schema"))?;
+        if let Some(kind) = &whole_body {
+            schema = Some(whole_body_schema(schema, kind).map_err(in_schema)?);
+        }
+        let declared = schema.map(Declared::new).transpose().map_err(in_schema)?;
+        let routes = match &declared {
+            Some(_) if whole_body.is_some() => vec![Route::to_column(0)],
+            Some(declared) => declared.routes(&rows, xml).map_err(in_schema)?,
+            None => Vec::new(),
+        };
+        let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
+        let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
+        Ok(Self {
+            format: payload_format(keys, table, declared.as_ref(), encoding)?,
+            encoding,
+            rules: Rules {
+                declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
+                syntax: if xml { Syntax::Xml } else { Syntax::Json },
+                zone,
+            },
+            tombstones: keys.tombstones.unwrap_or(default_tombstones),
+            missing_rows: keys.missing_rows.unwrap_or_default(),
+            ends_in_items: rows.last() == Some(&PathStep::Any)
+                && keys.rows.as_ref().is_some_and(|text| text.ends_with(']')),
+            rows,
+            declared,
+            routes,
+        })
+    }
+}
+
+fn payload_format(
+    keys: &RowSettings,
+    table: &Settings,
+    declared: Option<&Declared>,
+    encoding: &'static Encoding,
+) -> Result<Format, SettingError> {
+    let options = |own: &Option<Map<String, Value>>| Settings {
+        table: own.clone().unwrap_or_default(),
+        base_dir: table.base_dir.clone(),
+    };
+    Ok(match keys.format {
+        FormatName::Json => Format::Json(encoding),
+        FormatName::String => Format::String(encoding),
+        FormatName::Bytes => Format::Bytes,
+        FormatName::Xml => {
+            let configured = keys.encoding.as_ref().map(|_| encoding);
+            Format::Xml(XmlParser::new(&options(&keys.xml), configured).map_err(|it| it.at("xml"))?)
+        }
+        FormatName::Avro => {
+            // Columns that pick or convert values say nothing of how the record was written.
+            let is_plain = |it: &ColumnSettings| it.path.is_none() && it.pattern.is_none();
+            let record = declared
+                .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
+            let parser = crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]));
+            Format::Avro(parser.map_err(|it| it.at("avro"))?)
+        }
+    })
+}
+
+/// Refuses a key that would have no effect.
+fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), SettingError> {
+    let (key, remedy) = if keys.xml.is_some() && keys.format != FormatName::Xml {
+        ("xml", "set `format = \"xml\"`")
+    } else if keys.avro.is_some() && keys.format != FormatName::Avro {
+        ("avro", "set `format = \"avro\"`")
+    } else if keys.encoding.is_some() && matches!(keys.format, FormatName::Avro | FormatName::Bytes)
+    {
+        ("encoding", "set `format` to \"json\", \"xml\" or \"string\"")
+    } else if keys.rows.is_some() && is_whole_body {
+        ("rows", "set `format` to \"json\", \"xml\" or \"avro\"")
+    } else if keys.missing_rows.is_some() && keys.rows.is_none() {
+        ("missing_rows", "set `rows`")
+    } else if keys.unknown.is_some_and(|it| it != Unknown::Rescue) && keys.schema.is_none() {
+        ("unknown", "declare a `schema`")
+    } else {
+        return Ok(());
+    };
+    let error = SettingError::new(format!("`{key}` has no effect here"));
+    Err(error.help(format!("{remedy}, or remove it")).at(key))
+}
+
+fn row_path(text: &str, xml: bool) -> Result<Vec<PathStep>, SettingError> {
+    let path = Path::parse(text, xml)?;
+    if xml && path.above_row.is_some() {
+        return Err(SettingError::new("the path to the rows does not start at the root element")
+            .help("write all of it, as in `/Invoice/InvoiceLine`"));
+    }
+    if path.is_key {
+        return Err(SettingError::new("a key cannot be a row").help("remove the `~`"));
+    }
+    Ok(path.steps)
+}
+
+fn schema_settings(value: &Value, schemas: &Schemas) -> Result<SchemaSettings, SettingError> {
+    match value {
+        Value::String(name) => schemas.get(name).cloned(),
+        Value::Object(_) => settings::parse(value),
+        _ => Err(SettingError::new("this is neither a schema's name nor a schema")
+            .help("write `schema = \"NAME\"` or `schema = { columns = [ … ] }`")),
+    }
+}
+
+/// A fault in a named schema is shown at the consumer that cannot use it.
+fn locate_in_schema(error: SettingError, schema: Option<&Value>) -> SettingError {
+    let Some(Value::String(name)) = schema else { return error.at("schema") };
+    let message = format!("in schemas.{name}.{}: {}", error.path.join("."), error.message);
+    SettingError { path: vec!["schema".to_owned()], message, ..error }
+}
+
+fn whole_body_schema(
+    declared: Option<SchemaSettings>,
+    kind: &Type,
+) -> Result<SchemaSettings, SettingError> {
+    match declared {
+        None => Ok(SchemaSettings { columns: vec![ColumnSettings::new(VALUE, kind, None)] }),
+        Some(schema) if schema.columns.len() == 1 => Ok(schema),
+        Some(_) => Err(SettingError::new("this format gives one column, the whole body")
+            .help("declare exactly one, or change `format`")
+            .at("columns")),
+    }
+}
+
+fn zone(text: &str) -> Result<Zone, SettingError> {
+    Zone::parse(text).ok_or_else(|| {
+        let known = chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name());
+        let city = format!("/{}", text.to_lowercase().replace(' ', "_"));
+        let of_city = known.clone().find(|name| name.to_lowercase().ends_with(&city));
+        let example = of_city.or_else(|| settings::nearest(text, known)).unwrap_or("Europe/Berlin");
+        SettingError::new(format!("unknown time zone `{text}`"))
+            .help(format!("write a name such as `{example}`, or an offset such as `+02:00`"))
+            .at("time_zone")
+    })
+}
