@@ -152,10 +152,11 @@ def test_windows_equal_the_embedded_ones_through_kills_and_leave_no_driver(java,
 
 
 @pytest.mark.timeout(2400)
-def test_sessions_without_a_key_equal_the_embedded_ones(java, new_forebay):
+def test_sessions_of_shaped_rows_without_a_key_equal_the_embedded_ones(java, new_forebay):
     window = {"gap": "10s", "aggregate": AGGREGATE}
-    expected, forebay = embedded(new_forebay(), 1, window=window), new_forebay()
-    configure(forebay, window=window)
+    keys = {"window": window, "where": "total > 100", "select": ["*", "total * 2 as total"]}
+    expected, forebay = embedded(new_forebay(), 1, **keys), new_forebay()
+    configure(forebay, **keys)
     forebay.write("in/0.jsonl", orders(0))
     forebay.cli("run", "--until-idle", "300ms", timeout=SLOW_S)
     assert len(windows(expected)) > 5

@@ -32,8 +32,9 @@ FORMS = {
     "X": "x; 2e0; (X + X); (X * 1.5); (X - I); (I / nullif(I, 0)); (X / nullif(X, 0)); floor(X); "
     "ceil(X); abs(X); round(X, 1); cast(I as double)",
     "D": "1.19; (j * 0.25); (D + D); (D - j); (D * 1.5); cast(j as decimal(9,2))",
-    "S": "s; 'b'; lower(S); upper(S); trim(S); (S || S); concat(S, S); substr(S, 2, 2); left(S, 2); "
-    "replace(S, 'a', 'xy'); reverse(S); split_part(s, '-', 2); cast(I as varchar); lpad(S, 4, '0'); "
+    "S": "s; 'b'; lower(S); upper(S); trim(S); (S || S); concat(S, S); substr(S, 2, 2); "
+    "left(S, 2); replace(S, 'a', 'xy'); reverse(S); split_part(s, '-', 2); cast(I as varchar); "
+    "lpad(S, 4, '0'); "
     "regexp_replace(S, '[a-c]+', '_'); coalesce(s, 'none'); nullif(S, 'a'); "
     "case when j > 2 then s else 'low' end",
     "B": "b; (I < I); (I = I); (j >= X); (X <= X); (D > j); (D = D); (S < S); (S <> S); (not B); "

@@ -27,4 +27,5 @@ if __name__ == "__main__":
     source, folder = sys.argv[1:]
     database = duckdb.connect(config={"preserve_insertion_order": False})
     orders = database.read_json(source, format="newline_delimited", columns=DUCKDB_COLUMNS)
-    orders.query("orders", query()).write_parquet(f"{folder}/orders.parquet", compression="zstd")
+    orders.create_view("orders")
+    database.sql(query()).write_parquet(f"{folder}/orders.parquet", compression="zstd")
