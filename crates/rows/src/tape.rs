@@ -49,12 +49,17 @@ impl Tape {
     }
 
     /// Passes a reader's next value, and adds it.
+    #[inline(always)]
     pub(crate) fn copy_from(&mut self, reader: &mut impl Reader) -> Read {
-        let kind = reader.peek()?;
-        if matches!(kind, Kind::Null | Kind::Scalar) {
-            self.scalar(reader.scalar()?);
-            return Ok(());
+        match reader.peek()? {
+            Kind::Null | Kind::Scalar => self.scalar(reader.scalar()?),
+            kind => self.copy_nested(reader, kind)?,
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn copy_nested(&mut self, reader: &mut impl Reader, kind: Kind) -> Read {
         self.begin(kind)?;
         match kind {
             Kind::Array => each_item(reader, |reader, _| self.copy_from(reader))?,
@@ -172,17 +177,29 @@ impl Tape {
     /// The keys of the object at `at`, each with the place of its value.
     #[inline]
     pub(crate) fn fields_at(&self, at: usize) -> impl Iterator<Item = ((&str, KeyKind), usize)> {
-        let mut reader = self.reader_at(at + 1);
-        let next = move || {
-            let field = reader.more().then(|| (reader.next_key(), reader.at))?;
-            reader.skip().ok().map(|()| field)
-        };
-        std::iter::from_fn(next).fuse()
+        Fields { tape: self, at: at + 1 }
     }
 
     pub(crate) fn reader(&self) -> TapeReader<'_> {
         assert!(self.is_whole(), "a document is one value");
         TapeReader { tape: self, at: 0 }
+    }
+}
+
+struct Fields<'a> {
+    tape: &'a Tape,
+    at: usize,
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = ((&'a str, KeyKind), usize);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (Tape { tokens, text, .. }, value) = (self.tape, self.at + 1);
+        let Token::Key(name, kind) = &tokens[self.at] else { return None };
+        self.at = if let Token::Begin { after, .. } = tokens[value] { after } else { value + 1 };
+        Some(((&text[name.clone()], *kind), value))
     }
 }
 

@@ -47,8 +47,20 @@ pub(super) enum Found {
 }
 
 /// Whether two names are equal, or differ by case alone.
-#[inline]
+#[inline(always)]
 pub(super) fn is_alike(name: &str, other: &str) -> bool {
+    !starts_otherwise(name, other) && (name == other || differs_by_case(name, other))
+}
+
+/// Nearly all names that differ are told apart by this, which is the hot path.
+#[inline(always)]
+pub(super) fn starts_otherwise(name: &str, other: &str) -> bool {
+    let firsts = name.as_bytes().first().zip(other.as_bytes().first());
+    firsts.is_some_and(|(a, b)| (a | b).is_ascii() && (a ^ b) & !b' ' != 0)
+}
+
+#[inline(never)]
+fn differs_by_case(name: &str, other: &str) -> bool {
     name.eq_ignore_ascii_case(other)
         || (!other.is_ascii() && name.to_lowercase() == other.to_lowercase())
 }
@@ -95,7 +107,7 @@ impl Documents {
     ) -> Found {
         let (mut found, mut is_exact) = (Found::Nothing, false);
         for ((key, kind), at) in fields {
-            if kind == KeyKind::Foreign || !is_alike(key, name) || (is_exact && key != name) {
+            if !is_alike(key, name) || kind == KeyKind::Foreign || (is_exact && key != name) {
                 continue;
             }
             if !is_exact && key == name {

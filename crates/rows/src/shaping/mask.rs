@@ -9,7 +9,7 @@ use forebay_core::settings::SettingError;
 use serde_json::value::RawValue;
 
 use super::cells::put_json;
-use super::documents::{Documents, Row, is_alike, name_of};
+use super::documents::{Documents, Row, is_alike, name_of, starts_otherwise};
 use crate::avro::TAG;
 use crate::infer::Syntax;
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
@@ -131,7 +131,12 @@ impl Mask {
 
 /// Whether a key is the name, also as an XML attribute or in another namespace. A column gets a
 /// suffix where its name is taken, so that is no difference either.
+#[inline]
 pub(super) fn is_spelling_of(key: &str, name: &str) -> bool {
+    let is_plain = |it: &str| it.as_bytes().first().is_some_and(u8::is_ascii_alphanumeric);
+    if is_plain(key) && is_plain(name) && starts_otherwise(key, name) {
+        return false;
+    }
     let key = if key.starts_with('{') { key.rsplit('}').next().unwrap_or(key) } else { key };
     let (key, name) = (key.trim_ascii().trim_start_matches('@'), name.trim_start_matches('@'));
     is_alike(key, name) || name.strip_suffix("_2").is_some_and(|stem| is_alike(key, stem))
@@ -172,7 +177,7 @@ impl Masks {
             }
         }
         // A sender may have flattened the path into one key.
-        if ended.is_none() && key.contains('.') {
+        if ended.is_none() && key.bytes().any(|it| it == b'.') {
             let mut inner = states.to_vec();
             for part in key.split('.') {
                 let stepped;
@@ -181,8 +186,10 @@ impl Masks {
             }
             next.extend(inner);
         }
-        next.sort_unstable();
-        next.dedup();
+        if next.len() > 1 {
+            next.sort_unstable();
+            next.dedup();
+        }
         (ended, next)
     }
 
@@ -434,6 +441,7 @@ impl Copier<'_> {
                 self.out.key(key, kind);
                 match mask {
                     Some(mask) => self.apply(reader, mask)?,
+                    None if inside.is_empty() => self.out.copy_from(reader)?,
                     None => self.value(reader, &inside)?,
                 }
             }

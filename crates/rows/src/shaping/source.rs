@@ -15,10 +15,11 @@ use crate::advice::Findings;
 use crate::format::{Body, Parser, Visitor};
 use crate::limits::{CHUNK_BYTES, MAX_ROWS_A_MESSAGE, too_many_rows};
 use crate::payload::{Payload, tombstone_rows};
-use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop};
+use crate::reader::{KeyKind, Kind, KnownKey, Read, Reader, Scalar, Stop, each_field};
 use crate::replay::types_of;
 use crate::spec::{Mode, Spec};
 use crate::table::{Inherited, Parents, Selector, VALUE};
+use crate::tape::Tape;
 use crate::types::{Type, schema_of};
 use crate::{RowSpec, TableSchema, is_json};
 
@@ -34,6 +35,43 @@ pub(super) struct Inferred {
     selector: Selector,
     /// The latest writer's type, and that of the shaped rows.
     types: Option<(Arc<Type>, Arc<Type>)>,
+    keys: KeyOrder,
+}
+
+/// The keys of the first rows in their order, each with whether it is needed. Rows tend to be alike.
+#[derive(Default)]
+struct KeyOrder(Vec<(KnownKey, bool)>);
+
+impl KeyOrder {
+    const LONGEST: usize = 200;
+
+    /// Passes an object, and adds the fields that are needed to the open object of a tape.
+    fn copy(&mut self, reader: &mut impl Reader, shaping: &Shaping, tape: &mut Tape) -> Read {
+        let mut place = 0;
+        each_field(reader, |reader| {
+            let is_needed = match self.0.get(place) {
+                Some((key, is_needed)) if reader.take_key(key) => {
+                    if *is_needed {
+                        tape.key(&key.text, KeyKind::Plain);
+                    }
+                    *is_needed
+                }
+                _ => {
+                    let (key, kind) = reader.key()?;
+                    let is_needed = shaping.needs(key);
+                    if is_needed {
+                        tape.key(key, kind);
+                    }
+                    if place == self.0.len() && place < Self::LONGEST && kind == KeyKind::Plain {
+                        self.0.push((KnownKey::new(key), is_needed));
+                    }
+                    is_needed
+                }
+            };
+            place += 1;
+            if is_needed { tape.copy_from(reader) } else { reader.skip() }
+        })
+    }
 }
 
 pub(super) struct Declared {
@@ -62,7 +100,12 @@ impl Source {
             Some(spec) => {
                 let (parser, selector) =
                     (Parser::new(&spec.format), Selector::new(&spec, Parents::All));
-                Self::Inferred(Box::new(Inferred { parser, selector, types: None }))
+                Self::Inferred(Box::new(Inferred {
+                    parser,
+                    selector,
+                    types: None,
+                    keys: KeyOrder::default(),
+                }))
             }
         }
     }
@@ -115,8 +158,14 @@ impl Inferred {
         let (record, first_row, first_token) =
             (&records[message], documents.rows.len(), documents.tape.len());
         let row = Row { message, rescued: documents.rescued.len()..0, ..Row::default() };
-        let mut collector =
-            Collector { shaping, documents, row, first_row, outer_places: Vec::new() };
+        let mut collector = Collector {
+            shaping,
+            keys: &mut self.keys,
+            documents,
+            row,
+            first_row,
+            outer_places: Vec::new(),
+        };
         let payload = shaping.payload().expect("it is being read");
         let read = shaping.unshaped_body(record).map_err(Stop::from).and_then(|body| match body {
             Some(bytes) => {
@@ -149,6 +198,7 @@ impl Inferred {
 /// Copies the rows of one message.
 struct Collector<'a> {
     shaping: &'a Shaping,
+    keys: &'a mut KeyOrder,
     documents: &'a mut Documents,
     /// What the next row starts from.
     row: Row,
@@ -187,7 +237,7 @@ impl Visitor for Rows<'_, '_> {
 
 impl Collector<'_> {
     fn add(&mut self, reader: &mut impl Reader, outer: &[Inherited]) -> Read {
-        let Documents { tape, rows, rescued, outer: copies, .. } = &mut *self.documents;
+        let Documents { tape, rows, rescued, outer: copies, is_xml } = &mut *self.documents;
         if rows.len() - self.first_row >= MAX_ROWS_A_MESSAGE {
             return Err(too_many_rows().into());
         }
@@ -196,8 +246,10 @@ impl Collector<'_> {
         if self.row.is_bare {
             tape.key(VALUE, KeyKind::Plain);
             tape.copy_from(reader)?;
-        } else {
+        } else if *is_xml {
             copy_fields(reader, tape, |key| self.shaping.needs(key))?;
+        } else {
+            self.keys.copy(reader, self.shaping, tape)?;
         }
         tape.end();
         if !outer.iter().map(|it| it.place.at).eq(self.outer_places.iter().copied()) {
