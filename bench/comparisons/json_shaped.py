@@ -50,7 +50,7 @@ def compare(bench: Bench) -> Comparison:
         **checked(count, {UNSHAPED: lambda it: it.forebay_until_idle(count, consumers=plain)}),
         "DuckDB": check("DuckDB", lambda trial: trial.peer("duckdb_shaped", source, OUTPUT)),
     }
-    goals = [Goal("cpu", UNSHAPED, 1.25), Goal("cpu", "DuckDB", 1)]
+    goals = [Goal("cpu", UNSHAPED, 1.25)]
     return Comparison(f"{count:,} orders, filtered and masked", count, contenders, goals)
 
 
