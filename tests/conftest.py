@@ -28,6 +28,8 @@ if live.chosen():
 
 
 def pytest_configure():
+    # Once Google's client has run, gRPC's handlers for a fork would abort the start of Spark.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     unwind_on_sigterm()
 
 

@@ -1,12 +1,11 @@
 """Pub/Sub as a source and a target: Google's emulator, with Google's client on the other side."""
 
-import json
-import re
 import time
 
 import pytest
 
 from testbed.brokers import Message
+from testbed.values import differences, exact_json
 
 LAKE = {"address": "changelog:lake", "batch": {"ttl": "200ms"}}
 
@@ -14,19 +13,6 @@ LAKE = {"address": "changelog:lake", "batch": {"ttl": "200ms"}}
 def configure(forebay, pubsub, source, to=LAKE, via=None, **keys):
     consumers = {"c": {"from": source, "to": [to], **keys}}
     forebay.config(connections={"pubsub": pubsub.connection(via)}, consumers=consumers)
-
-
-def leaves(value, path="$"):
-    """Each value by its JSONPath. A null or an empty container holds none."""
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            step = f".{name}" if re.fullmatch(r"[A-Za-z_]\w*", name) else f"['{name}']"
-            yield from leaves(inner, path + step)
-    elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            yield from leaves(inner, f"{path}[{index}]")
-    elif value is not None:
-        yield path, (value, isinstance(value, bool))
 
 
 def test_webhook_payloads_land_in_parquet_with_every_value_equal(forebay, pubsub, shared_data):
@@ -45,11 +31,8 @@ def test_webhook_payloads_land_in_parquet_with_every_value_equal(forebay, pubsub
     assert len(rows) == len(lines) > 100
     for message_id, line in zip(sent.message_ids, lines, strict=True):
         row = rows[message_id]
-        ours = {"_message_id", "_rescued", "_spool", "_seq", "_row"}
-        found = dict(leaves({name: value for name, value in row.items() if name not in ours}))
-        for path, value in json.loads(row["_rescued"] or "{}").items():
-            found.update(leaves(value, path))
-        assert found == dict(leaves(json.loads(line)))
+        assert (row.pop("_message_id"), row["_rescued"]) == (message_id, None)
+        assert differences(row, exact_json(line)) == []
     assert pubsub.count(queue) == 0
 
 

@@ -168,7 +168,7 @@ def examples():
 @pytest.mark.parametrize(("config", "command", "output"), examples(), ids=lambda it: it[:22])
 def test_each_example_in_the_docs_prints_what_the_page_shows(forebay, config, command, output):
     (name,) = tomllib.loads(config)["consumers"]
-    forebay.config(f'{config}\n[connections.log]\ntype = "kafka"\nbrokers = "127.0.0.1:1"\n')
+    forebay.config(f'{config}\n[connections.kafka]\ntype = "kafka"\nbrokers = "127.0.0.1:1"\n')
     forebay.env["MASK_KEY"] = "example"
     sample, arguments = re.fullmatch(
         rf"echo '(.*)' \| forebay (preview {name} .*)", command

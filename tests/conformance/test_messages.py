@@ -126,6 +126,8 @@ def test_what_a_broker_cannot_carry_is_encoded_and_comes_back_exactly(forebay, k
     forebay.start()
 
     def comparable(body, key, headers):
+        # The stand-in for MSMQ dates its messages before the topic's retention.
+        headers = [header for header in headers if header[0] != "forebay-published-at"]
         return body, key, sorted(headers, key=lambda header: header[0])
 
     back = [message.native for message in in_order(kafka.drain(end, len(records)))]

@@ -96,6 +96,8 @@ impl Cluster {
 
     /// Our defaults, under the user's options.
     pub fn config(&self, defaults: &[(&str, &dyn fmt::Display)]) -> ClientConfig {
+        // Unless this comes first, OpenSSL frees its state at exit, under librdkafka's threads.
+        openssl_sys::init();
         let mut config = ClientConfig::new();
         config
             .set("bootstrap.servers", &self.brokers)
