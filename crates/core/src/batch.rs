@@ -9,8 +9,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::{
-    Backlog, Fault, Mark, Message, Notices, PartitionId, Preprocessor, Rejection, SetAsideRow,
-    SetAsideWriter, StageState, Timestamp, blocking,
+    Backlog, Fault, Mark, Message, Notices, Opener, PartitionId, Preprocessor, Rejection,
+    SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
 };
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -228,6 +228,8 @@ impl Batch {
     fn chunks(&self, detail: Detail) -> Chunks {
         Chunks {
             has_all_headers: false,
+            opener: None,
+            originals: None,
             frames: (self.feed)(detail),
             unread: VecDeque::new(),
             stored_count: 0,
@@ -251,12 +253,43 @@ pub struct Chunks {
     /// Room for the next chunk, so that its records are not moved as it grows.
     capacity: usize,
     has_all_headers: bool,
+    opener: Option<Arc<dyn Opener>>,
+    /// The last chunk's messages as they were before they were opened, if those are kept.
+    originals: Option<Vec<Message>>,
     batch: Batch,
 }
 
 impl Chunks {
+    /// Gives each message as `opener` leaves it. One that it rejects is left out, as one that fails
+    /// the [`Preprocessor`] is.
+    #[must_use]
+    pub fn opened_by(self, opener: Arc<dyn Opener>) -> Self {
+        Self { opener: Some(opener), ..self }
+    }
+
+    /// For a reader that will [`restore`](Self::restore) each chunk.
+    #[must_use]
+    pub fn keeping_originals(self) -> Self {
+        Self { originals: Some(Vec::new()), ..self }
+    }
+
+    /// Gives the last chunk's records their messages back, unopened and with all their headers.
+    pub fn restore(&mut self, records: &mut [Record]) {
+        let originals = self.originals.iter_mut().flat_map(|it| it.drain(..));
+        records.iter_mut().zip(originals).for_each(|(record, message)| record.message = message);
+    }
+
+    fn open(&mut self, message: &mut Message) -> Result<(), Rejection> {
+        self.batch.preprocessor.apply(message)?;
+        let original = self.originals.is_some().then(|| message.clone());
+        self.opener.iter().try_for_each(|it| it.open(message, &self.batch.preprocessor))?;
+        self.originals.iter_mut().zip(original).for_each(|(all, original)| all.push(original));
+        Ok(())
+    }
+
     fn fill(&mut self) -> Result<Vec<Record>, Fault> {
         let (mut chunk, mut size_bytes) = (Vec::with_capacity(self.capacity), 0);
+        self.originals.iter_mut().for_each(Vec::clear);
         while size_bytes < CHUNK_BYTES {
             let Some(mut record) = self.unread.pop_front() else {
                 let Some(frame) = self.frames.next() else {
@@ -269,7 +302,7 @@ impl Chunks {
             };
             let verdict = match record.defect.take() {
                 Some(defect) => Err(Rejection::new(defect)),
-                None => self.batch.preprocessor.apply(&mut record.message),
+                None => self.open(&mut record.message),
             };
             match verdict {
                 Ok(()) => {

@@ -27,6 +27,23 @@ pub trait Connection: Send + Sync {
     async fn list(&self) -> Result<Option<Listing>, Fault> {
         Ok(None)
     }
+
+    /// For a broker that keeps its topics' schemas itself.
+    fn schema_revisions(&self) -> Option<Arc<dyn SchemaRevisions>> {
+        None
+    }
+}
+
+#[async_trait]
+pub trait SchemaRevisions: Send + Sync {
+    /// `name` is `SCHEMA@REVISION`. `None` if there is no such revision.
+    async fn fetch(&self, name: &str) -> Result<Option<SchemaRevision>, Fault>;
+}
+
+pub struct SchemaRevision {
+    /// Otherwise it is Avro.
+    pub is_protobuf: bool,
+    pub definition: String,
 }
 
 #[async_trait]

@@ -41,7 +41,7 @@ mod value;
 
 pub use backlog::{Backlog, PartitionId};
 pub use batch::{Batch, Chunks, Record};
-pub use connection::{Connection, Database, Listing, Made};
+pub use connection::{Connection, Database, Listing, Made, SchemaRevision, SchemaRevisions};
 pub use fault::{Cause, Fault, FaultKind, Rejection};
 pub use form::{MessageForm, MessageStream, Passthrough};
 pub use limits::{EmptyBody, Limits, restore};
@@ -51,7 +51,7 @@ pub use link::{
 pub use mark::{LaneId, Mark, SpoolId};
 pub use message::{Header, Message};
 pub use notice::{Notice, Notices};
-pub use preprocess::{DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Preprocessor};
+pub use preprocess::{DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Opener, Preprocessor};
 pub use source::{
     Ack, Delivery, Durable, Identity, Incoming, OnAck, Probe, Receiver, Room, Source, SourceContext,
 };

@@ -5,9 +5,16 @@ use std::io::Read;
 use std::sync::Arc;
 
 use crate::units::ByteSize;
-use crate::{Header, Message, Rejection, Value};
+use crate::{Header, Message, Rejection, Value, blocking};
 
 pub const DEFAULT_MAX_MESSAGE_BYTES: usize = 32 << 20;
+
+const GZIP_MAGIC: &[u8] = b"\x1F\x8B\x08";
+
+/// Takes a message out of its envelopes while its batch is read.
+pub trait Opener: Send + Sync {
+    fn open(&self, message: &mut Message, preprocessor: &Preprocessor) -> Result<(), Rejection>;
+}
 
 #[derive(Debug, Clone)]
 pub struct Preprocessor {
@@ -36,18 +43,21 @@ impl Default for Preprocessor {
 
 impl Preprocessor {
     pub(crate) fn apply(&self, message: &mut Message) -> Result<(), Rejection> {
-        if let Some(body) = &message.body {
-            if body.len() > self.max_message_bytes {
-                return Err(self.too_large(&format!("is {} bytes, which is", body.len())));
+        match message.body.as_ref().map_or(0, |body| body.len()) {
+            size if size > self.max_message_bytes => {
+                Err(self.too_large(&format!("is {size} bytes, which is")))
             }
-            if self.gunzip {
-                message.body = Some(self.inflate(body)?.into());
-                // Left in place, the label would make the next reader decompress it again.
-                message.headers.retain(|header| !announces_gzip(header));
-                message.properties.retain(|header| !announces_gzip(header));
-            }
+            _ if self.gunzip => self.gunzip(message, false),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Decompresses a body that starts as gzip does, and leaves any other. With `may_be_plain`, so
+    /// it does one that only starts so and has no label.
+    #[inline]
+    pub fn gunzip(&self, message: &mut Message, may_be_plain: bool) -> Result<(), Rejection> {
+        let is_gzip = message.body.as_ref().is_some_and(|body| body.starts_with(GZIP_MAGIC));
+        if is_gzip { self.inflate(message, may_be_plain) } else { Ok(()) }
     }
 
     pub(crate) fn choose_headers(&self, message: &mut Message) {
@@ -56,20 +66,30 @@ impl Preprocessor {
         }
     }
 
-    fn inflate(&self, body: &[u8]) -> Result<Vec<u8>, Rejection> {
-        let mut inflated = Vec::new();
-        flate2::bufread::MultiGzDecoder::new(body)
-            .take((self.max_message_bytes as u64).saturating_add(1))
-            .read_to_end(&mut inflated)
-            .map_err(|error| {
-                Rejection::new(format!(
-                    "the body is not gzip ({error}); remove `decompress` if it is not compressed"
-                ))
-            })?;
-        if inflated.len() > self.max_message_bytes {
-            return Err(self.too_large("decompresses to"));
+    fn inflate(&self, message: &mut Message, may_be_plain: bool) -> Result<(), Rejection> {
+        const QUICK_BYTES: usize = 16 << 10;
+        let (body, mut inflated) = (message.body.as_deref().unwrap_or_default(), Vec::new());
+        let mut decoder = flate2::bufread::MultiGzDecoder::new(body)
+            .take((self.max_message_bytes as u64).saturating_add(1));
+        let mut read = || decoder.read_to_end(&mut inflated);
+        let is_labelled = || message.headers.iter().chain(&message.properties).any(announces_gzip);
+        match if body.len() > QUICK_BYTES { blocking(read) } else { read() } {
+            Err(_) if may_be_plain && !is_labelled() => return Ok(()),
+            Err(error) => {
+                let reason = format!(
+                    "the body is gzip that is damaged or cut short ({error}); send it again"
+                );
+                return Err(Rejection::new(reason));
+            }
+            Ok(size) if size > self.max_message_bytes => {
+                return Err(self.too_large("decompresses to"));
+            }
+            Ok(_) => message.body = Some(inflated.into()),
         }
-        Ok(inflated)
+        // Left in place, the label would make the next reader decompress it again.
+        message.headers.retain(|header| !announces_gzip(header));
+        message.properties.retain(|header| !announces_gzip(header));
+        Ok(())
     }
 
     fn too_large(&self, what: &str) -> Rejection {
@@ -117,8 +137,19 @@ mod tests {
     }
 
     #[test]
-    fn a_body_that_is_not_gzip_is_rejected() {
-        let rejection = preprocessor().apply(&mut Message::new("plain")).unwrap_err();
-        assert!(rejection.reason.contains("not gzip"), "{rejection}");
+    fn a_plain_body_passes_and_damaged_gzip_does_not() {
+        let mut message = Message::new("plain");
+        preprocessor().apply(&mut message).unwrap();
+        assert_eq!(message, Message::new("plain"));
+
+        let cut = Message::new(gzipped(b"text").body.unwrap().slice(..12));
+        let rejection = preprocessor().apply(&mut cut.clone()).unwrap_err();
+        assert!(rejection.reason.contains("damaged or cut short"), "{rejection}");
+        assert!(preprocessor().gunzip(&mut cut.clone(), true).is_ok());
+        assert!(
+            preprocessor()
+                .gunzip(&mut cut.with_property("content_encoding", "gzip"), true)
+                .is_err()
+        );
     }
 }

@@ -79,12 +79,11 @@ impl Columns {
 
     fn content<'a>(
         &self,
-        body: Option<&'a [u8]>,
         record: &'a Record,
         shaped: Option<ShapedRows<'a>>,
     ) -> Option<Content<'a>> {
         let types = self.spec.reads_types.then(|| types_of(&record.message)).flatten();
-        shaped.map(Content::from).or(body.map(|bytes| Body { bytes, types }.into()))
+        shaped.map(Content::from).or(Body::of(record, types).map(Content::from))
     }
 
     /// Adds a message's rows. After [`Stop::Novelty`] the columns must be cleared.
@@ -101,9 +100,8 @@ impl Columns {
             }
             misfit => misfit.is_some(),
         };
-        let body = self.spec.body(record)?;
-        let (message, mut body) = (&record.message, body.as_deref());
-        let typed = self.content(body, record, shaped);
+        let (message, mut body) = (&record.message, record.message.body.as_deref());
+        let typed = self.content(record, shaped);
         if let Some(payload) = self.payload.as_mut().filter(|_| self.parts.is_empty()) {
             return payload.write(typed, growing, 0);
         }
@@ -141,8 +139,7 @@ impl Columns {
             let place = *place;
             self.take_binary_keys(place);
         }
-        let body = self.spec.body(record).unwrap_or_default();
-        if let Some(content) = self.content(body.as_deref(), record, shaped) {
+        if let Some(content) = self.content(record, shaped) {
             self.payload.iter_mut().for_each(|payload| payload.learn(content));
         }
     }

@@ -145,20 +145,25 @@ impl Decoder {
     }
 
     async fn read_more(&mut self) -> Result<bool, Fault> {
-        let reads_whole = self.options.for_messages || self.columns.reads_whole();
-        let read = match reads_whole {
-            _ if self.shaper.as_ref().is_some_and(Shaper::reads_whole) => {
-                Batch::read_with_all_headers
-            }
-            true => Batch::read,
-            false => Batch::read_bodies,
-        };
-        let chunks = self.reading.chunks.get_or_insert_with(|| read(&self.batch));
+        let (decoding, batch) = (&self.spec.decoding, &self.batch);
+        let sees_headers =
+            decoding.reads_whole() || self.shaper.as_ref().is_some_and(Shaper::reads_whole);
+        let chunks = self.reading.chunks.get_or_insert_with(|| {
+            decoding.opened(match self.options.for_messages || self.columns.reads_whole() {
+                _ if sees_headers => batch.read_with_all_headers(),
+                true => batch.read(),
+                false => batch.read_bodies(),
+            })
+        });
         let Some(mut records) = chunks.next().transpose()? else { return Ok(false) };
         if let Some(shaper) = &mut self.shaper {
             shaper.shape(&mut records).await?;
+            chunks.restore(&mut records);
         } else if let Some(payload) = &mut self.columns.payload {
-            payload.parser.prepare(&records).await?;
+            payload.parser.prepare(&mut records, decoding.reads_keys(), batch.notices()).await?;
+        }
+        if sees_headers || self.shaper.is_some() {
+            records.iter_mut().for_each(|record| batch.choose_headers(&mut record.message));
         }
         (self.reading.records, self.reading.is_learnt) = (records, false);
         Ok(true)

@@ -12,6 +12,7 @@ use crate::spec::{Metadata, Spec};
 use crate::table::Column;
 use crate::text::payload_text;
 use crate::types::{Field, Type};
+use crate::unwrap::Attribute;
 
 pub(crate) const RESCUED: &str = "_rescued";
 pub(crate) const ORIGIN_NAMES: [&str; 3] = ["_spool", "_seq", "_row"];
@@ -42,7 +43,7 @@ pub(crate) fn reserved_names(parts: &[(Field, Part)], is_replay: bool) -> Vec<&'
     let is_ours = |name: &&str| {
         *name == RESCUED || ORIGIN_NAMES.contains(name) || parts.iter().any(|it| it.0.name == *name)
     };
-    let added = Part::METADATA.into_iter().map(|it| it.0).filter(is_ours);
+    let added = Part::METADATA.into_iter().chain(Part::events()).map(|it| it.0).filter(is_ours);
     RESERVED_NAMES.into_iter().filter(|name| !is_replay || is_ours(name)).chain(added).collect()
 }
 
@@ -70,6 +71,7 @@ pub(crate) enum Part {
     PropertyList,
     BodyText,
     BodyBytes,
+    Event(Attribute),
 }
 
 impl Part {
@@ -86,6 +88,11 @@ impl Part {
         ("_headers", Self::HeaderMap),
         ("_properties", Self::ChosenProperties),
     ];
+
+    /// What `unwrap = "cloudevents"` adds.
+    pub(crate) fn events() -> [(&'static str, Self); 5] {
+        Attribute::ALL.map(|it| (it.column(), Self::Event(it)))
+    }
 
     pub(crate) fn passthrough() -> Vec<(Field, Self)> {
         named([
@@ -117,10 +124,12 @@ impl Part {
         metadata: &[Metadata],
         headers: bool,
         properties: bool,
+        is_event: bool,
     ) -> Vec<(Field, Self)> {
         let maps = [("_headers", Self::HeaderMap), ("_properties", Self::ChosenProperties)];
         let maps = maps.into_iter().zip([headers, properties]).filter(|it| it.1).map(|it| it.0);
-        named(Self::chosen(metadata).into_iter().chain(maps))
+        let events = Self::events().into_iter().filter(|_| is_event);
+        named(events.chain(Self::chosen(metadata)).chain(maps))
     }
 
     fn chosen(metadata: &[Metadata]) -> IndexMap<&'static str, Self> {
@@ -134,6 +143,8 @@ impl Part {
             Self::MessageId | Self::KeyText | Self::Source | Self::Topic | Self::BodyText => {
                 Type::String
             }
+            Self::Event(Attribute::Time) => Type::Timestamp,
+            Self::Event(_) => Type::String,
             Self::Partition | Self::Offset => Type::BigInt,
             Self::KeyBytes | Self::BodyBytes => Type::Binary,
             Self::PublishedAt | Self::ReceivedAt => Type::Timestamp,
@@ -182,6 +193,12 @@ impl Part {
             Self::HeaderList => push_list(column, &message.headers),
             Self::PropertyList => push_list(column, &message.properties),
             Self::BodyText | Self::BodyBytes => column.push_bytes(body),
+            Self::Event(attribute) => match attribute.of(message) {
+                Scalar::Timestamp(micros) => column.push_long(Some(micros)),
+                Scalar::Text(text) => column.push_bytes(Some(text.as_bytes())),
+                _ if attribute == Attribute::Time => column.push_long(None),
+                _ => column.push_bytes(None),
+            },
         }
     }
 
@@ -193,11 +210,11 @@ impl Part {
         show: impl FnOnce(Scalar<'_>),
     ) -> Read {
         let (message, time) = (&record.message, |it: Timestamp| Scalar::Timestamp(it.as_micros()));
-        let (body, text);
+        let (body, text) = (message.body.as_deref(), &mut None);
         let value = match self {
             Self::MessageId => message.id.as_deref().map(Scalar::Text),
             Self::KeyText => {
-                text = message.key.as_deref().map(text_or_base64);
+                *text = message.key.as_deref().map(text_or_base64);
                 text.as_deref().map(Scalar::Text)
             }
             Self::PublishedAt => message.published_at.map(time),
@@ -207,14 +224,11 @@ impl Part {
             Self::Partition => number(message, "partition").map(Scalar::Long),
             Self::Offset => number(message, "offset").map(Scalar::Long),
             Self::BodyText => {
-                body = spec.body(record)?;
-                text = body.as_deref().map(|it| payload_text(it, spec.encoding)).transpose()?;
+                *text = body.map(|it| payload_text(it, spec.encoding)).transpose()?;
                 text.as_deref().map(Scalar::Text)
             }
-            _ => {
-                body = spec.body(record)?;
-                body.as_deref().map(Scalar::Bytes)
-            }
+            Self::Event(attribute) => Some(attribute.of(message)),
+            _ => body.map(Scalar::Bytes),
         };
         show(value.unwrap_or(Scalar::Null));
         Ok(())
@@ -230,7 +244,7 @@ fn number(message: &Message, property: &str) -> Option<i64> {
 }
 
 /// Kafka's topic is the start of a record's id, `TOPIC:PARTITION:OFFSET`.
-fn topic_of(message: &Message) -> Option<&str> {
+pub(crate) fn topic_of(message: &Message) -> Option<&str> {
     number(message, "offset").and(number(message, "partition"))?;
     message.id.as_deref()?.rsplitn(3, ':').nth(2)
 }

@@ -48,12 +48,14 @@ pub fn json(body: &[u8]) {
         specs.map(|keys| payload_spec(keys).expect("the keys are valid")).into()
     });
     let accepted = accepts(&SPECS[0], body);
-    if serde_json::from_slice::<serde_json::Value>(body).is_ok() {
+    // A row that is a string must hold valid JSON if it starts so.
+    if serde_json::from_slice::<serde_json::Value>(body).is_ok_and(|it| it.is_object()) {
         assert!(accepted, "valid JSON was refused");
     }
     let is_one_plain_line = body.iter().all(|byte| (b' '..0x7F).contains(byte));
     if accepted && is_one_plain_line {
-        assert!(serde_json::from_slice::<IgnoredAny>(body).is_ok(), "bad JSON was taken");
+        let mut documents = serde_json::Deserializer::from_slice(body).into_iter::<IgnoredAny>();
+        assert!(documents.all(|it| it.is_ok()), "bad JSON was taken");
     }
     SPECS[1..].iter().for_each(|spec| decode(spec, body));
 }

@@ -2,8 +2,7 @@
 //!
 //! A [`RowSpec`] is what a target's keys say about rows, and its [`Pipeline`] turns a batch into
 //! Arrow record batches: a decoder, and then stages such as windows. Every format is read through
-//! one `Reader` interface, so row paths, inference, fitting and rescue are the same code for JSON,
-//! XML and Avro.
+//! one `Reader` interface, so row paths, inference, fitting and rescue are the same code for all.
 //!
 //! - A column is null only where its message had no value. Otherwise the column widens, or the
 //!   message is rejected.
@@ -13,8 +12,9 @@
 mod advice;
 pub mod avro;
 mod columns;
-mod datacontract;
+pub mod csv;
 mod decoder;
+mod embedded;
 mod envelope;
 mod format;
 pub mod fuzz;
@@ -22,10 +22,14 @@ mod infer;
 mod json;
 mod json_rows;
 mod limits;
+mod logical;
 mod outline;
+mod output;
 mod payload;
 pub mod pipeline;
+mod protobuf;
 mod reader;
+mod registry;
 mod replay;
 mod scalars;
 mod schema;
@@ -39,6 +43,7 @@ mod testing;
 mod tests;
 mod text;
 pub mod types;
+mod unwrap;
 pub mod window;
 mod xml;
 

@@ -42,13 +42,11 @@ impl RowSpec {
         let Some(payload) = unshaped.or(self.decoding.payload.as_deref()) else { return Ok(None) };
         let mut parser = Parser::new(&payload.format);
         let mut survey = Survey { root: Shape::default(), room: MAX_NODES };
-        for records in batch.read() {
-            let records = records?;
-            parser.prepare(&records).await?;
-            for record in &records {
-                if let Ok(Some(body)) = self.decoding.body(record) {
-                    _ = parser.read(Body { bytes: &body, types: None }, &mut survey);
-                }
+        for records in self.decoding.opened(batch.read_with_all_headers()) {
+            let mut records = records?;
+            parser.prepare(&mut records, false, batch.notices()).await?;
+            for body in records.iter().filter_map(|record| Body::of(record, None)) {
+                _ = parser.read(body, &mut survey);
             }
         }
         let xml = payload.rules.xml();

@@ -96,7 +96,7 @@ impl Payload {
     ) -> Read<Written> {
         let columns = &mut self.columns;
         columns.writer.growing = growing && columns.learner.is_some();
-        columns.writer.looks_ahead = false;
+        (columns.writer.looks_ahead, self.parser.enters_strings) = (false, false);
         loop {
             columns.message = Written::default();
             columns.writer.begin_message(columns.len);
@@ -118,6 +118,10 @@ impl Payload {
                 Err(stop) => stop,
             };
             columns.truncate(columns.len);
+            if matches!(stop, Stop::Embedded(_)) {
+                self.parser.enters_strings = true;
+                continue;
+            }
             // A value that does not fit may be one that a repeat of its key overrides.
             let may_repeat = match &stop {
                 Stop::Reject(it) => {
@@ -237,18 +241,6 @@ struct Write<'a> {
     extra_bytes: usize,
 }
 
-impl Write<'_> {
-    fn tombstone(&mut self) -> Read {
-        let Columns { spec, table, len, message, writer, .. } = &mut *self.columns;
-        message.rows = tombstone_rows(spec)?;
-        if message.rows == 0 {
-            return Ok(());
-        }
-        writer.spend(writer.row_bytes + self.extra_bytes)?;
-        check_required(spec, table, *len)
-    }
-}
-
 /// How many rows a message with no body gives.
 pub(crate) fn tombstone_rows(spec: &PayloadSpec) -> Read<usize> {
     match spec.tombstones {
@@ -278,6 +270,16 @@ impl Visitor for Write<'_> {
     fn document(&mut self, reader: &mut impl Reader) -> Read {
         let Self { columns, selector, extra_bytes } = self;
         selector.each_row(reader, &mut |reader, outer| columns.add_row(reader, outer, *extra_bytes))
+    }
+
+    fn tombstone(&mut self) -> Read {
+        let Columns { spec, table, len, message, writer, .. } = &mut *self.columns;
+        if tombstone_rows(spec)? == 0 {
+            return Ok(());
+        }
+        message.rows += 1;
+        writer.spend(writer.row_bytes + self.extra_bytes)?;
+        check_required(spec, table, *len + message.rows - 1)
     }
 
     fn row(&mut self, reader: &mut impl Reader, outer: &[Inherited]) -> Read {

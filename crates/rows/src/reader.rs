@@ -43,7 +43,8 @@ pub(crate) enum KeyKind {
     Plain,
     /// An XML element that is a list even where it does not repeat.
     List,
-    /// An XML element that has a sibling's name and another namespace. It never has a column.
+    /// It never has a column: an XML element that has a sibling's name and another namespace, or a
+    /// Protobuf field that the schema lacks.
     Foreign,
 }
 
@@ -64,6 +65,20 @@ pub(crate) enum Stop {
     Full,
     /// An object has a key twice. The message is read again, looking ahead in each object.
     RepeatedKey,
+    /// A path to the rows has met a string. The message is read again with the JSON in it, and
+    /// has this rejection if there is none.
+    Embedded(Box<Rejection>),
+}
+
+impl Stop {
+    /// Says in which part of a message a rejection arose.
+    #[cold]
+    pub(crate) fn within(mut self, part: &str) -> Self {
+        if let Self::Reject(rejection) = &mut self {
+            rejection.reason = Rejection::new(format!("{part}: {}", rejection.reason)).reason;
+        }
+        self
+    }
 }
 
 impl From<Rejection> for Stop {

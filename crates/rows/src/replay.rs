@@ -92,7 +92,7 @@ pub(crate) fn types_of(message: &Message) -> Option<&str> {
 }
 
 /// Reads replayed rows.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct TypedRows {
     /// The latest row's type, as it was spelt and as it is.
     latest: Option<(String, Arc<Type>)>,

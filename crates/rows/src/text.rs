@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use forebay_core::Rejection;
 use forebay_core::text::{self, DecodeError, Encoding, UTF_8, UTF8_MARK};
 
+pub(crate) const FRAMED: &str = "it starts like a schema registry's framing, so set `format` and its `registry` to what the sender uses";
+
 /// A body, decoded.
 pub(crate) struct BodyText<'a> {
     pub(crate) text: Cow<'a, str>,
@@ -17,6 +19,15 @@ impl<'a> BodyText<'a> {
     pub(crate) fn decode(body: &'a [u8], encoding: &'static Encoding) -> Result<Self, Rejection> {
         let text = text::decode(body, encoding).map_err(|error| not_text(body, &error))?;
         Ok(Self { text, body, encoding })
+    }
+
+    /// Text that stands inside a body.
+    pub(crate) fn inner(text: &'a str) -> Self {
+        Self { text: text.into(), body: &[], encoding: UTF_8 }
+    }
+
+    pub(crate) fn is_inner(&self) -> bool {
+        self.body.is_empty() && !self.text.is_empty()
     }
 
     /// Where a byte of the decoded text was in the body.
@@ -60,17 +71,17 @@ pub(crate) fn payload_text<'a>(
 #[cold]
 fn not_text(body: &[u8], error: &DecodeError) -> Rejection {
     let remedy = match body {
-        [0x1F, 0x8B, ..] => "it looks like gzip, so set `decompress = \"gzip\"`",
-        [b'O', b'b', b'j', 1, ..] | [0xC3, 1, ..] | [0, ..] => {
-            "it looks like Avro, so set `format = \"avro\"`"
-        }
-        _ if crate::datacontract::is_wrapped(body) => {
+        [b'O', b'b', b'j', 1, ..] => "it is an Avro container, so set `format = \"avro\"`",
+        [0, 0, _, _, _, ..] => FRAMED,
+        _ if crate::unwrap::datacontract::is_wrapped(body) => {
             "it looks like a .NET DataContract string, so set `unwrap = \"datacontract\"`"
         }
         _ if text::read_mark(body, UTF_8).1 > 0 => {
             "its byte-order mark names that encoding, so correct it and send it again"
         }
-        _ => "set `encoding` to what the sender writes, such as \"windows-1252\", and replay it",
+        _ => {
+            "set `encoding` to what the sender writes, such as \"windows-1252\", or `format` if it is not text, and replay it"
+        }
     };
     let wide_remedy = wide_remedy(body).filter(|_| !text::is_utf16(error.encoding));
     let DecodeError { encoding, byte_offset, line } = *error;

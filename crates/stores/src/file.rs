@@ -26,6 +26,7 @@ impl Service for Files {
         from.options.require_empty()?;
         let source = FileSource::new(from.options.resolve(from.name))
             .keeping_brackets(from.reads_payloads)
+            .with_csv(from.csv.cloned())
             .with_encoding(from.encoding, from.takes_rows);
         Ok(Arc::new(source))
     }

@@ -7,8 +7,11 @@ use forebay_core::connector::{Connect, Connector};
 use forebay_core::publisher::broker_target;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::text::Encoding;
-use forebay_core::{Connection, Database, Destination, Fault, Listing, Made, Source, Target};
+use forebay_core::{
+    Connection, Database, Destination, Fault, Listing, Made, SchemaRevisions, Source, Target,
+};
 use forebay_rows::RowSpec;
+use forebay_rows::csv::Dialect;
 
 use crate::{Folder, Table};
 
@@ -30,6 +33,8 @@ pub struct Request<'a> {
     pub takes_rows: bool,
     /// The consumer's `encoding`.
     pub encoding: &'static Encoding,
+    /// For a source, how the consumer's tables are written, if it reads CSV.
+    pub csv: Option<&'a Arc<Dialect>>,
     pub spool_max_bytes: u64,
     /// False with `ack = "delivered"`, where the node's disk may be lost.
     pub disk_lasts: bool,
@@ -60,6 +65,11 @@ pub trait Service: Send + Sync {
     /// The names that an address could have. `None` if the service cannot list them.
     async fn list(&self) -> Result<Option<Listing>, Fault> {
         Ok(None)
+    }
+
+    /// For a broker that keeps its topics' schemas itself.
+    fn schema_revisions(&self) -> Option<Arc<dyn SchemaRevisions>> {
+        None
     }
 
     /// For `Role::Broker`.
@@ -101,6 +111,10 @@ impl Service for Arc<dyn Connection> {
 
     async fn list(&self) -> Result<Option<Listing>, Fault> {
         self.as_ref().list().await
+    }
+
+    fn schema_revisions(&self) -> Option<Arc<dyn SchemaRevisions>> {
+        self.as_ref().schema_revisions()
     }
 
     fn destination(&self, name: &str, options: &Settings) -> Made<dyn Destination> {

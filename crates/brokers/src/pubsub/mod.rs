@@ -9,6 +9,7 @@ mod destination;
 mod leases;
 mod message;
 mod proto;
+mod schemas;
 mod settings;
 mod source;
 mod subscription;
@@ -22,7 +23,7 @@ use forebay_core::connector::{
     BrokerConnector, Credentials, Endpoint, NoOptions, Prefix, Role, leaks_machine_credentials,
 };
 use forebay_core::settings::{SettingError, Settings};
-use forebay_core::{Connection, Destination, Fault, Listing, Made, Source};
+use forebay_core::{Connection, Destination, Fault, Listing, Made, SchemaRevisions, Source};
 use schemars::JsonSchema;
 use settings::{Project, PubSubSettings};
 use source::PubSubSource;
@@ -67,6 +68,10 @@ impl Connection for PubSub {
         options.require_empty()?;
         let topic = self.0.resource("topics", name)?;
         Ok(Arc::new(PubSubDestination { project: self.0.clone(), topic }))
+    }
+
+    fn schema_revisions(&self) -> Option<Arc<dyn SchemaRevisions>> {
+        Some(Arc::new(schemas::Schemas(self.0.clone())))
     }
 
     async fn test(&self) -> Result<(), Fault> {

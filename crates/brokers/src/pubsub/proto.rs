@@ -6,6 +6,7 @@ pub use googleapis_tonic_google_iam_v1::google::iam::v1::{
 pub use googleapis_tonic_google_pubsub_v1::google::pubsub::v1::*;
 
 pub const ACKNOWLEDGE: &str = "/google.pubsub.v1.Subscriber/Acknowledge";
+pub const GET_SCHEMA: &str = "/google.pubsub.v1.SchemaService/GetSchema";
 pub const GET_SUBSCRIPTION: &str = "/google.pubsub.v1.Subscriber/GetSubscription";
 pub const GET_TOPIC: &str = "/google.pubsub.v1.Publisher/GetTopic";
 pub const LIST_SUBSCRIPTIONS: &str = "/google.pubsub.v1.Subscriber/ListSubscriptions";

@@ -10,7 +10,12 @@ import { button } from "./widgets.js";
 
 const TYPES =
   "string bigint int double float decimal(18,2) boolean timestamp timestamp_ntz date binary json array<string> map<string,string>";
-const PATTERNS = ["epoch_s", "epoch_ms", "epoch_us", "%Y-%m-%d", "%d.%m.%Y", "%Y-%m-%d %H:%M:%S"];
+const PATTERNS = [
+  ...["days", "s", "ms", "us", "ns"].map((unit) => `epoch_${unit}`),
+  "%Y-%m-%d",
+  "%d.%m.%Y",
+  "%Y-%m-%d %H:%M:%S",
+];
 
 /** @param {Column[]} columns */
 export function columnsTable(columns) {

@@ -16,8 +16,8 @@ use super::key::Key;
 use super::keys::{BatchKeys, TargetKeys};
 
 /// The keys that have an effect only in payload mode.
-pub(super) const PAYLOAD_KEYS: [&str; 6] =
-    ["rows", "missing_rows", "schema", "unknown", "xml", "avro"];
+pub(super) const PAYLOAD_KEYS: [&str; 9] =
+    ["rows", "missing_rows", "schema", "unknown", "json", "xml", "csv", "avro", "protobuf"];
 const SHAPING_KEYS: [&str; 3] = ["where", "mask", "select"];
 pub(super) const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
 
@@ -55,7 +55,9 @@ impl LaneConfig {
         // The consumer's paths and columns are for its own format.
         let format = rows.table.get("format").cloned().unwrap_or("json".into());
         let has_other_format = own.get("format").is_some_and(|own| *own != format);
-        let is_binary = own.get("format").is_some_and(|own| own == "bytes" || own == "avro");
+        let is_binary = own
+            .get("format")
+            .is_some_and(|own| own == "bytes" || own == "avro" || own == "protobuf");
         rows.table.retain(|key, _| {
             (row_keys.contains(&key.as_str()) || key == "encoding" && !is_binary)
                 && !(has_other_format && PAYLOAD_KEYS.contains(&key.as_str()))
@@ -101,6 +103,10 @@ impl LaneConfig {
     /// Whether its rows are shaped by this key, its own or the consumer's.
     pub fn has(&self, key: &str) -> bool {
         self.rows.table.contains_key(key)
+    }
+
+    pub fn format(&self) -> &str {
+        self.rows.table.get("format").and_then(Value::as_str).unwrap_or("json")
     }
 
     pub fn shapes_rows(&self) -> bool {

@@ -6,6 +6,7 @@ use forebay_core::connector::{NameKind, Role};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Destination, Made, Source, Target};
 use forebay_rows::RowSpec;
+use forebay_rows::csv::Dialect;
 use forebay_stores::routed::{Naming, Routing, Template};
 use forebay_stores::{Folder, Request, Service, Table, not_offered};
 
@@ -54,6 +55,7 @@ fn request<'a>(consumer: &ConsumerConfig, address: &'a Address) -> Request<'a> {
         reads_payloads: consumer.has_mode(Mode::Payload),
         takes_rows: consumer.has_mode(Mode::Payload) || consumer.has_mode(Mode::Message),
         encoding: consumer.encoding,
+        csv: None,
         spool_max_bytes: consumer.spool_max_bytes(),
         disk_lasts: consumer.ack != AckWhen::Delivered,
     }
@@ -62,7 +64,10 @@ fn request<'a>(consumer: &ConsumerConfig, address: &'a Address) -> Request<'a> {
 pub fn source(config: &Config, consumer: &ConsumerConfig) -> Made<dyn Source> {
     let from = &consumer.from;
     let service = service_as(config, from, "a source", |it| it.source.is_some())?;
-    let source = service.source(&request(consumer, from)).map_err(|error| from.locate(error))?;
+    let csv = csv_dialect(config, consumer)?;
+    let source = service
+        .source(&Request { csv: csv.as_ref(), ..request(consumer, from) })
+        .map_err(|error| from.locate(error))?;
     conflicts::check_source(config, consumer).map(|()| source)
 }
 
@@ -155,5 +160,25 @@ pub fn row_spec(
     let route_columns = template(config, lane)?.map(|it| it.columns).unwrap_or_default();
     let spec = RowSpec::parse_routed(&lane.row_settings(), &schemas, source, &route_columns);
     let spec = spec.map_err(|error| lane.locate(error))?;
+    // A connection that cannot be made is the source's to report. A sample needs none.
+    let source = spec.takes_revisions().then(|| service(config, &consumer.from.prefix));
+    if let Some(revisions) = source.and_then(|it| it.ok()?.schema_revisions()) {
+        spec.use_revisions(revisions);
+    }
     Ok(if config.is_change_log(&consumer.from) { spec.replayed() } else { spec })
+}
+
+/// That of the first target that reads CSV, by which files are cut into rows.
+pub fn csv_dialect(
+    config: &Config,
+    consumer: &ConsumerConfig,
+) -> Result<Option<Arc<Dialect>>, SettingError> {
+    let lane = consumer
+        .lanes
+        .iter()
+        .find(|lane| lane.mode == Mode::Payload && matches!(lane.format(), "csv" | "tsv"));
+    Ok(lane
+        .map(|lane| row_spec(config, consumer, lane))
+        .transpose()?
+        .and_then(|it| it.csv_dialect()))
 }

@@ -7,8 +7,8 @@ use forebay_core::Rejection;
 
 use super::cursor::{Cursor, Malformed};
 use super::json;
-use super::output::Output;
 use super::plan::{Branch, Member, Node, NodeId, Plan};
+use crate::output::Output;
 use crate::reader::{Kind, Scalar};
 
 pub fn read_record(plan: &Plan, cursor: &mut Cursor, out: &mut Output) -> Result<(), Rejection> {

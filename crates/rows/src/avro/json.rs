@@ -7,8 +7,8 @@ use forebay_core::text::UTF8_MARK;
 use serde_json::{Map, Value};
 
 use super::binary::within;
-use super::output::Output;
 use super::plan::{Branch, Member, Node, NodeId, Plan};
+use crate::output::Output;
 use crate::reader::{Kind, Scalar};
 
 /// The body as JSON, if it is an object with at least one field. A binary record would have to

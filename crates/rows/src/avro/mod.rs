@@ -1,44 +1,34 @@
 //! Avro payloads: finds each message's framing and its writer's schema.
-//!
-//! Parsing never waits. The registry is asked beforehand, in [`AvroParser::prepare`], so that its
-//! outage pauses the lane before any message has been judged.
 
 mod binary;
 mod columns;
 mod container;
 mod cursor;
 mod json;
-mod logical;
-mod output;
 mod plan;
-mod registry;
 mod resolve;
 mod schema;
 mod settings;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::plan::TAG;
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use forebay_core::{Fault, Record, Rejection};
-use parking_lot::Mutex;
+use forebay_core::Rejection;
 
 use self::container::Header;
 pub use self::container::{OpenBlock, Splitter};
-use self::cursor::Cursor;
-use self::output::Output;
-use self::plan::Plan;
-use self::registry::Registry;
+pub(crate) use self::cursor::Cursor;
+pub(crate) use self::plan::{Plan, TAG};
+pub(crate) use self::schema::read_json;
 pub(crate) use self::settings::{AvroSettings, parser};
 use crate::format::Visitor;
+use crate::output::Output;
 use crate::reader::{Read, Stop};
+use crate::registry::Frame;
 use crate::tape::Tape;
 
 const SINGLE_OBJECT_MAGIC: &[u8] = b"\xC3\x01";
-/// A cache of more schemas than this is emptied.
-const MAX_CACHED_SCHEMAS: usize = 1000;
 const MAX_CONTAINER_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
@@ -47,8 +37,6 @@ struct Schemas {
     given: Option<GivenSchema>,
     /// What other writers' records are brought to.
     reader: Option<serde_json::Value>,
-    registry: Option<Registry>,
-    by_id: Mutex<HashMap<u32, Arc<Plan>>>,
 }
 
 struct GivenSchema {
@@ -62,8 +50,6 @@ struct GivenSchema {
 #[derive(Default, Clone)]
 pub(crate) struct AvroParser {
     schemas: Arc<Schemas>,
-    /// Has every id of the present chunk. A refusal is kept only here, so that a replay asks again.
-    by_id: HashMap<u32, Result<Arc<Plan>, Rejection>>,
     /// Schemas as containers spell them, the latest first.
     recent_containers: Vec<(Vec<u8>, Arc<Plan>)>,
     block: Vec<u8>,
@@ -71,35 +57,43 @@ pub(crate) struct AvroParser {
 }
 
 impl AvroParser {
-    pub async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
-        let Some(registry) = &self.schemas.registry else { return Ok(()) };
-        if self.by_id.len() > MAX_CACHED_SCHEMAS {
-            self.by_id.clear();
+    /// Reads `datum`, the end of a body, with the schema that a registry or Pub/Sub has given.
+    pub fn read(
+        &mut self,
+        (plan, frame): (&Plan, Option<Frame>),
+        body: &[u8],
+        datum: &[u8],
+        tape: &mut Tape,
+        visitor: &mut impl Visitor,
+    ) -> Read {
+        let out = &mut Output::new(tape, &mut self.text);
+        out.allow_for(body.len());
+        match frame {
+            Some(id) => read_datum(plan, body, datum, out, visitor, || {
+                format!("the registry's schema {id}")
+            }),
+            None => match json::recognise(body) {
+                Some(value) => read_json_record(plan, &value, out, visitor),
+                None => read_datum(plan, body, datum, out, visitor, || {
+                    "the revision that it names".into()
+                }),
+            },
         }
-        for record in records {
-            let id = record.message.body.as_deref().and_then(confluent_frame).map(|it| it.0);
-            if let Some(id) = id.filter(|id| !self.by_id.contains_key(id)) {
-                let plan = self.schemas.registered(registry, id).await?;
-                self.by_id.insert(id, plan);
-            }
-        }
-        Ok(())
     }
 
-    pub fn parse(&mut self, body: &[u8], tape: &mut Tape, visitor: &mut impl Visitor) -> Read {
+    /// Reads a body for which they have given none.
+    pub fn parse(
+        &mut self,
+        body: &[u8],
+        has_registry: bool,
+        tape: &mut Tape,
+        visitor: &mut impl Visitor,
+    ) -> Read {
         if body.starts_with(container::MAGIC) {
             return self.read_container(body, tape, visitor);
         }
         let out = &mut Output::new(tape, &mut self.text);
         out.allow_for(body.len());
-        let has_registry = self.schemas.registry.is_some();
-        if has_registry && let Some((id, datum)) = confluent_frame(body) {
-            let unasked = || Rejection::new("a registry's framing cannot be read inside `unwrap`");
-            let plan = self.by_id.get(&id).ok_or_else(unasked)?.as_ref().map_err(Clone::clone)?;
-            return read_datum(plan, body, datum, out, visitor, || {
-                format!("the registry's schema {id}")
-            });
-        }
         match &self.schemas.given {
             Some(given) => given.read(body, has_registry, out, visitor),
             None if has_registry => Err(unframed().into()),
@@ -135,7 +129,7 @@ impl AvroParser {
                 records_read += 1;
                 binary::read_record(&plan, &mut block, out)
                     .map_err(Stop::from)
-                    .and_then(|()| out.end_record(&plan, visitor))
+                    .and_then(|()| out.end_record(&plan.kind, visitor))
                     .map_err(|stop| in_record(stop, records_read, offset))?;
             }
             container::check_block_is_used_up(&block).map_err(|it| it.at_byte(offset))?;
@@ -155,27 +149,6 @@ impl AvroParser {
     }
 }
 
-impl Schemas {
-    async fn registered(
-        &self,
-        registry: &Registry,
-        id: u32,
-    ) -> Result<Result<Arc<Plan>, Rejection>, Fault> {
-        if let Some(plan) = self.by_id.lock().get(&id) {
-            return Ok(Ok(Arc::clone(plan)));
-        }
-        let plan = registry.schemas(id).await?.and_then(|it| Plan::new(it, self.reader.as_ref()));
-        let plan = plan.map(Arc::new).inspect(|plan| {
-            let mut cache = self.by_id.lock();
-            if cache.len() >= MAX_CACHED_SCHEMAS {
-                cache.clear();
-            }
-            cache.insert(id, Arc::clone(plan));
-        });
-        Ok(plan.map_err(|why| Rejection::new(format!("its schema, {id}, cannot be used: {why}"))))
-    }
-}
-
 impl GivenSchema {
     fn read(
         &self,
@@ -188,9 +161,7 @@ impl GivenSchema {
             return read_datum(&self.plan, body, datum, out, visitor, || self.origin.into());
         }
         if let Some(value) = json::recognise(body) {
-            out.begin_record();
-            json::read(&self.plan, self.plan.root, &value, out)?;
-            return out.end_record(&self.plan, visitor);
+            return read_json_record(&self.plan, &value, out, visitor);
         }
         // A bare datum that starts with a zero could not be told from a framed one.
         if has_registry {
@@ -231,7 +202,7 @@ fn read_datum(
 ) -> Read {
     let mut cursor = Cursor::new(datum);
     let mut rejection = match binary::read_record(plan, &mut cursor, out) {
-        Ok(()) if cursor.rest.is_empty() => return out.end_record(plan, visitor),
+        Ok(()) if cursor.rest.is_empty() => return out.end_record(&plan.kind, visitor),
         Ok(()) => Rejection::new(format!("bytes are left over ({})", cursor.rest.len())),
         Err(rejection) => rejection,
     };
@@ -239,10 +210,15 @@ fn read_datum(
     Err(rejection.at_byte(body.len() - cursor.rest.len()).into())
 }
 
-/// The schema's id, which is a positive 32-bit number, and the datum.
-fn confluent_frame(body: &[u8]) -> Option<(u32, &[u8])> {
-    let (id, datum) = body.strip_prefix(&[0])?.split_first_chunk()?;
-    Some((i32::from_be_bytes(*id).try_into().ok()?, datum))
+fn read_json_record(
+    plan: &Plan,
+    value: &serde_json::Value,
+    out: &mut Output,
+    visitor: &mut impl Visitor,
+) -> Read {
+    out.begin_record();
+    json::read(plan, plan.root, value, out)?;
+    out.end_record(&plan.kind, visitor)
 }
 
 fn unframed() -> Rejection {

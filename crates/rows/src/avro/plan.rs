@@ -10,8 +10,8 @@ use apache_avro::Schema;
 use apache_avro::schema::{InnerDecimalSchema, Name, UuidSchema};
 use serde_json::Value;
 
-use super::logical::{BytesMeaning, NumberMeaning};
 use super::{columns, resolve, schema};
+use crate::logical::{BytesMeaning, NumberMeaning};
 use crate::types::Type;
 
 pub type NodeId = usize;

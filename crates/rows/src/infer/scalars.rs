@@ -82,6 +82,8 @@ pub(crate) enum Syntax {
     Json,
     /// All is text. A repeated key is a repeated element, and an element may be its text.
     Xml,
+    /// All is text, and no key repeats.
+    Csv,
     /// The writer has given each value its type.
     Typed,
 }
@@ -90,7 +92,7 @@ impl Syntax {
     pub(crate) fn is_placeholder(self, text: &str) -> bool {
         let text = text.trim_ascii();
         match self {
-            Self::Xml => text.is_empty(),
+            Self::Xml | Self::Csv => text.is_empty(),
             _ => PLACEHOLDERS.iter().any(|it| it.eq_ignore_ascii_case(text)),
         }
     }
@@ -139,7 +141,7 @@ impl Syntax {
         match self {
             Self::Typed => true,
             _ if matches!(kind, Type::String | Type::Json) => true,
-            Self::Xml => false,
+            Self::Xml | Self::Csv => false,
             Self::Json => [Type::Boolean, Type::BigInt, Type::Double, WIDE_INTEGER, WIDE_DECIMAL]
                 .contains(kind),
         }

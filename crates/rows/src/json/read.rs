@@ -22,7 +22,7 @@ impl<'a> JsonReader<'a> {
         Self { source, text: &source.text, at: 0, depth: 0, unescaped }
     }
 
-    /// After a document: whether another follows on a later line, as in JSON Lines.
+    /// After a document: whether another follows, on a later line or as `{` after `}` does.
     #[inline]
     pub(crate) fn more_documents(&mut self) -> Read<bool> {
         let end = self.at;
@@ -30,10 +30,22 @@ impl<'a> JsonReader<'a> {
         if self.at == self.text.len() {
             return Ok(false);
         }
-        if self.text[end..self.at].contains(['\n', '\r']) {
+        let is_joined =
+            self.text[..end].ends_with(['}', ']']) && matches!(self.byte(), b'{' | b'[');
+        if is_joined || self.text[end..self.at].contains(['\n', '\r']) {
             return Ok(true);
         }
         Err(self.expected("the end of the document"))
+    }
+
+    /// After what must be the only document.
+    pub(crate) fn finish(&mut self) -> Read {
+        self.token();
+        if self.at == self.text.len() {
+            Ok(())
+        } else {
+            Err(self.expected("the end of the document"))
+        }
     }
 
     /// Zero at the end of the text; a real zero is an error wherever it stands.
@@ -254,6 +266,10 @@ impl<'a> JsonReader<'a> {
         let line = 1 + before.matches('\n').count();
         let column = 1 + before.chars().rev().take_while(|it| *it != '\n').count();
         let problem = self.source.encoding_hint().unwrap_or_else(|| problem.to_owned());
+        if self.source.is_inner() {
+            let reason = format!("the text is not JSON at line {line}, column {column}: {problem}");
+            return Rejection::new(reason).into();
+        }
         Rejection::new(format!("the body is not JSON at line {line}, column {column}: {problem}"))
             .at_byte(self.source.body_offset(self.at))
             .into()
@@ -271,7 +287,7 @@ impl Reader for JsonReader<'_> {
     }
 
     fn byte_offset(&self, place: ReadPosition) -> Option<usize> {
-        Some(self.source.body_offset(place.at))
+        (!self.source.is_inner()).then(|| self.source.body_offset(place.at))
     }
 
     #[inline(always)]
@@ -298,7 +314,11 @@ impl Reader for JsonReader<'_> {
     #[inline(always)]
     fn open(&mut self) -> Read<bool> {
         if self.depth == MAX_DEPTH {
-            return Err(too_deep().at_byte(self.source.body_offset(self.at)).into());
+            return Err(self
+                .byte_offset(self.place())
+                .into_iter()
+                .fold(too_deep(), Rejection::at_byte)
+                .into());
         }
         // In ASCII, each closing bracket is two after its opening one.
         let closer = self.byte() + 2;

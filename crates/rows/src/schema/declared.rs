@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forebay_core::access::plain_keys;
 use forebay_core::settings::{SettingError, Settings};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -39,14 +39,34 @@ pub struct ColumnSettings {
     /// `false` makes a message without the value a dead letter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nullable: Option<bool>,
-    /// How a date or time is written: `%d.%m.%Y`, `epoch_s`, `epoch_ms` or `epoch_us`.
+    /// How a date or time is written: `%d.%m.%Y`, or `epoch_` and `days`, `s`, `ms`, `us` or `ns`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pattern: Option<String>,
+    /// `true` reads a number in text such as `1.234,50`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decimal_comma: Option<bool>,
 }
 
 impl ColumnSettings {
     pub(crate) fn new(name: &str, kind: &Type, path: Option<String>) -> Self {
-        Self { name: name.to_owned(), kind: kind.to_string(), path, nullable: None, pattern: None }
+        let (nullable, pattern, decimal_comma) = Default::default();
+        Self {
+            name: name.to_owned(),
+            kind: kind.to_string(),
+            path,
+            nullable,
+            pattern,
+            decimal_comma,
+        }
+    }
+
+    fn parsed_path(&self, xml: bool) -> Result<Path, SettingError> {
+        let by_name = || Path {
+            above_row: Some(0),
+            steps: vec![PathStep::Key(self.name.clone())],
+            is_key: false,
+        };
+        self.path.as_ref().map_or_else(|| Ok(by_name()), |text| Path::parse(text, xml))
     }
 
     /// The column that reads what an inferred one did.
@@ -78,6 +98,7 @@ impl SchemaSettings {
                 out.extend(text.as_ref().map(|text| format!(", {key} = {}", quoted(text))));
             }
             out.extend(column.nullable.map(|nullable| format!(", nullable = {nullable}")));
+            out.extend(column.decimal_comma.map(|it| format!(", decimal_comma = {it}")));
             out.push_str(" },\n");
         }
         out + "]"
@@ -129,7 +150,11 @@ impl Declared {
             check_name(&column.name, &mut names).map_err(|error| located("name", error))?;
             let kind = parse_type(&column.kind).map_err(|error| located("type", error))?;
             let pattern = column.pattern.as_deref().map(|text| pattern(text, &kind)).transpose();
-            patterns.push(pattern.map_err(|error| located("pattern", error))?);
+            let pattern = pattern.map_err(|error| located("pattern", error))?;
+            let comma = (column.decimal_comma == Some(true)).then(|| decimal_comma(&kind));
+            patterns.push(
+                pattern.or(comma.transpose().map_err(|error| located("decimal_comma", error))?),
+            );
             fields.push(Field {
                 nullable: column.nullable.unwrap_or(true),
                 ..Field::new(&column.name, kind)
@@ -148,13 +173,7 @@ impl Declared {
         let mut routes = vec![Route::default(); rows.len() + 1];
         for (index, column) in self.settings.columns.iter().enumerate() {
             let located = |error: SettingError| error.at("path").at(index).at("columns");
-            let path = match &column.path {
-                Some(text) => Path::parse(text, xml).map_err(located)?,
-                None => {
-                    let steps = vec![PathStep::Key(column.name.clone())];
-                    Path { above_row: Some(0), steps, is_key: false }
-                }
-            };
+            let path = column.parsed_path(xml).map_err(located)?;
             let (depth, steps) = path.anchor(rows, xml).map_err(located)?;
             if !path.is_key {
                 routes[depth].add(steps, index);
@@ -166,6 +185,36 @@ impl Declared {
             }
         }
         Ok(routes)
+    }
+
+    /// The paths, from the document's root, of the columns that start outside the row.
+    pub(crate) fn outer_paths(&self, rows: &[PathStep], xml: bool) -> Vec<Vec<PathStep>> {
+        let from_root = |path: Path| {
+            let (depth, steps) = path.anchor(rows, xml).ok()?;
+            (depth < rows.len()).then(|| [&rows[..depth], steps].concat())
+        };
+        self.settings.columns.iter().filter_map(|it| from_root(it.parsed_path(xml).ok()?)).collect()
+    }
+
+    /// The keys with which the columns' paths start, each once.
+    pub(crate) fn first_keys(&self) -> Vec<String> {
+        let first = |column: &ColumnSettings| match column
+            .parsed_path(false)
+            .ok()?
+            .steps
+            .into_iter()
+            .next()?
+        {
+            PathStep::Key(key) => Some(key),
+            _ => None,
+        };
+        self.settings
+            .columns
+            .iter()
+            .filter_map(first)
+            .collect::<IndexSet<_>>()
+            .into_iter()
+            .collect()
     }
 
     pub(crate) fn members(&self) -> Members {
@@ -200,8 +249,17 @@ fn pattern(text: &str, kind: &Type) -> Result<Arc<Pattern>, SettingError> {
     }
     Pattern::parse(text).map(Arc::new).map_err(|problem| {
         SettingError::new(problem)
-            .help("write it like `%d.%m.%Y %H:%M:%S`, or as `epoch_s`, `epoch_ms` or `epoch_us`")
+            .help("write it like `%d.%m.%Y %H:%M:%S`, or as `epoch_days`, `epoch_s`, `epoch_ms`, `epoch_us` or `epoch_ns`")
     })
+}
+
+fn decimal_comma(kind: &Type) -> Result<Arc<Pattern>, SettingError> {
+    match kind {
+        Type::Array(item) | Type::Map(item) => decimal_comma(item),
+        _ if kind.is_number() => Ok(Arc::new(Pattern::DecimalComma)),
+        _ => Err(SettingError::new(format!("`decimal_comma` means nothing for {kind}"))
+            .help("remove it, or make the type a number, such as `decimal(18,2)`")),
+    }
 }
 
 fn holds_times(kind: &Type) -> bool {

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use forebay_core::{
-    Batch, Chunks, Fault, MessageForm, MessageStream, Origin, Outcome, Outgoing, Record, SpoolId,
+    Batch, Chunks, Fault, MessageForm, MessageStream, Origin, Outcome, Outgoing, Record,
 };
 
 use super::route::Route;
@@ -19,12 +19,14 @@ struct Sieve {
 impl Sieve {
     fn new(spec: &RowSpec, batch: &Batch) -> Self {
         let shaper = Shaper::of(spec, batch).expect("it has `where` or a route");
-        Self { chunks: batch.read_with_all_headers(), shaper, outcome: Outcome::default() }
+        let chunks = spec.decoding.opened(batch.read_with_all_headers()).keeping_originals();
+        Self { chunks, shaper, outcome: Outcome::default() }
     }
 
-    /// Shapes a chunk, and gives the places of the messages that pass.
+    /// Gives the places of a chunk's messages that pass, and leaves each as it came.
     async fn sift(&mut self, records: &mut [Record]) -> Result<Vec<usize>, Fault> {
         self.shaper.shape(records).await?;
+        self.chunks.restore(records);
         let mut passed = Vec::new();
         for (place, record) in records.iter().enumerate() {
             match self.shaper.verdict(records.len() - place) {
@@ -47,13 +49,13 @@ pub(crate) struct Filtered(pub(crate) RowSpec);
 
 impl MessageForm for Filtered {
     fn read(&self, batch: &Batch) -> Box<dyn MessageStream> {
-        Box::new(FilteredMessages { sieve: Sieve::new(&self.0, batch), spool: batch.mark().spool })
+        Box::new(FilteredMessages { sieve: Sieve::new(&self.0, batch), batch: batch.clone() })
     }
 }
 
 struct FilteredMessages {
     sieve: Sieve,
-    spool: SpoolId,
+    batch: Batch,
 }
 
 #[async_trait]
@@ -61,8 +63,10 @@ impl MessageStream for FilteredMessages {
     async fn next(&mut self) -> Result<Option<Vec<Outgoing>>, Fault> {
         while let Some(mut records) = self.sieve.chunks.next().transpose()? {
             let passed = self.sieve.sift(&mut records).await?;
+            records.iter_mut().for_each(|record| self.batch.choose_headers(&mut record.message));
+            let spool = self.batch.mark().spool;
             let outgoing = |place: &usize| Outgoing {
-                origin: Some(Origin { spool: self.spool, seq: records[*place].seq, row: 0 }),
+                origin: Some(Origin { spool, seq: records[*place].seq, row: 0 }),
                 message: std::mem::take(&mut records[*place].message),
             };
             if !passed.is_empty() {
@@ -87,8 +91,8 @@ impl Router {
 
     /// The next messages that have rows, unmasked, each with the [numbers](Self::route) of its routes.
     pub async fn next_chunk(&mut self) -> Result<Option<Vec<(Record, Vec<usize>)>>, Fault> {
-        let Some(records) = self.0.chunks.next().transpose()? else { return Ok(None) };
-        let mut passed = self.0.sift(&mut records.clone()).await?.into_iter().peekable();
+        let Some(mut records) = self.0.chunks.next().transpose()? else { return Ok(None) };
+        let mut passed = self.0.sift(&mut records).await?.into_iter().peekable();
         let mut routed = Vec::new();
         for (place, record) in
             records.into_iter().enumerate().filter(|it| passed.next_if_eq(&it.0).is_some())

@@ -32,6 +32,7 @@ pub(super) struct Scope<'a> {
     pub(super) parts: &'a [(Field, Part)],
     /// `None` if the body may have any field.
     pub(super) fields: Option<&'a [Field]>,
+    pub(super) has_events: bool,
 }
 
 impl Scope<'_> {
@@ -43,7 +44,11 @@ impl Scope<'_> {
             .map(|(field, part)| (field.name.as_str(), *part));
         let is_declared =
             self.fields.is_some_and(|all| all.iter().any(|it| is_alike(&it.name, name)));
-        own.chain(Part::METADATA).find(|it| is_alike(it.0, name) && !is_declared).map(|it| it.1)
+        let events = Part::events().into_iter().filter(|_| self.has_events);
+        own.chain(Part::METADATA)
+            .chain(events)
+            .find(|it| is_alike(it.0, name) && !is_declared)
+            .map(|it| it.1)
     }
 
     pub(super) fn names(&self) -> Vec<&str> {

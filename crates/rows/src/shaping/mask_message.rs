@@ -8,6 +8,7 @@ use forebay_core::{Header, Message, Value};
 use super::documents::is_alike;
 use super::mask::{Action, Masks, Segment};
 use crate::envelope::Part;
+use crate::unwrap::Attribute;
 
 pub(super) struct PartMask {
     pub(super) part: Part,
@@ -30,6 +31,7 @@ impl PartMask {
         let name =
             keys.collect::<Option<Vec<_>>>().map(|it| it.join(".")).filter(|it| !it.is_empty());
         match part {
+            Part::Event(Attribute::Subject) if inside.is_empty() => Ok(Self { part, name, action }),
             _ if is_map => Ok(Self { part, name, action }),
             Part::BodyText | Part::BodyBytes if !inside.is_empty() => {
                 Err(SettingError::new("in message mode the body is one value")
@@ -47,22 +49,39 @@ impl PartMask {
     }
 
     pub(super) fn apply(&self, masks: &Masks, message: &mut Message) {
-        let masked = |clear: &[u8]| {
-            (self.action < Action::Null)
-                .then(|| masks.with_masked(self.action, clear, str::to_owned))
-        };
+        let masked = |clear: &[u8]| self.masked(masks, clear);
         let bytes = |clear: Option<Bytes>| masked(&clear?).map(Bytes::from);
         let named = match self.part {
             Part::KeyText => return message.key = bytes(message.key.take()),
             Part::MessageId => {
                 return message.id = message.id.take().and_then(|id| masked(id.as_bytes()));
             }
+            Part::Event(attribute) => {
+                let is_it =
+                    |it: &Header| it.name == attribute.property() || attribute.is_header(&it.name);
+                self.mask_named(&mut message.headers, masks, is_it);
+                return self.mask_named(&mut message.properties, masks, is_it);
+            }
             Part::HeaderMap => &mut message.headers,
             Part::PropertyMap | Part::ChosenProperties => &mut message.properties,
             _ => return message.body = bytes(message.body.take()),
         };
-        let is_masked =
-            |it: &Header| self.name.as_ref().is_none_or(|name| is_alike(&it.name, name));
+        self.mask_named(named, masks, |it| {
+            self.name.as_ref().is_none_or(|name| is_alike(&it.name, name))
+        });
+    }
+
+    fn masked(&self, masks: &Masks, clear: &[u8]) -> Option<String> {
+        (self.action < Action::Null).then(|| masks.with_masked(self.action, clear, str::to_owned))
+    }
+
+    fn mask_named(
+        &self,
+        named: &mut Vec<Header>,
+        masks: &Masks,
+        is_masked: impl Fn(&Header) -> bool,
+    ) {
+        let masked = |clear: &[u8]| self.masked(masks, clear);
         named.retain(|it| !(self.action == Action::Drop && is_masked(it)));
         for header in named.iter_mut().filter(|it| is_masked(it) && it.value != Value::Null) {
             let text = match &header.value {

@@ -1,12 +1,11 @@
 //! What a target's keys say about shaping, checked before any message.
 
-use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 
 use aws_lc_rs::hmac;
+use forebay_core::Timestamp;
 use forebay_core::access::{Access, plain_keys};
 use forebay_core::settings::{Secret, SettingError};
-use forebay_core::{Record, Rejection, Timestamp};
 use forebay_sql::{Context, Expression, Reference, Step};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -115,6 +114,7 @@ impl Shaping {
         }
         let payload = unshaped.decoding.payload.clone().expect("it is in payload mode");
         let declared = payload.declared.as_ref().map(|it| &it.fields[..]);
+        let has_events = unshaped.decoding.parts.iter().any(|it| matches!(it.1, Part::Event(_)));
         let mut shaping = Self {
             unshaped: Some(unshaped),
             is_whole_messages: mode != Mode::Payload,
@@ -126,8 +126,10 @@ impl Shaping {
             needed: None,
             zone: zone.to_owned(),
         };
-        let (context, clear) =
-            (shaping.context(Timestamp::now()), Scope { mode, parts, fields: declared });
+        let (context, clear) = (
+            shaping.context(Timestamp::now()),
+            Scope { mode, parts, fields: declared, has_events },
+        );
         let filter = keys.filter.as_deref().map(|text| {
             let formula = Formula::new(Expression::parse(text)?, "where", &clear)?;
             formula.check(&context).map(|_| formula)
@@ -136,7 +138,8 @@ impl Shaping {
 
         let own = if mode == Mode::Payload { declared } else { Some(&[][..]) };
         let mut shaped = shaping.add_masks(keys, &Scope { fields: own, ..clear }, &payload)?;
-        let masked = Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref() };
+        let masked =
+            Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref(), has_events };
         let selection = keys.select.as_ref().map(|it| Selection::new(it, &masked, &context));
         shaping.selection = selection.transpose().map_err(|error| error.at("select"))?;
         shaping.check_selected_names()?;
@@ -309,11 +312,8 @@ impl Shaping {
         self.unshaped.as_ref()?.decoding.payload.as_deref()
     }
 
-    pub(super) fn unshaped_body<'a>(
-        &self,
-        record: &'a Record,
-    ) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
-        self.unshaped.as_ref().map_or(Ok(None), |it| it.decoding.body(record))
+    pub(crate) fn reads(&self, part: Part) -> bool {
+        self.inputs().any(|it| it.part == Some(part))
     }
 
     /// The selected columns whose types are settled, though the others' are inferred.

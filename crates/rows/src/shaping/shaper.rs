@@ -101,10 +101,9 @@ impl Shaper {
         self.shaping.inputs().any(|it| it.part.is_some())
     }
 
-    /// Shapes a chunk that still has all its headers. It masks the records, and leaves them only the
-    /// headers that are forwarded.
+    /// Shapes a chunk that still has all its headers, and masks its records.
     pub(crate) async fn shape(&mut self, records: &mut [Record]) -> Result<(), Fault> {
-        self.source.prepare(records).await?;
+        self.source.prepare(records, self.spec.reads_keys(), self.batch.notices()).await?;
         blocking(|| self.run(records));
         Ok(())
     }
@@ -193,7 +192,6 @@ impl Shaper {
         }
         self.settle(routes);
         self.has_passed_rows |= !self.documents.rows.is_empty();
-        records.iter_mut().for_each(|record| self.batch.choose_headers(&mut record.message));
     }
 
     /// Replaces each row by what `copy` makes of it. It is given the row's place, and the copy of the

@@ -111,11 +111,16 @@ impl Source {
     }
 
     /// Fetches what these messages need before they can be parsed.
-    pub(super) async fn prepare(&mut self, records: &[Record]) -> Result<(), Fault> {
+    pub(super) async fn prepare(
+        &mut self,
+        records: &mut [Record],
+        reads_keys: bool,
+        notices: &Notices,
+    ) -> Result<(), Fault> {
         match self {
             Self::Unread => Ok(()),
-            Self::Inferred(it) => it.parser.prepare(records).await,
-            Self::Declared(it) => it.payload.parser.prepare(records).await,
+            Self::Inferred(it) => it.parser.prepare(records, reads_keys, notices).await,
+            Self::Declared(it) => it.payload.parser.prepare(records, reads_keys, notices).await,
         }
     }
 
@@ -154,44 +159,38 @@ fn add_empty_row(documents: &mut Documents, message: usize) {
 
 impl Inferred {
     fn read(&mut self, reading: &mut Reading<'_>, message: usize) {
+        self.parser.enters_strings = false;
+        let mut read = self.try_read(reading, message);
+        if matches!(read, Err(Stop::Embedded(_))) {
+            self.parser.enters_strings = true;
+            read = self.try_read(reading, message);
+        }
+        if let Err(stop) = read {
+            reading.failures.add_message(message, stop);
+        }
+    }
+
+    fn try_read(&mut self, reading: &mut Reading<'_>, message: usize) -> Read {
         let Reading { spec, shaping, records, documents, .. } = reading;
         let (record, first_row, first_token) =
             (&records[message], documents.rows.len(), documents.tape.len());
         let row = Row { message, rescued: documents.rescued.len()..0, ..Row::default() };
-        let mut collector = Collector {
-            shaping,
-            keys: &mut self.keys,
-            documents,
-            row,
-            first_row,
-            outer_places: Vec::new(),
+        let (keys, outer_places) = (&mut self.keys, Vec::new());
+        let collector = &mut Collector { shaping, keys, documents, row, first_row, outer_places };
+        let mut visitor = Rows { collector, selector: &mut self.selector, types: &mut self.types };
+        let types = spec.reads_types.then(|| types_of(&record.message)).flatten();
+        let read = match Body::of(record, types) {
+            Some(body) => self.parser.read(body, &mut visitor),
+            None => visitor.tombstone(),
         };
-        let payload = shaping.payload().expect("it is being read");
-        let read = shaping.unshaped_body(record).map_err(Stop::from).and_then(|body| match body {
-            Some(bytes) => {
-                let types = spec.reads_types.then(|| types_of(&record.message)).flatten();
-                let (selector, types_seen) = (&mut self.selector, &mut self.types);
-                let mut visitor = Rows { collector: &mut collector, selector, types: types_seen };
-                self.parser.read(Body { bytes: &bytes, types }, &mut visitor).map(|()| false)
-            }
-            None if spec.mode != Mode::Payload => Ok(false),
-            None => tombstone_rows(payload).map(|rows| rows > 0),
-        });
-        match read {
+        if read.is_err() {
+            documents.rows.truncate(first_row);
+            documents.tape.abandon_from(first_token);
+        } else if spec.mode != Mode::Payload && documents.rows.len() == first_row {
             // A whole message is judged even if its body has no row.
-            Ok(is_empty)
-                if is_empty
-                    || (spec.mode != Mode::Payload && documents.rows.len() == first_row) =>
-            {
-                add_empty_row(documents, message);
-            }
-            Ok(_) => {}
-            Err(stop) => {
-                documents.rows.truncate(first_row);
-                documents.tape.abandon_from(first_token);
-                reading.failures.add_message(message, stop);
-            }
+            add_empty_row(documents, message);
         }
+        read
     }
 }
 
@@ -226,6 +225,15 @@ impl Visitor for Rows<'_, '_> {
 
     fn rescued_before(&mut self, path: String, value: &RawValue) {
         self.collector.documents.rescued.push((path, value.to_owned()));
+    }
+
+    fn tombstone(&mut self) -> Read {
+        let Collector { shaping, documents, row, .. } = self.collector;
+        let payload = shaping.payload().expect("it is being read");
+        if !shaping.is_whole_messages && tombstone_rows(payload)? > 0 {
+            add_empty_row(documents, row.message);
+        }
+        Ok(())
     }
 
     fn document(&mut self, reader: &mut impl Reader) -> Read {
@@ -278,12 +286,7 @@ impl Declared {
         let (mut messages, mut size_bytes) = (Vec::new(), 0);
         for (message, record) in reading.records.iter().enumerate() {
             let write = |payload: &mut Payload| {
-                let body = reading.shaping.unshaped_body(record)?;
-                payload.write(
-                    body.as_deref().map(|bytes| Body { bytes, types: None }.into()),
-                    false,
-                    0,
-                )
+                payload.write(Body::of(record, None).map(Into::into), false, 0)
             };
             let mut written = write(&mut self.payload);
             if matches!(written, Err(Stop::Full)) {

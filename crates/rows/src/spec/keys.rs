@@ -30,9 +30,27 @@ pub(crate) enum FormatName {
     #[default]
     Json,
     Xml,
+    Csv,
+    Tsv,
     Avro,
+    Protobuf,
     String,
     Bytes,
+}
+
+impl FormatName {
+    pub(crate) fn is_text(self) -> bool {
+        !(self.has_schema() || self == Self::Bytes)
+    }
+
+    pub(crate) fn is_csv(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv)
+    }
+
+    /// Whether only its writer's schema tells what its bytes mean.
+    pub(crate) fn has_schema(self) -> bool {
+        matches!(self, Self::Avro | Self::Protobuf)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -74,12 +92,6 @@ pub(crate) enum Metadata {
     Offset,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Wrapper {
-    DataContract,
-}
-
 /// The keys that shape rows. They stand on a consumer, or on one of its targets.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -108,16 +120,26 @@ pub struct RowSettings {
     pub(super) headers: Vec<String>,
     /// The broker's properties to keep in `_properties`, by name, or `*` for all.
     pub(super) properties: Vec<String>,
+    /// The registry whose JSON Schemas give the `json` format its types.
+    #[schemars(with = "Option<crate::registry::JsonSettings>")]
+    pub(super) json: Option<Map<String, Value>>,
+    /// Options of the `csv` and `tsv` formats.
+    #[schemars(with = "Option<crate::csv::CsvSettings>")]
+    pub(super) csv: Option<Map<String, Value>>,
     /// Options of the `xml` format.
     #[schemars(with = "Option<crate::xml::XmlSettings>")]
     pub(super) xml: Option<Map<String, Value>>,
     /// Where the `avro` format finds the writer's schema.
     #[schemars(with = "Option<crate::avro::AvroSettings>")]
     pub(super) avro: Option<Map<String, Value>>,
+    /// Where the `protobuf` format finds the message's type.
+    #[schemars(with = "Option<crate::protobuf::ProtobufSettings>")]
+    pub(super) protobuf: Option<Map<String, Value>>,
     /// What a message with no body gives in payload mode.
     pub(super) tombstones: Option<Tombstones>,
-    /// A wrapper to take off each body before it is read.
-    pub(super) unwrap: Option<Wrapper>,
+    /// The envelope to take off each message before it is read, or a list with the outermost first.
+    #[schemars(schema_with = "crate::unwrap::Wrapper::one_or_list")]
+    pub(super) unwrap: Option<Value>,
     #[serde(flatten)]
     pub(super) shaping: ShapingKeys,
     pub(super) watermark: Option<WatermarkSettings>,

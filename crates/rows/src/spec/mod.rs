@@ -3,25 +3,26 @@
 mod keys;
 mod payload;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use forebay_core::settings::{SettingError, Settings};
-use forebay_core::text::{Encoding, UTF_8, UTF8_MARK};
-use forebay_core::{Batch, MessageForm, Passthrough, Record, Rejection};
+use forebay_core::text::Encoding;
+use forebay_core::{Batch, Chunks, MessageForm, Passthrough, SchemaRevisions};
 
 pub(crate) use self::keys::{FormatName, Metadata, MissingRows, Tombstones, Unknown};
 pub use self::keys::{Mode, RowSettings};
 pub(crate) use self::payload::PayloadSpec;
 use crate::StoredSchema;
 use crate::advice::Advice;
+use crate::csv::Dialect;
 use crate::envelope::Part;
-use crate::format::Format;
+use crate::format::{Format, Grammar};
 use crate::infer::{Role, Shape};
 use crate::pipeline::{Pipeline, Stage, StageKind};
 use crate::schema::{Admit, Conflict, Declared, SchemaSettings, Schemas, TableSchema};
 use crate::shaping::{Filtered, Route, Router, Shaping, ShapingKeys};
 use crate::types::{Field, Type};
+use crate::unwrap::{Unwrapper, Wrapper};
 use crate::window::{WindowStage, Windowing};
 
 /// How one lane's messages become rows. Clones share everything.
@@ -41,10 +42,9 @@ pub(crate) struct Spec {
     /// The columns that come from the message and not from inside its body.
     pub(crate) parts: Vec<(Field, Part)>,
     pub(crate) source: String,
-    pub(crate) unwraps: bool,
+    /// `None` if messages are taken as they came.
+    unwrapper: Option<Arc<Unwrapper>>,
     pub(crate) encoding: &'static Encoding,
-    /// What must precede text that is UTF-8 already, so that it is not decoded again.
-    pub(crate) text_mark: &'static [u8],
     /// The payload's columns, as they are after any shaping.
     pub(crate) payload: Option<Arc<PayloadSpec>>,
     pub(crate) shaping: Option<Arc<Shaping>>,
@@ -82,6 +82,10 @@ impl RowSpec {
             let (shaping, shaped) =
                 Shaping::new(&keys.shaping, own, unshaped, route_columns, &zone)?;
             decoding.payload = payload.shaped(&shaped, keys.mode)?.map(Arc::new);
+            if keys.mode == Mode::Passthrough {
+                decoding.unwrapper =
+                    Some(payload.unwrapper(keys.format, shaping.payload().is_some(), true));
+            }
             (decoding.parts, decoding.shaping) = (shaped.parts, Some(Arc::new(shaping)));
         }
         let windowing = Windowing::new(keys.watermark.as_ref(), keys.window.as_ref())?;
@@ -94,7 +98,7 @@ impl RowSpec {
             .at("watermark"));
         }
         let spec = Self::new(decoding, windowing);
-        spec.check_stages(keys.format)?;
+        spec.check_stages()?;
         Ok(spec)
     }
 
@@ -122,7 +126,7 @@ impl RowSpec {
     }
 
     /// Inferred columns are checked when the first rows come.
-    fn check_stages(&self, format: FormatName) -> Result<(), SettingError> {
+    fn check_stages(&self) -> Result<(), SettingError> {
         if let Some(fields) = self.known_fields() {
             return self.output(fields).map(drop);
         }
@@ -135,7 +139,7 @@ impl RowSpec {
                 })
             }
             Some(name) if self.decoding.shaping.as_ref().is_some_and(|it| it.computes(name)) => Ok(()),
-            Some(name) if format != FormatName::Avro => {
+            Some(name) if !self.has_types() => {
                 Err(SettingError::new(format!("the column `{name}` would not be a timestamp"))
                     .help("times are not inferred from text; declare it in a `schema`, or cast it in `select`")
                     .at("column")
@@ -156,7 +160,28 @@ impl RowSpec {
     /// Whether its messages give their values' types.
     pub fn has_types(&self) -> bool {
         let payload = self.decoding.payload.as_ref();
-        self.decoding.reads_types || payload.is_some_and(|it| matches!(it.format, Format::Avro(_)))
+        self.decoding.reads_types || payload.is_some_and(|it| it.format.has_types())
+    }
+
+    /// Whether a broker that keeps schemas may have those of its messages.
+    pub fn takes_revisions(&self) -> bool {
+        self.decoding
+            .format()
+            .is_some_and(|it| matches!(it.grammar, Grammar::Avro(_) | Grammar::Protobuf(_)))
+    }
+
+    pub fn use_revisions(&self, revisions: Arc<dyn SchemaRevisions>) {
+        self.decoding.format().map(|it| it.writers.registry.revisions.set(revisions));
+    }
+
+    /// How files are cut into rows, if bodies are CSV with no envelope.
+    pub fn csv_dialect(&self) -> Option<Arc<Dialect>> {
+        self.decoding.unwrapper.as_ref().filter(|it| it.wrappers.is_empty())?;
+        if let Grammar::Csv(csv) = &self.decoding.format()?.grammar {
+            Some(csv.dialect.clone())
+        } else {
+            None
+        }
     }
 
     pub fn is_xml(&self) -> bool {
@@ -227,7 +252,8 @@ impl RowSpec {
 
     /// A body that is read as `text`, whatever `encoding` or an XML declaration says.
     pub fn body_of(&self, text: &str) -> Vec<u8> {
-        [self.decoding.text_mark, text.as_bytes()].concat()
+        let mark = self.decoding.unwrapper.as_ref().map(|it| it.text_mark);
+        [mark.unwrap_or_default(), text.as_bytes()].concat()
     }
 
     pub fn pipeline(&self, batch: &Batch) -> Pipeline {
@@ -323,16 +349,16 @@ impl Spec {
                 &keys.metadata,
                 !keys.headers.is_empty(),
                 !keys.properties.is_empty(),
+                payload.wrappers.contains(&Wrapper::CloudEvents),
             ),
         };
-        let reads_xml = mode == Mode::Payload && keys.format == FormatName::Xml;
         Self {
             mode,
             parts,
             source: source.to_owned(),
-            unwraps: keys.unwrap.is_some() && mode != Mode::Passthrough,
+            unwrapper: (mode != Mode::Passthrough)
+                .then(|| payload.unwrapper(keys.format, true, mode == Mode::Payload)),
             encoding: payload.encoding,
-            text_mark: if reads_xml || payload.encoding != UTF_8 { UTF8_MARK } else { &[] },
             payload: (mode == Mode::Payload).then(|| payload.clone()),
             shaping: None,
             properties: if keys.properties.is_empty() {
@@ -357,13 +383,33 @@ impl Spec {
         Err(error.help("rename that column").at("metadata"))
     }
 
-    /// A message's body, without any wrapper.
-    pub(crate) fn body<'a>(&self, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Rejection> {
-        let body = record.message.body.as_deref();
-        match self.unwraps {
-            true => body.map(|body| crate::datacontract::unwrap(body, self.text_mark)).transpose(),
-            false => Ok(body.map(Cow::Borrowed)),
+    /// The same messages, out of their envelopes. A passthrough target gets them back as they came.
+    pub(crate) fn opened(&self, chunks: Chunks) -> Chunks {
+        match self.unwrapper.clone() {
+            Some(it) if self.mode == Mode::Passthrough => chunks.opened_by(it).keeping_originals(),
+            Some(it) => chunks.opened_by(it),
+            None => chunks,
         }
+    }
+
+    /// How bodies are parsed, if they are.
+    fn format(&self) -> Option<&Format> {
+        let payload = self.shaping.as_ref().map_or(self.payload.as_deref(), |it| it.payload());
+        payload.map(|it| &it.format)
+    }
+
+    /// Whether reading a body takes more of its message, such as any of its headers.
+    pub(crate) fn reads_whole(&self) -> bool {
+        let has_events = |it: &Unwrapper| it.wrappers.contains(&Wrapper::CloudEvents);
+        self.format().is_some_and(Format::reads_whole)
+            || self.unwrapper.as_deref().is_some_and(has_events)
+    }
+
+    /// Whether a column or an expression of payload mode has the message's key.
+    pub(crate) fn reads_keys(&self) -> bool {
+        let is_named = self.shaping.as_ref().is_some_and(|it| it.reads(Part::KeyText));
+        self.mode != Mode::Message
+            && (is_named || self.parts.iter().any(|it| it.1 == Part::KeyText))
     }
 
     fn declared(&self) -> Option<&Declared> {

@@ -1,21 +1,29 @@
 //! How a body is read in payload mode.
 
+use std::sync::Arc;
+
 use forebay_core::settings::{self, SettingError, Settings};
-use forebay_core::text::{self, Encoding};
+use forebay_core::text::{self, Encoding, UTF_8, UTF8_MARK};
 use serde_json::{Map, Value};
 
 use super::keys::{FormatName, MissingRows, Mode, RowSettings, Tombstones, Unknown};
+use crate::csv::{CsvParser, Dialect};
+use crate::embedded::Reach;
 use crate::envelope::RESCUED;
-use crate::format::Format;
+use crate::format::{Format, Grammar};
 use crate::infer::Syntax;
+use crate::json::JsonParser;
+use crate::registry::{JsonSettings, Language, Registry, Writers};
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
 use crate::shaping::Shaped;
 use crate::table::{Route, Rules, VALUE, Zone};
 use crate::types::{Field, Type};
+use crate::unwrap::{Unwrapper, Wrapper};
 use crate::xml::XmlParser;
 
 pub(crate) struct PayloadSpec {
     pub(crate) format: Format,
+    pub(super) wrappers: Vec<Wrapper>,
     pub(super) encoding: &'static Encoding,
     pub(crate) rows: Vec<PathStep>,
     /// Whether `rows` ends in `[*]`, which takes an object as one row. `.*` walks its values.
@@ -32,6 +40,24 @@ impl PayloadSpec {
     pub(crate) fn rescued_field(&self) -> Option<Field> {
         let rescues = matches!(self.rules.declared, None | Some(Unknown::Rescue));
         rescues.then(|| Field::new(RESCUED, Type::Json))
+    }
+
+    /// With `reads_body`, the body is made text or a column; with `parses`, it is read as documents.
+    pub(super) fn unwrapper(
+        &self,
+        format: FormatName,
+        reads_body: bool,
+        parses: bool,
+    ) -> Arc<Unwrapper> {
+        let needs_mark = (parses && format == FormatName::Xml) || self.encoding != UTF_8;
+        Arc::new(Unwrapper {
+            wrappers: self.wrappers.clone(),
+            format,
+            gunzips: reads_body && format != FormatName::Bytes,
+            parses,
+            encoding: self.encoding,
+            text_mark: if needs_mark { UTF8_MARK } else { &[] },
+        })
     }
 
     /// How the documents that shaping leaves become columns. `None` if they have none.
@@ -60,6 +86,7 @@ impl PayloadSpec {
         }
         Ok(Some(Self {
             format: self.format.clone(),
+            wrappers: self.wrappers.clone(),
             rows: Vec::new(),
             declared,
             routes,
@@ -100,18 +127,34 @@ impl PayloadSpec {
         };
         let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
         let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
+        let wrappers =
+            Wrapper::list(keys.unwrap.as_ref(), keys.format).map_err(|it| it.at("unwrap"))?;
+        let is_connect = wrappers.contains(&Wrapper::Connect);
+        let (grammar, registry) = grammar(keys, table, declared.as_ref(), (encoding, is_connect))?;
+        let ends_in_items = rows.last() == Some(&PathStep::Any)
+            && keys.rows.as_ref().is_some_and(|text| text.ends_with(']'));
+        let reach = Arc::new(Reach {
+            rows: rows.clone(),
+            ends_in_items,
+            enters_rows: !xml && !routes.last().is_some_and(Route::takes_bare_value),
+            columns: declared.iter().flat_map(|it| it.outer_paths(&rows, xml)).collect(),
+        });
         Ok(Self {
-            format: payload_format(keys, table, declared.as_ref(), encoding)?,
+            format: Format { grammar, writers: Writers::new(registry), reach },
+            wrappers,
             encoding,
             rules: Rules {
                 declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
-                syntax: if xml { Syntax::Xml } else { Syntax::Json },
+                syntax: match keys.format {
+                    FormatName::Xml => Syntax::Xml,
+                    FormatName::Csv | FormatName::Tsv => Syntax::Csv,
+                    _ => Syntax::Json,
+                },
                 zone,
             },
             tombstones: keys.tombstones.unwrap_or(default_tombstones),
             missing_rows: keys.missing_rows.unwrap_or_default(),
-            ends_in_items: rows.last() == Some(&PathStep::Any)
-                && keys.rows.as_ref().is_some_and(|text| text.ends_with(']')),
+            ends_in_items,
             rows,
             declared,
             routes,
@@ -119,23 +162,39 @@ impl PayloadSpec {
     }
 }
 
-fn payload_format(
+fn grammar(
     keys: &RowSettings,
     table: &Settings,
     declared: Option<&Declared>,
-    encoding: &'static Encoding,
-) -> Result<Format, SettingError> {
+    (encoding, is_connect): (&'static Encoding, bool),
+) -> Result<(Grammar, Registry), SettingError> {
     let options = |own: &Option<Map<String, Value>>| Settings {
         table: own.clone().unwrap_or_default(),
         base_dir: table.base_dir.clone(),
     };
+    let alone = |grammar| (grammar, Registry::default());
     Ok(match keys.format {
-        FormatName::Json => Format::Json(encoding),
-        FormatName::String => Format::String(encoding),
-        FormatName::Bytes => Format::Bytes,
+        FormatName::Json => {
+            let options = options(&keys.json);
+            let registry =
+                options.parse().and_then(|_: JsonSettings| Registry::new(&options, Language::Json));
+            (
+                Grammar::Json(JsonParser::new(encoding, is_connect)),
+                registry.map_err(|it| it.at("json"))?,
+            )
+        }
+        FormatName::String => alone(Grammar::String(encoding)),
+        FormatName::Bytes => alone(Grammar::Bytes),
         FormatName::Xml => {
             let configured = keys.encoding.as_ref().map(|_| encoding);
-            Format::Xml(XmlParser::new(&options(&keys.xml), configured).map_err(|it| it.at("xml"))?)
+            alone(Grammar::Xml(
+                XmlParser::new(&options(&keys.xml), configured).map_err(|it| it.at("xml"))?,
+            ))
+        }
+        FormatName::Csv | FormatName::Tsv => {
+            let names = declared.map(Declared::first_keys).unwrap_or_default();
+            let dialect = Dialect::new(&options(&keys.csv), keys.format == FormatName::Tsv, names);
+            alone(Grammar::Csv(CsvParser::new(dialect.map_err(|it| it.at("csv"))?, encoding)))
         }
         FormatName::Avro => {
             // Columns that pick or convert values say nothing of how the record was written.
@@ -143,7 +202,11 @@ fn payload_format(
             let record = declared
                 .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
             let parser = crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]));
-            Format::Avro(parser.map_err(|it| it.at("avro"))?)
+            parser.map(|it| (Grammar::Avro(it.0), it.1)).map_err(|it| it.at("avro"))?
+        }
+        FormatName::Protobuf => {
+            let parser = crate::protobuf::parser(&options(&keys.protobuf));
+            parser.map(|it| (Grammar::Protobuf(it.0), it.1)).map_err(|it| it.at("protobuf"))?
         }
     })
 }
@@ -152,13 +215,18 @@ fn payload_format(
 fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), SettingError> {
     let (key, remedy) = if keys.xml.is_some() && keys.format != FormatName::Xml {
         ("xml", "set `format = \"xml\"`")
+    } else if keys.json.is_some() && keys.format != FormatName::Json {
+        ("json", "set `format = \"json\"`")
+    } else if keys.csv.is_some() && !keys.format.is_csv() {
+        ("csv", "set `format = \"csv\"`")
     } else if keys.avro.is_some() && keys.format != FormatName::Avro {
         ("avro", "set `format = \"avro\"`")
-    } else if keys.encoding.is_some() && matches!(keys.format, FormatName::Avro | FormatName::Bytes)
-    {
-        ("encoding", "set `format` to \"json\", \"xml\" or \"string\"")
+    } else if keys.protobuf.is_some() && keys.format != FormatName::Protobuf {
+        ("protobuf", "set `format = \"protobuf\"`")
+    } else if keys.encoding.is_some() && !keys.format.is_text() {
+        ("encoding", "set `format` to \"json\", \"xml\", \"csv\" or \"string\"")
     } else if keys.rows.is_some() && is_whole_body {
-        ("rows", "set `format` to \"json\", \"xml\" or \"avro\"")
+        ("rows", "set `format` to \"json\", \"xml\", \"avro\" or \"protobuf\"")
     } else if keys.missing_rows.is_some() && keys.rows.is_none() {
         ("missing_rows", "set `rows`")
     } else if keys.unknown.is_some_and(|it| it != Unknown::Rescue) && keys.schema.is_none() {

@@ -6,7 +6,7 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE, URL_S
 use chrono::{DateTime, NaiveDate};
 
 use super::column::{Column, Data};
-use super::number::{Digits, short_double};
+use super::number::{Digits, short_double, with_decimal_point};
 use super::time::{Moment, Pattern, Zone};
 use crate::infer::{Hold, Seen, Syntax, WIDE_DECIMAL};
 use crate::json::write_bare;
@@ -26,6 +26,11 @@ impl Rules {
     #[inline(always)]
     pub(crate) fn xml(self) -> bool {
         self.syntax == Syntax::Xml
+    }
+
+    /// Whether the format writes every value as text.
+    fn is_all_text(self) -> bool {
+        matches!(self.syntax, Syntax::Xml | Syntax::Csv)
     }
 }
 
@@ -73,19 +78,27 @@ pub(super) fn push(
     scratch: &mut Vec<u8>,
 ) -> Option<Fitted> {
     let value = match value {
-        // XML Schema ignores white space around everything but strings.
-        Scalar::Text(text) if rules.xml() => Scalar::Text(text.trim_ascii()),
+        // White space counts only in strings, as in XML Schema.
+        Scalar::Text(text) if rules.is_all_text() => Scalar::Text(text.trim_ascii()),
         _ => value,
     };
-    if rules.xml() && value == Scalar::Text("") {
+    if rules.is_all_text() && value == Scalar::Text("") {
         column.push_explicit_null();
         return Some(Fitted::Exactly);
     }
+    let with_point;
+    let value = match (value, column.pattern.as_deref()) {
+        (Scalar::Text(text), Some(Pattern::DecimalComma)) => {
+            with_point = with_decimal_point(text)?;
+            Scalar::Text(&with_point)
+        }
+        _ => value,
+    };
     let mut fitted = Fitted::Exactly;
     let fit = Fit { value, hold: &column.rule.hold, scratch, fitted: &mut fitted };
     let pattern = column.pattern.as_deref();
     match &mut column.data {
-        Data::Boolean(values) => values.push(fit.boolean(rules.xml())?),
+        Data::Boolean(values) => values.push(fit.boolean(rules.is_all_text())?),
         Data::Int(values) => values.push(fit.scaled(0)?.try_into().ok()?),
         Data::BigInt(values) => values.push(fit.scaled(0)?.try_into().ok()?),
         Data::Float(values) => values.push(fit.float()?),
@@ -163,9 +176,9 @@ impl<'a> Fit<'a> {
         }
     }
 
-    fn boolean(self, xml: bool) -> Option<bool> {
+    fn boolean(self, is_all_text: bool) -> Option<bool> {
         match self.value {
-            Scalar::Text(text @ ("0" | "1")) if xml => Some(text == "1"),
+            Scalar::Text(text @ ("0" | "1")) if is_all_text => Some(text == "1"),
             Scalar::Text(text) => [false, true]
                 .into_iter()
                 .find(|it| text.eq_ignore_ascii_case(if *it { "true" } else { "false" })),
@@ -261,7 +274,7 @@ impl<'a> Fit<'a> {
             (Scalar::Date(days), _) => {
                 Some(Moment::Local(NaiveDate::from_epoch_days(days)?.into()))
             }
-            (_, Some(Pattern::Epoch(_))) => {
+            (_, Some(Pattern::Epoch(_) | Pattern::EpochDays | Pattern::EpochNanos)) => {
                 Moment::parse(Self::numeral(self.value, self.scratch)?, pattern)
             }
             _ => None,

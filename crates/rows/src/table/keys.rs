@@ -19,7 +19,7 @@ pub(crate) struct Keys {
     first: usize,
     /// For each key, the one that last came after it.
     successors: Vec<usize>,
-    /// Whether the last key without a column had not come before.
+    /// Whether the last key without a column may not have come before.
     pub(super) was_new: bool,
 }
 
@@ -123,8 +123,8 @@ impl Keys {
     }
 
     fn slot(&mut self, text: &str, kind: KeyKind) -> Slot {
-        self.was_new = false;
-        if kind == KeyKind::Foreign {
+        self.was_new = kind == KeyKind::Foreign;
+        if self.was_new {
             return Slot::Unknown;
         }
         if let Some(slot) = self.by_text.get(text) {

@@ -56,9 +56,29 @@ pub(super) fn misfit(reader: &mut impl Reader, column: &Column, trail: &Trail<'_
         Data::Date(_) | Data::Timestamp(_) | Data::TimestampNtz(_) => {
             Rejection::new(format!("{problem}; check its `type` or `pattern`"))
         }
+        _ if column.kind().is_number() && column.pattern.is_some() => Rejection::new(format!(
+            "{problem} with a decimal comma; check its `type` and `decimal_comma`"
+        )),
+        _ if column.kind().is_number() && value.starts_with('"') && value.contains(',') => {
+            Rejection::new(format!(
+                "{problem}; if that is a decimal comma, give the column `decimal_comma = true`"
+            ))
+        }
         _ => Rejection::new(format!("{problem}; check its `type`")),
     };
     Err(located(rejection, reader, start))
+}
+
+/// Passes a value that has no parts of the kind that a column's path leads to.
+#[cold]
+pub(super) fn dead_end(reader: &mut impl Reader, place: &str) -> Read<Rejection> {
+    let (start, mut value) = (reader.place(), Vec::new());
+    reader.copy_json(&mut value)?;
+    let value = cut(&String::from_utf8_lossy(&value));
+    let reason = format!(
+        "a column's `path` leads into {value} at {place}, which has no such part; check the path"
+    );
+    Ok(reader.byte_offset(start).into_iter().fold(Rejection::new(reason), Rejection::at_byte))
 }
 
 fn cut(text: &str) -> String {

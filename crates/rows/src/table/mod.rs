@@ -14,6 +14,7 @@ mod route;
 mod rule;
 mod select;
 mod strays;
+mod strings;
 mod time;
 mod write;
 

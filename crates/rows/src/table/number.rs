@@ -13,6 +13,20 @@ pub(super) fn short_double(unscaled: i128, scale: u8) -> Option<f64> {
     (unscaled.unsigned_abs() < 1_000_000_000_000_000).then(|| unscaled as i64 as f64 / power)
 }
 
+/// Writes a number such as `1.234,5` as `1234.5`. Whatever parts its thousands must part them all.
+pub(super) fn with_decimal_point(text: &str) -> Option<String> {
+    let (whole, fraction) = text.split_once(',').map_or((text, None), |it| (it.0, Some(it.1)));
+    let mut groups = whole.split(['.', ' ', '\u{A0}', '\u{202F}', '\'']);
+    let mut plain = groups.next()?.to_owned();
+    let first = split_sign(&plain).1;
+    let may_group = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    for group in groups {
+        (may_group && group.len() == 3).then(|| plain.push_str(group))?;
+    }
+    plain.extend(fraction.into_iter().flat_map(|it| [".", it]));
+    Some(plain)
+}
+
 /// A number as its significant digits times a power of ten.
 pub struct Digits<'a> {
     /// Never set for zero.

@@ -6,11 +6,12 @@ use forebay_core::Rejection;
 
 use super::keys::{Keys, Object};
 use super::members::Members;
-use super::misfit::located;
+use super::misfit::{dead_end, located};
 use super::rescue::Trail;
 use super::select::{Inherited, Source};
 use super::write::Writer;
 use super::{TEXT, VALUE};
+use crate::embedded::{is_json, may_be_nested, within};
 use crate::reader::{Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::schema::PathStep;
 use crate::tape::Tape;
@@ -60,6 +61,11 @@ impl Route {
         self.is_end() && self.columns.is_empty()
     }
 
+    /// Whether a column takes a row that is no object as it is.
+    pub(crate) fn takes_bare_value(&self) -> bool {
+        !self.columns.is_empty() || (self.fields.len() == 1 && self.keys.find(VALUE).is_some())
+    }
+
     /// Adds the keys that came, at any depth, and that no path takes.
     pub(crate) fn unknown_keys<'a>(&'a self, found: &mut Vec<&'a str>) {
         found.extend(self.keys.unknown());
@@ -67,25 +73,42 @@ impl Route {
     }
 
     /// Passes a value, and notes where each column's value is in it.
-    pub(super) fn locate(&mut self, reader: &mut impl Reader, found: &mut Vec<Inherited>) -> Read {
+    pub(super) fn locate(
+        &mut self,
+        reader: &mut impl Reader,
+        xml: bool,
+        found: &mut Vec<Inherited>,
+    ) -> Read {
         let kind = reader.peek()?;
         let place = reader.place();
         match kind {
             Kind::Object if !self.fields.is_empty() => {
                 let mut object = Object::new(reader, true);
                 each_field(reader, |reader| match self.keys.read(reader, &mut object)? {
-                    Some(index) => self.fields[index].locate(reader, found),
+                    Some(index) => self.fields[index].locate(reader, xml, found),
                     None => reader.skip(),
                 })?;
             }
             Kind::Array if !self.items.is_empty() => {
                 each_item(reader, |reader, index| match self.items.get_mut(&index) {
-                    Some(route) => route.locate(reader, found),
+                    Some(route) => route.locate(reader, xml, found),
                     None => reader.skip(),
                 })?;
             }
+            Kind::Scalar if !xml && !self.is_end() => {
+                let is_passed = match reader.scalar()? {
+                    Scalar::Text(text) => {
+                        text.is_empty() || (!self.columns.is_empty() && !may_be_nested(text))
+                    }
+                    _ => !self.columns.is_empty(),
+                };
+                if !is_passed {
+                    reader.seek(place);
+                    return Err(Stop::Embedded(dead_end(reader, "a field around the row")?.into()));
+                }
+            }
             _ => match self.keys.find(TEXT).filter(|_| kind == Kind::Scalar) {
-                Some(text) => self.fields[text].locate(reader, found)?,
+                Some(text) => self.fields[text].locate(reader, xml, found)?,
                 None => reader.skip()?,
             },
         }
@@ -198,6 +221,14 @@ impl Writer {
             is_kept |= !takes_text;
             reader.seek(start);
         }
+        let has_parts = match kind {
+            Kind::Object => !route.fields.is_empty(),
+            Kind::Array => !route.items.is_empty(),
+            _ => kind == Kind::Null,
+        };
+        if !(has_parts || route.is_end() || self.rules.xml()) {
+            return self.enter(reader, route, target, trail, is_kept);
+        }
         match kind {
             Kind::Object => self.branch_object(reader, route, target, trail, is_kept),
             Kind::Array if !route.items.is_empty() => each_item(reader, |reader, index| {
@@ -218,6 +249,40 @@ impl Writer {
                     self.stray(reader, trail)
                 }
             },
+        }
+    }
+
+    /// A value that lacks the parts to which paths lead, unless it is a string of JSON.
+    #[inline(never)]
+    fn enter(
+        &mut self,
+        reader: &mut impl Reader,
+        route: &mut Route,
+        target: &mut Target<'_>,
+        trail: &Trail<'_>,
+        is_kept: bool,
+    ) -> Read {
+        let start = reader.place();
+        let is_empty = match reader.peek()? {
+            Kind::Scalar => match reader.scalar()? {
+                Scalar::Text(text) if may_be_nested(text) && (!is_kept || is_json(text)) => {
+                    // The columns that take the whole string have it already.
+                    let own = std::mem::take(&mut route.columns);
+                    let written =
+                        within(text, |inner| self.branch(inner, route, target, trail, is_kept));
+                    route.columns = own;
+                    return written
+                        .map_err(|it| it.within(&format!("in the string at {}", trail.path())));
+                }
+                value => value == Scalar::Text(""),
+            },
+            _ => !reader.open()?,
+        };
+        reader.seek(start);
+        if is_empty || is_kept {
+            reader.skip()
+        } else {
+            Err(dead_end(reader, &trail.path())?.into())
         }
     }
 

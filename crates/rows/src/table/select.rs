@@ -6,9 +6,12 @@ use forebay_core::settings::nearest;
 use super::misfit::located;
 use super::route::Route;
 use super::{TEXT, VALUE};
+use crate::embedded::{is_meant_as_rows, may_be_nested};
 use crate::infer::{Role, Shape};
 use crate::limits::MAX_COLUMNS;
-use crate::reader::{KeyKind, Kind, Read, ReadPosition, Reader, each_field, each_item};
+use crate::reader::{
+    KeyKind, Kind, Read, ReadPosition, Reader, Scalar, Stop, each_field, each_item,
+};
 use crate::schema::{Path, PathStep, ROOT, push_key};
 use crate::spec::{MissingRows, PayloadSpec};
 use crate::types::Type;
@@ -45,6 +48,7 @@ pub(crate) enum Parents {
 pub(crate) struct Selector {
     steps: Vec<PathStep>,
     ends_in_items: bool,
+    enters_rows: bool,
     parents: Parents,
     xml: bool,
     skips_missing: bool,
@@ -60,6 +64,7 @@ impl Selector {
         Self {
             steps: spec.rows.clone(),
             ends_in_items: spec.ends_in_items,
+            enters_rows: spec.format.reach.enters_rows,
             parents,
             xml: spec.rules.xml(),
             skips_missing: spec.missing_rows == MissingRows::Skip,
@@ -130,8 +135,12 @@ impl Selector {
             }
             self.has_found = true;
             return match kind {
-                Kind::Array if self.spreads_arrays() => {
-                    each_item(reader, |reader, _| on_row(reader, &self.inherited))
+                Kind::Array if self.spreads_arrays() => each_item(reader, |reader, _| {
+                    self.check_row(reader)?;
+                    on_row(reader, &self.inherited)
+                }),
+                Kind::Scalar => {
+                    self.check_row(reader).and_then(|()| on_row(reader, &self.inherited))
                 }
                 _ => on_row(reader, &self.inherited),
             };
@@ -173,6 +182,20 @@ impl Selector {
         self.has_found |= is_empty;
         self.inherited.truncate(outer);
         Ok(())
+    }
+
+    /// Stops at a row that is a string of JSON. The reader stays before the row.
+    #[inline]
+    fn check_row(&self, reader: &mut impl Reader) -> Read {
+        if !self.enters_rows || reader.peek()? != Kind::Scalar {
+            return Ok(());
+        }
+        let start = reader.place();
+        let is_json = matches!(reader.scalar()?, Scalar::Text(text) if is_meant_as_rows(text));
+        reader.seek(start);
+        let reason = "a row is a string that starts as JSON does, and is not valid JSON; correct the \
+                      sender, or declare a `schema` whose one column is `value`";
+        if is_json { Err(Stop::Embedded(Rejection::new(reason).into())) } else { Ok(()) }
     }
 
     /// An object may lack the next key, but rows under another spelling of it must not vanish.
@@ -240,10 +263,19 @@ impl Selector {
     #[cold]
     fn refuse(&self, reader: &mut impl Reader, depth: usize) -> Read {
         let start = reader.place();
+        let may_enter = reader.peek()? == Kind::Scalar
+            && matches!(reader.scalar()?, Scalar::Text(text) if may_be_nested(text));
+        reader.seek(start);
         reader.skip()?;
         let path = self.path_to("$", depth);
         let wanted =
             if let PathStep::Key(_) = self.steps[depth] { "an object" } else { "an array" };
+        if may_enter {
+            let reason = format!(
+                "`rows` leads into the string at {path}, which is not valid JSON; correct the sender, or `rows`"
+            );
+            return Err(Stop::Embedded(Rejection::new(reason).into()));
+        }
         let reason = format!("the value at {path} is not {wanted}; check the consumer's `rows`");
         Err(located(Rejection::new(reason), reader, start))
     }
@@ -287,7 +319,7 @@ impl Selector {
         let start = reader.place();
         match (&mut self.parents, &self.steps[depth]) {
             (Parents::Declared(routes), _) if !routes[depth].is_empty() => {
-                routes[depth].locate(reader, &mut self.inherited)?;
+                routes[depth].locate(reader, self.xml, &mut self.inherited)?;
             }
             (Parents::All, step) if self.xml || matches!(step, PathStep::Key(_)) => {
                 each_field(reader, |reader| {

@@ -50,17 +50,22 @@ fn shifted(local: NaiveDateTime, offset_seconds: i32) -> i64 {
     local.and_utc().timestamp_micros() - i64::from(offset_seconds) * 1_000_000
 }
 
-/// How a column's dates or times are written.
+/// How a column's values are written.
 #[derive(Debug)]
 pub(crate) enum Pattern {
     /// A count since 1970 in units of ten to this power of microseconds.
     Epoch(u8),
+    EpochDays,
+    EpochNanos,
     Strftime(Vec<Item<'static>>),
+    DecimalComma,
 }
 
 impl Pattern {
     pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         match text {
+            "epoch_days" => return Ok(Self::EpochDays),
+            "epoch_ns" => return Ok(Self::EpochNanos),
             "epoch_s" => return Ok(Self::Epoch(6)),
             "epoch_ms" => return Ok(Self::Epoch(3)),
             "epoch_us" => return Ok(Self::Epoch(0)),
@@ -94,14 +99,18 @@ pub(super) enum Moment {
 impl Moment {
     /// Without a pattern, reads ISO 8601.
     pub(super) fn parse(text: &str, pattern: Option<&Pattern>) -> Option<Self> {
-        match pattern {
-            None => iso(text.as_bytes()),
-            Some(Pattern::Strftime(items)) => by_pattern(text, items),
-            Some(Pattern::Epoch(scale)) => {
-                let micros = i64::try_from(Digits::parse(text)?.floor(*scale)?).ok()?;
-                EPOCH_MICROS.contains(&micros).then_some(Self::Epoch(micros))
+        let micros = match pattern {
+            None | Some(Pattern::DecimalComma) => return iso(text.as_bytes()),
+            Some(Pattern::Strftime(items)) => return by_pattern(text, items),
+            Some(Pattern::EpochDays) => {
+                let date =
+                    NaiveDate::from_epoch_days(Digits::parse(text)?.exact(0)?.try_into().ok()?)?;
+                return (1..10_000).contains(&date.year()).then(|| Self::Local(date.into()));
             }
-        }
+            Some(Pattern::EpochNanos) => Digits::parse(text)?.floor(0)?.div_euclid(1000),
+            Some(Pattern::Epoch(scale)) => Digits::parse(text)?.floor(*scale)?,
+        };
+        i64::try_from(micros).ok().filter(|it| EPOCH_MICROS.contains(it)).map(Self::Epoch)
     }
 
     pub(super) fn utc_micros(self, zone: Zone) -> Option<i64> {

@@ -253,7 +253,12 @@ impl Writer {
 
     /// Adds one row to `column`.
     #[inline(always)]
-    fn value(&mut self, reader: &mut impl Reader, column: &mut Column, trail: &Trail<'_>) -> Read {
+    pub(super) fn value(
+        &mut self,
+        reader: &mut impl Reader,
+        column: &mut Column,
+        trail: &Trail<'_>,
+    ) -> Read {
         let kind = reader.peek()?;
         if matches!(kind, Kind::Object | Kind::Array) {
             return self.nested(reader, column, kind, trail);
@@ -329,8 +334,11 @@ impl Writer {
             (Placed::Rescue, _) => self.rescue(reader, trail, false),
             (Placed::Keep, _) => self.keep_original(reader, trail),
             (Placed::Novel, _) => self.novel(reader),
-            (_, Data::Json(_)) => self.json(reader, column),
+            (_, Data::Json(_)) => self.json_text(reader, column),
             (_, Data::Struct(_)) if self.rules.xml() => self.bare_element(reader, column, trail),
+            (_, Data::Struct(_) | Data::List { .. } | Data::Map { .. }) => {
+                self.nested_text(reader, column, trail)
+            }
             _ => self.misfit(reader, column, trail),
         }
     }
@@ -416,7 +424,7 @@ impl Writer {
         Ok(())
     }
 
-    fn json(&mut self, reader: &mut impl Reader, column: &mut Column) -> Read {
+    pub(super) fn json(&mut self, reader: &mut impl Reader, column: &mut Column) -> Read {
         self.scratch.clear();
         reader.copy_json(&mut self.scratch)?;
         self.spend(self.scratch.len())?;

@@ -1,6 +1,7 @@
 //! The rules for rows, tested from a consumer's keys to the rows that a target gets.
 
 mod declared;
+mod embedded;
 mod inferred;
 mod joins;
 mod json;

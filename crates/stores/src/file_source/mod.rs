@@ -13,6 +13,7 @@ mod watcher;
 use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -21,6 +22,7 @@ use forebay_core::{
     Backlog, Cause, Delivery, Fault, Identity, Incoming, Message, PartitionId, Probe, Receiver,
     Room, Source, SourceContext, blocking,
 };
+use forebay_rows::csv::Dialect;
 
 use self::watcher::{Step, Watcher};
 
@@ -35,6 +37,9 @@ pub struct FileSource {
     keeps_brackets: bool,
     encoding: &'static Encoding,
     marks_utf8: bool,
+    csv: Option<Arc<Dialect>>,
+    /// Whether files are taken as they are at the moment.
+    is_sample: bool,
     /// A watcher sets this to its consumer's limit.
     max_message_bytes: usize,
     max_whole_bytes: usize,
@@ -47,6 +52,8 @@ impl FileSource {
             keeps_brackets: false,
             encoding: UTF_8,
             marks_utf8: false,
+            csv: None,
+            is_sample: false,
             max_message_bytes: forebay_core::DEFAULT_MAX_MESSAGE_BYTES,
             max_whole_bytes: MAX_WHOLE_BYTES,
         }
@@ -66,6 +73,12 @@ impl FileSource {
     #[must_use]
     pub fn with_encoding(self, encoding: &'static Encoding, takes_rows: bool) -> Self {
         Self { encoding, marks_utf8: takes_rows && encoding != UTF_8, ..self }
+    }
+
+    /// With a dialect, every file is a table, whose rows are taken as they are added.
+    #[must_use]
+    pub fn with_csv(self, csv: Option<Arc<Dialect>>) -> Self {
+        Self { csv, ..self }
     }
 
     /// The first `count` messages as they are now, unusable ones included.

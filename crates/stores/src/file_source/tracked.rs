@@ -9,9 +9,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use forebay_core::{Identity, Incoming, Message, Timestamp};
+use forebay_rows::csv::row_id;
 
 use super::FileSource;
-use super::split::{Content, Document, LinesRead, Piece, Snapshot, offset_of, read_lines};
+use super::split::{
+    Content, Document, LinesRead, Piece, Snapshot, Table, Writer, offset_of, read_lines, read_rows,
+};
 use super::stream::{FileId, FileStamp, ReadMode, Stream};
 
 /// Tests read little at a time, so that small files cross many reads.
@@ -19,6 +22,8 @@ const READ_BYTES: usize = if cfg!(test) { 64 } else { 1 << 20 };
 /// A file this old when first seen has settled. It is well over the settling time, since a file
 /// server's clock may be behind ours.
 const OLD: Duration = Duration::from_secs(5);
+/// A table that has been unchanged for this long has no writer left to complete its last row.
+const ABANDONED: Duration = Duration::from_secs(60);
 
 pub enum Progress {
     Read(Vec<Incoming>),
@@ -46,13 +51,18 @@ pub struct TrackedFile {
     is_exhausted: bool,
     file: Option<File>,
     document: Option<Document>,
+    is_table: bool,
+    table: Option<Table>,
+    writer: Writer,
+    /// Whether a table's last row is held back, since it may be only a part of one.
+    pub has_pending_row: bool,
 }
 
 impl TrackedFile {
     /// Resumes from the `stored` position that still applies, and ends the other streams.
     pub fn new(
-        path: &Path,
-        metadata: &Metadata,
+        (path, metadata): (&Path, &Metadata),
+        source: &FileSource,
         stored: &[(Stream, u64)],
         ended: &mut Vec<String>,
         now: Instant,
@@ -63,13 +73,17 @@ impl TrackedFile {
             ReadMode::Whole(read) => (read == stamp).then_some((false, 0)),
         };
         let latest = stored.iter().filter(|it| rank(&it.0).is_some()).max_by_key(|it| rank(&it.0));
-        let fresh = Stream { file: FileId::of(metadata), read_mode: first_read_mode(path, stamp) };
+        let is_table = source.csv.is_some();
+        let fresh = Stream {
+            file: FileId::of(metadata),
+            read_mode: first_read_mode(path, stamp, is_table),
+        };
         let (stream, position) = latest.copied().unwrap_or((fresh, 0));
         ended.extend(stored.iter().filter(|it| it.0 != stream).map(|it| it.0.to_string()));
         Self {
             path: path.to_owned(),
             is_listed: true,
-            changed_at: now.checked_sub(OLD).filter(|_| is_old(metadata)).unwrap_or(now),
+            changed_at: now.checked_sub(OLD).filter(|_| age(metadata) >= OLD).unwrap_or(now),
             active_at: now,
             stamp,
             stream,
@@ -78,6 +92,10 @@ impl TrackedFile {
                 && position == Document::END,
             file: None,
             document: None,
+            is_table,
+            table: None,
+            writer: if position > 0 { Writer::Appending } else { Writer::Unknown },
+            has_pending_row: false,
         }
     }
 
@@ -85,9 +103,12 @@ impl TrackedFile {
     pub fn listed(&mut self, path: PathBuf, metadata: &Metadata, now: Instant) -> Option<String> {
         (self.path, self.is_listed, self.active_at) = (path, true, now);
         self.restamp(FileStamp::of(metadata), now);
+        self.is_exhausted &= !(self.has_pending_row && age(metadata) >= ABANDONED);
         // A tailed file stays tailed under any name: rotation turns `a.jsonl` into `a.jsonl.1`.
-        let read_mode = first_read_mode(&self.path, self.stamp);
-        if self.is_tailed() || read_mode == self.stream.read_mode {
+        let read_mode = first_read_mode(&self.path, self.stamp, self.is_table);
+        // One that was taken whole before `format` said CSV is not taken again.
+        let is_taken = self.is_table && self.stream.read_mode == ReadMode::Whole(self.stamp);
+        if self.is_tailed() || is_taken || read_mode == self.stream.read_mode {
             return None;
         }
         Some(self.restart(read_mode))
@@ -95,6 +116,7 @@ impl TrackedFile {
 
     /// Updates a file that a listing lacks. While it is open, it can still be read.
     pub fn unlisted(&mut self, now: Instant) {
+        self.is_exhausted &= !self.has_pending_row;
         if let Some(Ok(metadata)) = self.file.as_ref().map(File::metadata) {
             self.restamp(FileStamp::of(&metadata), now);
         }
@@ -112,6 +134,9 @@ impl TrackedFile {
         if stamp != self.stamp {
             (self.stamp, self.changed_at, self.active_at) = (stamp, now, now);
             self.is_exhausted = false;
+            if self.position > 0 || self.has_pending_row {
+                self.writer = Writer::Appending;
+            }
         }
     }
 
@@ -119,6 +144,7 @@ impl TrackedFile {
         let ended = self.stream_name();
         self.stream.read_mode = read_mode;
         (self.position, self.is_exhausted, self.document) = (0, false, None);
+        (self.table, self.writer) = (None, Writer::Unknown);
         ended
     }
 
@@ -177,13 +203,24 @@ impl TrackedFile {
             marks_utf8: source.marks_utf8,
             read_bytes: READ_BYTES,
         };
+        let mut read_next = || match &source.csv {
+            Some(dialect) => {
+                let is_gone =
+                    source.is_sample || !self.is_listed || age(&file.metadata()?) >= ABANDONED;
+                let writer = if is_gone { Writer::Gone } else { self.writer };
+                read_rows(&snapshot, dialect, (&mut self.table, writer), self.position)
+            }
+            None => read_lines(&snapshot, self.position),
+        };
+        self.has_pending_row = false;
         let (pieces, position) = match self.stream.read_mode {
-            ReadMode::Lines { generation } => match read_lines(&snapshot, self.position)? {
+            ReadMode::Lines { generation } => match read_next()? {
                 LinesRead::Read(pieces, position) => (pieces, position),
                 LinesRead::Unfinished if is_unchanged()? => return Ok(Progress::Settling),
                 LinesRead::Unfinished => return Ok(Progress::Done),
-                LinesRead::Exhausted => {
-                    self.is_exhausted = true;
+                end @ (LinesRead::Exhausted | LinesRead::Pending) => {
+                    (self.is_exhausted, self.has_pending_row) =
+                        (true, matches!(end, LinesRead::Pending));
                     return Ok(Progress::Done);
                 }
                 LinesRead::Rewritten => {
@@ -212,10 +249,11 @@ impl TrackedFile {
 
     fn messages(&self, pieces: Vec<Piece>, file_name: &str) -> Vec<Incoming> {
         let stream: Arc<str> = self.stream_name().into();
-        let incoming = |Piece { body, position, defect }| {
+        let incoming = |Piece { body, position, defect, line }| {
             let mut message = Message::new(body);
+            message.id = line.map(|line| row_id(file_name, line));
             // Lines get no `file` property, since adding it costs more than reading a line.
-            if !self.is_tailed() {
+            if !self.is_tailed() || (self.is_table && line.is_none()) {
                 message = message.with_property("file", file_name);
             }
             let identity = Identity::Position { stream: Arc::clone(&stream), position };
@@ -226,17 +264,17 @@ impl TrackedFile {
 }
 
 /// Goes by the inode's time of change, which a copying tool cannot set back.
-fn is_old(metadata: &Metadata) -> bool {
+fn age(metadata: &Metadata) -> Duration {
     let changed_at =
         Timestamp::from_micros(metadata.ctime().saturating_add(1).saturating_mul(1_000_000));
-    Timestamp::now().since(changed_at) >= OLD
+    Timestamp::now().since(changed_at)
 }
 
-fn first_read_mode(path: &Path, stamp: FileStamp) -> ReadMode {
+fn first_read_mode(path: &Path, stamp: FileStamp, is_table: bool) -> ReadMode {
     let has_lines = path
         .extension()
         .is_some_and(|it| it.eq_ignore_ascii_case("jsonl") || it.eq_ignore_ascii_case("ndjson"));
-    if has_lines { ReadMode::Lines { generation: 0 } } else { ReadMode::Whole(stamp) }
+    if is_table || has_lines { ReadMode::Lines { generation: 0 } } else { ReadMode::Whole(stamp) }
 }
 
 impl Content for File {

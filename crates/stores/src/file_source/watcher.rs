@@ -10,7 +10,7 @@ use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use forebay_core::{Backlog, Fault, Incoming, PartitionId, SourceContext};
+use forebay_core::{Backlog, Fault, Incoming, Notices, PartitionId, SourceContext};
 
 use super::stream::{FileId, ReadMode, Stream};
 use super::tracked::{Progress, TrackedFile};
@@ -54,6 +54,7 @@ pub struct Watcher {
     ended: Vec<String>,
     /// Held until the pass is over, so that one unreadable file does not stop the others.
     fault: Option<Fault>,
+    notices: Notices,
 }
 
 impl Watcher {
@@ -95,12 +96,14 @@ impl Watcher {
             listing_time: Duration::ZERO,
             ended: Vec::new(),
             fault: None,
+            notices: context.notices.clone(),
         })
     }
 
     /// Takes files as they are at the moment.
     pub fn without_settling(self) -> Self {
-        Self { settling_time: Duration::ZERO, ..self }
+        let source = FileSource { is_sample: true, ..self.source };
+        Self { settling_time: Duration::ZERO, source, ..self }
     }
 
     /// Does one read's worth of work.
@@ -125,12 +128,22 @@ impl Watcher {
             // Resting after a pass lets a slow writer's lines gather.
             if std::mem::take(&mut self.in_pass) && !self.files.values().any(TrackedFile::has_more)
             {
+                self.notices.set("pending_row", self.pending_row());
                 let rest = self.listing_time * REST_PER_LISTING;
                 return Ok(Step::Idle(rest.clamp(SHORTEST_REST, LONGEST_REST)));
             }
             self.begin_pass(now)?;
             has_listed = true;
         }
+    }
+
+    fn pending_row(&self) -> Option<String> {
+        let path = self.files.values().filter(|it| it.has_pending_row).map(|it| &it.path).min()?;
+        Some(format!(
+            "the last row of {} may be unfinished; it is read once its line ends, or the file has \
+             been unchanged for a minute",
+            path.display()
+        ))
     }
 
     /// The files that this pass has yet to read to their end.
@@ -181,7 +194,7 @@ impl Watcher {
             let id = FileId::of(&metadata);
             let file = self.files.entry(id).or_insert_with(|| {
                 let stored = self.stored.remove(&id).unwrap_or_default();
-                TrackedFile::new(&path, &metadata, &stored, &mut self.ended, now)
+                TrackedFile::new((&path, &metadata), &self.source, &stored, &mut self.ended, now)
             });
             self.ended.extend(file.listed(path, &metadata, now));
         }
@@ -232,7 +245,13 @@ impl Watcher {
                 && let id = FileId::of(&metadata)
                 && let Some(stored) = self.stored.remove(&id)
             {
-                let mut file = TrackedFile::new(&path, &metadata, &stored, &mut self.ended, now);
+                let mut file = TrackedFile::new(
+                    (&path, &metadata),
+                    &self.source,
+                    &stored,
+                    &mut self.ended,
+                    now,
+                );
                 file.open_unlisted().map_err(|error| unreadable(&path, &error))?;
                 self.files.insert(id, file);
             }

@@ -114,6 +114,9 @@ function unusualBodies(form) {
       select(form, "tombstones", "A message with no body gives", tombstones),
       select(form, "unwrap", "Take off a wrapper", {
         "": "None",
+        sns: "Amazon SNS",
+        cloudevents: "CloudEvents",
+        connect: "Kafka Connect JSON",
         datacontract: ".NET DataContract",
       }),
     ),

@@ -5,7 +5,9 @@ import { collapse, expand } from "../../parts/address.js";
 
 /** @import { Settings } from "../../lib/types.js" */
 
-const PAYLOAD_KEYS = ["rows", "missing_rows", "schema", "unknown", "xml", "avro", "tombstones"];
+/** The formats that have a table of options under their name. */
+const FORMAT_KEYS = ["json", "xml", "csv", "avro", "protobuf"];
+const PAYLOAD_KEYS = ["rows", "missing_rows", "schema", "unknown", "tombstones", ...FORMAT_KEYS];
 const ROW_KEYS = ["format", "metadata", "time_zone", "unwrap", "watermark", "window", "engine"];
 
 /** @param {Settings} settings @returns {Settings} */
@@ -25,8 +27,9 @@ function idleKeys(draft) {
   if (mode === "passthrough") return [...PAYLOAD_KEYS, ...ROW_KEYS];
   if (mode === "message") return [...PAYLOAD_KEYS, ...(draft.format === "bytes" ? [] : ["format"])];
   const isOneValue = ["string", "bytes"].includes(draft.format);
+  const own = draft.format === "tsv" ? "csv" : (draft.format ?? "json");
   return [
-    ...["xml", "avro"].filter((format) => format !== draft.format),
+    ...FORMAT_KEYS.filter((format) => format !== own),
     ...(isOneValue ? ["rows", "missing_rows"] : []),
   ];
 }

@@ -24,7 +24,16 @@ const MODES = {
   message: ["Message", "A row for each message, with its headers"],
   payload: ["Payload", "Rows and columns from inside the body"],
 };
-const FORMATS = { json: "JSON", xml: "XML", avro: "Avro", string: "Text (UTF-8)", bytes: "Bytes" };
+const FORMATS = {
+  json: "JSON",
+  xml: "XML",
+  csv: "CSV",
+  tsv: "TSV",
+  avro: "Avro",
+  protobuf: "Protobuf",
+  string: "Text (UTF-8)",
+  bytes: "Bytes",
+};
 const METADATA = ["message_id", "key", "published_at", "received_at", "source"];
 
 /** @param {Form} form @param {string} format */
@@ -34,6 +43,13 @@ function formatOptions(form, format) {
       mono: true,
       hint: "For those that may come only once in the first messages.",
     });
+  }
+  if (format === "protobuf") {
+    return beside(
+      text(form, "protobuf.schema_file", "Schema file", { placeholder: "e.g. order.proto" }),
+      text(form, "protobuf.message", "Message", { placeholder: "e.g. shop.Order" }),
+      text(form, "protobuf.registry", "Or a registry's URL"),
+    );
   }
   if (format !== "avro") return null;
   return more(

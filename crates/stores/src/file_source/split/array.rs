@@ -118,7 +118,7 @@ fn element(
         trimmed if snapshot.keeps_brackets => [b"[", trimmed, b"]"].concat().into(),
         trimmed => text.slice_ref(trimmed),
     };
-    Ok(Some(Piece { body: encoding.mark(body), position, defect: None }))
+    Ok(Some(Piece::new(encoding.mark(body), position)))
 }
 
 #[derive(Default)]

@@ -92,7 +92,7 @@ impl Container {
                     block.count += 1;
                     size_bytes += record.len();
                     let position = block.offset << COUNT_BITS | block.count;
-                    pieces.push(Piece { body: record.into(), position, defect: None });
+                    pieces.push(Piece::new(record.into(), position));
                 }
                 Ok(None) => return Ok(pieces),
                 Err(why) => {

@@ -68,6 +68,6 @@ impl Document {
 
     fn whole(snapshot: &Snapshot) -> io::Result<Piece> {
         let body = snapshot.read_up_to(0, snapshot.max_whole_bytes)?;
-        Ok(Piece { body, position: Self::END, defect: None })
+        Ok(Piece::new(body, Self::END))
     }
 }

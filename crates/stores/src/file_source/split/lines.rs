@@ -18,6 +18,8 @@ pub enum LinesRead {
     Read(Vec<Piece>, u64),
     /// What is left may be the first part of a line.
     Unfinished,
+    /// The same, though the file has settled. It is taken once its writer is surely gone.
+    Pending,
     Exhausted,
     /// The bytes before the position are not the ones that were read.
     Rewritten,
@@ -28,23 +30,11 @@ pub fn offset_of(position: u64) -> u64 {
 }
 
 pub fn read_lines(snapshot: &Snapshot, position: u64) -> io::Result<LinesRead> {
+    let mut reader = match Reader::open(snapshot, position)? {
+        Ok(reader) => reader,
+        Err(end) => return Ok(end),
+    };
     let offset = offset_of(position);
-    if offset > snapshot.size_bytes {
-        return Ok(LinesRead::Rewritten);
-    }
-    if snapshot.size_bytes >> (u64::BITS - CHECK_BITS) != 0 {
-        return Err(io::Error::other("it is larger than 16 TiB; split it"));
-    }
-    let mut reader = Reader::new(snapshot, offset)?;
-    if offset > 0 && reader.position_at(offset)? != position {
-        return Ok(LinesRead::Rewritten);
-    }
-    if offset == snapshot.size_bytes {
-        return Ok(LinesRead::Exhausted);
-    }
-    if reader.head.len() < HEAD_BYTES && !snapshot.is_settled {
-        return Ok(LinesRead::Unfinished);
-    }
     let (mut pieces, mut start) = (Vec::new(), offset);
     while start < snapshot.size_bytes && pieces.len() < MAX_PIECES_PER_READ {
         // Only the first line may need more than the buffer; a later one starts the next read.
@@ -58,17 +48,17 @@ pub fn read_lines(snapshot: &Snapshot, position: u64) -> io::Result<LinesRead> {
     Ok(LinesRead::Read(pieces, reader.position_at(start)?))
 }
 
-struct Line {
-    end: u64,
+pub(super) struct Line {
+    pub end: u64,
     /// Where the following line starts.
-    next: u64,
+    pub next: u64,
     /// Whether it is really several lines that hold one indented JSON document.
     is_indented_document: bool,
 }
 
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     snapshot: &'a Snapshot<'a>,
-    encoding: FileEncoding,
+    pub encoding: FileEncoding,
     head: Bytes,
     head_checksum: crc32fast::Hasher,
     buffer: Bytes,
@@ -76,6 +66,39 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// The error says why nothing can be read from this position.
+    pub fn open(snapshot: &'a Snapshot<'a>, position: u64) -> io::Result<Result<Self, LinesRead>> {
+        let offset = offset_of(position);
+        if offset > snapshot.size_bytes {
+            return Ok(Err(LinesRead::Rewritten));
+        }
+        if snapshot.size_bytes >> (u64::BITS - CHECK_BITS) != 0 {
+            return Err(io::Error::other("it is larger than 16 TiB; split it"));
+        }
+        let reader = Self::new(snapshot, offset)?;
+        Ok(if offset > 0 && reader.position_at(offset)? != position {
+            Err(LinesRead::Rewritten)
+        } else if offset == snapshot.size_bytes {
+            Err(LinesRead::Exhausted)
+        } else if reader.head.len() < HEAD_BYTES && !snapshot.is_settled {
+            Err(LinesRead::Unfinished)
+        } else {
+            Ok(reader)
+        })
+    }
+
+    /// Up to `length` bytes from `start`, in which positions then cost no further read.
+    pub fn load(&mut self, start: u64, length: usize) -> io::Result<Bytes> {
+        let end = self.snapshot.size_bytes.min(start + length as u64);
+        if self.buffered(start, end).is_none() {
+            self.buffer_offset = start.saturating_sub(WINDOW_BYTES as u64);
+            self.buffer = self
+                .snapshot
+                .read_up_to(self.buffer_offset, (end - self.buffer_offset) as usize)?;
+        }
+        self.bytes(start, end)
+    }
+
     fn new(snapshot: &'a Snapshot<'a>, offset: u64) -> io::Result<Self> {
         let head = snapshot.read_up_to(0, WINDOW_BYTES)?;
         let mut head_checksum = crc32fast::Hasher::new();
@@ -96,14 +119,14 @@ impl<'a> Reader<'a> {
         self.buffer_offset + self.buffer.len() as u64
     }
 
-    fn bytes(&self, start: u64, end: u64) -> io::Result<Bytes> {
+    pub fn bytes(&self, start: u64, end: u64) -> io::Result<Bytes> {
         match self.buffered(start, end) {
             Some(bytes) => Ok(self.buffer.slice_ref(bytes)),
             None => self.snapshot.content.read_exactly(start, (end - start) as usize),
         }
     }
 
-    fn position_at(&self, offset: u64) -> io::Result<u64> {
+    pub fn position_at(&self, offset: u64) -> io::Result<u64> {
         let mut checksum;
         if offset <= WINDOW_BYTES as u64 {
             checksum = crc32fast::Hasher::new();
@@ -120,7 +143,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The line that starts here, if its end is known. `may_read` lets it move the buffer.
-    fn plain_line_at(&mut self, start: u64, may_read: bool) -> io::Result<Option<Line>> {
+    pub fn plain_line_at(&mut self, start: u64, may_read: bool) -> io::Result<Option<Line>> {
         let (size_bytes, width) = (self.snapshot.size_bytes, self.encoding.unit_bytes as u64);
         let line = |end, next| Ok(Some(Line { end, next, is_indented_document: false }));
         if self.encoding.cannot_be_cut {
@@ -202,7 +225,7 @@ impl<'a> Reader<'a> {
         }
         match self.encoding.convert(self.bytes(start, line.end)?) {
             Ok(body) if body.trim_ascii_start().is_empty() => Ok(None),
-            Ok(body) => Ok(Some(Piece { body: self.encoding.mark(body), position, defect: None })),
+            Ok(body) => Ok(Some(Piece::new(self.encoding.mark(body), position))),
             Err(why) => {
                 snapshot.excerpt(start, line.end, position, &format!("{} {why}", place())).map(Some)
             }

@@ -8,6 +8,7 @@ mod array;
 mod container;
 mod document;
 mod lines;
+mod table;
 mod text;
 
 use std::io;
@@ -18,6 +19,7 @@ use forebay_core::units::ByteSize;
 
 pub use self::document::Document;
 pub use self::lines::{LinesRead, offset_of, read_lines};
+pub use self::table::{Table, Writer, read_rows};
 
 const MAX_PIECES_PER_READ: usize = 8192;
 /// How much of an unusable part of a file its dead letter keeps. The file still has the rest.
@@ -54,6 +56,14 @@ pub struct Piece {
     pub body: Bytes,
     pub position: u64,
     pub defect: Option<String>,
+    /// The line on which a table's row starts.
+    pub line: Option<u64>,
+}
+
+impl Piece {
+    fn new(body: Bytes, position: u64) -> Self {
+        Self { body, position, defect: None, line: None }
+    }
 }
 
 impl Snapshot<'_> {
@@ -69,7 +79,10 @@ impl Snapshot<'_> {
         if length < end - start {
             defect += &format!(" (only its first {length} bytes are kept here)");
         }
-        Ok(Piece { body: self.read_up_to(start, length as usize)?, position, defect: Some(defect) })
+        Ok(Piece {
+            defect: Some(defect),
+            ..Piece::new(self.read_up_to(start, length as usize)?, position)
+        })
     }
 
     fn too_large(&self, what: &str, start: u64, end: u64, position: u64) -> io::Result<Piece> {

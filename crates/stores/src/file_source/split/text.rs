@@ -51,11 +51,14 @@ impl FileEncoding {
         })
     }
 
+    pub fn has_trail_bytes(self) -> bool {
+        self.unit_bytes == 1 && self.encoding != UTF_8 && !self.encoding.is_single_byte()
+    }
+
     /// Gives a filter for [`units`](Self::units) that hides the later bytes of a character. In
     /// Shift-JIS and its like, such a byte can equal a backslash or a bracket.
     pub fn trail_byte_filter(self) -> impl FnMut(u8) -> u8 {
-        let is_needed =
-            self.unit_bytes == 1 && self.encoding != UTF_8 && !self.encoding.is_single_byte();
+        let is_needed = self.has_trail_bytes();
         let mut decoder = self.encoding.new_decoder_without_bom_handling();
         move |unit| {
             if !is_needed {

@@ -1,6 +1,7 @@
 //! The flags that choose the messages to try a config on.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use forebay_core::{Message, Outcome, Record, SourceContext, text::Encoding};
 use forebay_node::config::{Config, ConsumerConfig};
@@ -8,6 +9,7 @@ use forebay_node::plan::checks;
 use forebay_node::sample::{FROM_SPOOL_OR_SOURCE, cost_of_peek, numbered, spooled};
 pub use forebay_node::sample::{batch_of, decode, drain};
 use forebay_node::{Failure, plan};
+use forebay_rows::csv::Dialect;
 use forebay_stores::FileSource;
 
 use crate::output::{self, counted};
@@ -37,7 +39,8 @@ impl SampleArgs {
         consumer: &ConsumerConfig,
     ) -> Result<Vec<Record>, Failure> {
         if let Some(path) = &self.sample {
-            return self.file_records(path, consumer.max_message_bytes, consumer.encoding);
+            let csv = plan::csv_dialect(config, consumer).map_err(|error| config.explain(error))?;
+            return self.file_records(path, consumer.max_message_bytes, consumer.encoding, csv);
         }
         let count = self.count.map_or(FROM_SPOOL_OR_SOURCE, usize::from);
         if let Some(records) = spooled(config, &consumer.name, count)? {
@@ -68,6 +71,7 @@ impl SampleArgs {
         path: &Path,
         max_bytes: usize,
         encoding: &'static Encoding,
+        csv: Option<Arc<Dialect>>,
     ) -> Result<Vec<Record>, Failure> {
         let shown = path.display();
         let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
@@ -80,7 +84,7 @@ impl SampleArgs {
         let mut context = SourceContext::new("sample");
         context.max_message_bytes = max_bytes;
         let count = self.count.map_or(FROM_FILE, usize::from);
-        let source = FileSource::new(path).with_encoding(encoding, true);
+        let source = FileSource::new(path).with_encoding(encoding, true).with_csv(csv);
         let mut messages = source.sample(&context, count.saturating_add(1))?;
         if messages.is_empty() {
             return Err(Failure::usage(format!("the sample {shown} holds no message")));

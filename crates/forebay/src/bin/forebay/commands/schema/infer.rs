@@ -10,6 +10,8 @@ use serde_json::json;
 use crate::commands::sample::{self, SampleArgs};
 use crate::output::{self, counted};
 
+const FORMATS: [&str; 5] = ["json", "xml", "csv", "tsv", "avro"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Whose `format`, `rows` and messages to use. A sample needs no consumer and no config
@@ -21,7 +23,7 @@ pub struct Args {
     #[command(flatten)]
     sample: SampleArgs,
     /// The sample's format [default: by its file's name, or json]
-    #[arg(long, value_parser = ["json", "xml", "avro"], conflicts_with = "consumer")]
+    #[arg(long, value_parser = FORMATS, conflicts_with = "consumer")]
     format: Option<String>,
     /// The sample's encoding, such as windows-1252 [default: utf-8]
     #[arg(long, value_name = "LABEL", conflicts_with = "consumer")]
@@ -45,14 +47,19 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     } else {
         let path = args.sample.sample.clone().unwrap_or_default();
         let extension = path.extension().map(|it| it.to_string_lossy().to_lowercase());
-        let format = args.format.or(extension.filter(|it| it == "xml" || it == "avro"));
+        let format = args.format.or(extension.filter(|it| FORMATS.contains(&it.as_str())));
         let keys = json!({"mode": "payload", "format": format.as_deref().unwrap_or("json"), "rows": args.rows, "encoding": args.encoding});
         let spec = RowSpec::parse(&Settings::from_json(keys), &Schemas::default(), "");
         let bad_flag = |error| Failure::usage(format!("--{error}"));
         let spec = spec.map_err(bad_flag)?;
         let encoding = encoding_for(args.encoding.as_deref()).map_err(bad_flag)?;
         let stem = path.file_stem().filter(|stem| *stem != "-").unwrap_or("sample".as_ref());
-        let records = args.sample.file_records(&path, DEFAULT_MAX_MESSAGE_BYTES, encoding)?;
+        let records = args.sample.file_records(
+            &path,
+            DEFAULT_MAX_MESSAGE_BYTES,
+            encoding,
+            spec.csv_dialect(),
+        )?;
         (stem.to_string_lossy().into_owned(), spec, sample::batch_of(records))
     };
     let outcome = sample::decode(&spec, &batch, |_| Ok(())).await?;

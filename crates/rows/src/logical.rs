@@ -8,8 +8,8 @@ use std::fmt::Write;
 use forebay_core::Rejection;
 use num_bigint::BigInt;
 
-use super::cursor::Cursor;
-use super::output::Output;
+use crate::avro::Cursor;
+use crate::output::Output;
 use crate::reader::{Kind, Scalar};
 use crate::types::{Field, Type};
 
@@ -49,7 +49,7 @@ impl NumberMeaning {
     pub fn write(self, number: i64, out: &mut Output) -> Result<(), Rejection> {
         let int = || {
             i32::try_from(number)
-                .map_err(|_| Rejection::new(format!("{number} is too large for an Avro int")))
+                .map_err(|_| Rejection::new(format!("{number} is too large for an int")))
         };
         out.scalar(match self {
             Self::Int => Scalar::Int(int()?),

@@ -1,17 +1,19 @@
 //! The tape, with a limit on how much a message may put into it.
 //!
-//! In Avro a null takes no bytes and names live in the schema, so a few bytes can stand for any
-//! amount of data. What is written is therefore counted, and not only what is read.
+//! In Avro and Protobuf a null or a default takes no bytes and names live in the schema, so a few
+//! bytes can stand for any amount of data. What is written is therefore counted, and not only what is read.
 
 use std::fmt;
+use std::sync::Arc;
 
 use forebay_core::Rejection;
 
-use super::plan::{Plan, TAG};
+use crate::avro::TAG;
 use crate::format::Visitor;
 use crate::reader::{KeyKind, Kind, Read, Scalar};
 use crate::table::VALUE;
 use crate::tape::Tape;
+use crate::types::Type;
 
 /// About what a value takes in memory, beside its text.
 const VALUE_BYTES: usize = 48;
@@ -45,15 +47,25 @@ impl<'a> Output<'a> {
         self.limit_bytes = self.allowed_bytes.min(self.written_bytes + MAX_RECORD_BYTES);
     }
 
-    pub fn end_record(&self, plan: &Plan, visitor: &mut impl Visitor) -> Read {
-        visitor.writer_type(&plan.kind)?;
+    pub fn end_record(&self, kind: &Arc<Type>, visitor: &mut impl Visitor) -> Read {
+        visitor.writer_type(kind)?;
         visitor.document(&mut self.tape.reader())
     }
 
+    /// Whether the message has passed its limit.
+    pub fn is_full(&self) -> bool {
+        self.written_bytes > self.limit_bytes
+    }
+
+    /// For a writer that minds the tape's size itself.
+    pub fn tape(&mut self) -> &mut Tape {
+        self.tape
+    }
+
     #[inline]
-    fn count(&mut self, size_bytes: usize) -> Result<(), Rejection> {
+    pub fn count(&mut self, size_bytes: usize) -> Result<(), Rejection> {
         self.written_bytes += size_bytes;
-        if self.written_bytes > self.limit_bytes { Err(too_much()) } else { Ok(()) }
+        if self.is_full() { Err(too_much()) } else { Ok(()) }
     }
 
     #[inline]
@@ -86,6 +98,24 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
+    /// The key of a field that can have no column.
+    pub fn foreign_key(&mut self, name: &str) -> Result<(), Rejection> {
+        self.count(VALUE_BYTES)?;
+        self.tape.key(name, KeyKind::Foreign);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn begin(&mut self, kind: Kind) -> Result<(), Rejection> {
+        self.count(VALUE_BYTES)?;
+        self.tape.begin(kind)
+    }
+
+    #[inline]
+    pub fn end(&mut self) {
+        self.tape.end();
+    }
+
     /// Writes an object with a union's tag, and then the fields that `fill` writes or, if
     /// `is_wrapped`, its one value.
     pub fn tagged(
@@ -111,18 +141,17 @@ impl<'a> Output<'a> {
         kind: Kind,
         fill: impl FnOnce(&mut Self) -> Result<(), Rejection>,
     ) -> Result<(), Rejection> {
-        self.count(VALUE_BYTES)?;
-        self.tape.begin(kind)?;
+        self.begin(kind)?;
         fill(self)?;
-        self.tape.end();
+        self.end();
         Ok(())
     }
 }
 
 #[cold]
 fn too_much() -> Rejection {
-    Rejection::new(format!(
-        "its Avro values expand to more than {MAX_EXPANSION} times its size, or to more than \
-         256 MiB in one record; if it is not damaged, send it in smaller messages"
-    ))
+    Rejection::new(
+        "its values expand to hundreds of times its size, or to more than 256 MiB in one record; if \
+         it is not damaged, send it in smaller messages",
+    )
 }

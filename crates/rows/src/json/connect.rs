@@ -1,0 +1,141 @@
+//! The envelope of Kafka Connect's `JsonConverter`: a `schema`, and the `payload` that it describes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use forebay_core::Rejection;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::types::{JsonTypes, Meaning};
+use crate::logical::{BytesMeaning, NumberMeaning};
+use crate::types::Type;
+use crate::unwrap::present;
+
+/// Reading a schema takes many times its size.
+const MAX_SCHEMA_BYTES: usize = 4 << 20;
+const KEPT_SCHEMAS: usize = 64;
+
+#[derive(Deserialize)]
+pub(super) struct Envelope<'a> {
+    #[serde(borrow, default, deserialize_with = "present")]
+    schema: Option<&'a RawValue>,
+    #[serde(borrow, default, deserialize_with = "present")]
+    payload: Option<&'a RawValue>,
+}
+
+/// The latest schemas, as they were spelt and as they are.
+#[derive(Default, Clone)]
+pub(super) struct ConnectSchemas(Vec<(String, Arc<JsonTypes>)>);
+
+impl ConnectSchemas {
+    /// The payload, with its types unless the schema is null.
+    pub(super) fn open<'a>(
+        &mut self,
+        envelope: &Envelope<'a>,
+    ) -> Result<(&'a str, Option<Arc<JsonTypes>>), Rejection> {
+        let (schema, payload) = envelope.schema.zip(envelope.payload).ok_or_else(|| {
+            Rejection::new(
+                "the body lacks Kafka Connect's `schema` and `payload`; set `schemas.enable=true` on \
+                 the converter, or remove `unwrap`",
+            )
+        })?;
+        let (schema, payload) = (schema.get(), payload.get());
+        if schema == "null" {
+            return Ok((payload, None));
+        }
+        if let Some((_, types)) = self.0.iter().find(|it| it.0 == schema) {
+            return Ok((payload, Some(types.clone())));
+        }
+        let parsed = match schema.len() {
+            ..=MAX_SCHEMA_BYTES => serde_json::from_str(schema).map_err(|error| error.to_string()),
+            _ => Err("it is larger than 4 MiB".into()),
+        };
+        let meaning = parsed.and_then(|it| meaning_of(&it));
+        let meaning = meaning.map_err(|why| {
+            Rejection::new(format!("its Kafka Connect schema cannot be used: {why}"))
+        })?;
+        let types = Arc::new(JsonTypes::new(meaning, true));
+        self.0.truncate(KEPT_SCHEMAS - 1);
+        self.0.insert(0, (schema.to_owned(), types.clone()));
+        Ok((payload, Some(types)))
+    }
+}
+
+/// The payload of a key that has this envelope: the text of a string, and else its JSON.
+pub(crate) fn connect_key(key: &Bytes) -> Option<Option<Bytes>> {
+    let envelope: Envelope = serde_json::from_slice(key).ok()?;
+    let payload = envelope.schema.and(envelope.payload)?.get();
+    Some(match serde_json::from_str::<Option<String>>(payload) {
+        Ok(text) => text.map(Bytes::from),
+        Err(_) => Some(key.slice_ref(payload.as_bytes())),
+    })
+}
+
+fn meaning_of(schema: &Value) -> Result<Meaning, String> {
+    if let Some(meaning) = schema["name"].as_str().and_then(|it| logical(it, &schema["parameters"]))
+    {
+        return Ok(meaning);
+    }
+    let inner = |key: &str| meaning_of(&schema[key]).map(Box::new);
+    Ok(match schema["type"].as_str().ok_or("a part of it has no `type`")? {
+        "array" => Meaning::Array(inner("items")?),
+        "map" => Meaning::Map(inner("values")?),
+        "struct" => {
+            let field = |it: &Value| {
+                Ok((it["field"].as_str().ok_or("a field has no name")?.to_owned(), meaning_of(it)?))
+            };
+            let fields = schema["fields"].as_array().ok_or("a struct has no `fields`")?;
+            Meaning::Struct(fields.iter().map(field).collect::<Result<_, String>>()?)
+        }
+        other => primitive(other).ok_or_else(|| format!("the type `{other}` is unknown"))?,
+    })
+}
+
+pub(super) fn primitive(name: &str) -> Option<Meaning> {
+    Some(match name {
+        "boolean" => Meaning::Plain(Type::Boolean),
+        "string" => Meaning::Plain(Type::String),
+        "int8" | "int16" | "int32" => Meaning::Number(NumberMeaning::Int),
+        "int64" => Meaning::Number(NumberMeaning::Long),
+        "float" | "float32" => Meaning::Float,
+        "double" | "float64" => Meaning::Double,
+        "bytes" => Meaning::Bytes(BytesMeaning::Plain),
+        _ => return None,
+    })
+}
+
+/// Connect's logical types, and those that Debezium adds.
+pub(super) fn logical(name: &str, parameters: &Value) -> Option<Meaning> {
+    let number = |key: &str| {
+        let value = &parameters[key];
+        value.as_u64().and_then(|it| it.try_into().ok()).or_else(|| value.as_str()?.parse().ok())
+    };
+    let time = |digits| Meaning::Number(NumberMeaning::Time { digits });
+    let timestamp =
+        |digits, is_local| Meaning::Number(NumberMeaning::Timestamp { digits, is_local });
+    Some(match name.rsplit_once('.')? {
+        ("org.apache.kafka.connect.data", "Decimal") => {
+            let scale: usize = number("scale")?;
+            Meaning::Bytes(BytesMeaning::decimal(
+                number("connect.decimal.precision").unwrap_or(38).max(scale).max(1),
+                scale,
+            ))
+        }
+        ("org.apache.kafka.connect.data" | "io.debezium.time", "Date") => {
+            Meaning::Number(NumberMeaning::Date)
+        }
+        ("org.apache.kafka.connect.data" | "io.debezium.time", "Time") => time(3),
+        ("org.apache.kafka.connect.data", "Timestamp") => timestamp(3, false),
+        ("io.debezium.time", "MicroTime") => time(6),
+        ("io.debezium.time", "NanoTime") => time(9),
+        ("io.debezium.time", "Timestamp") => timestamp(3, true),
+        ("io.debezium.time", "MicroTimestamp") => timestamp(6, true),
+        ("io.debezium.time", "NanoTimestamp") => timestamp(9, true),
+        ("io.debezium.time", "ZonedTimestamp") => Meaning::Time(Type::Timestamp),
+        ("io.debezium.data", "Json") => Meaning::JsonText,
+        ("io.debezium.data", "VariableScaleDecimal") => Meaning::ScaledDecimal,
+        _ => return None,
+    })
+}
