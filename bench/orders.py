@@ -126,13 +126,14 @@ def bodies(count: int) -> list[bytes]:
 
 
 def csv_file(count: int) -> Path:
-    """Nested values are JSON text, and a null is an empty field."""
+    """It has a header. Nested values are JSON text, and a null is an empty field."""
 
     def cell(value: object) -> object:
         return orjson.dumps(value).decode() if isinstance(value, dict | list) else value
 
     def write(folder: Path) -> None:
         with (folder / "orders.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerow(next(generate(1)))
             csv.writer(file).writerows(map(cell, order.values()) for order in generate(count))
 
     return _input("csv", count, write) / "orders.csv"

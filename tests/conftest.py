@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 import pytest
 
 from testbed import live
+from testbed import registry as registry_stand_in
 from testbed.editor import Editor
 from testbed.forebay import Forebay, find_binary
 from testbed.host import CHECKOUT, MissingToolError
@@ -212,3 +213,9 @@ def private_msmq(msmq):
 def broker(request):
     """Each broker in turn."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def registry(tmp_path):
+    with registry_stand_in.running(tmp_path / "registry") as server:
+        yield server

@@ -3,27 +3,20 @@
 import io
 import json
 import re
-import ssl
 import struct
-from base64 import b64encode
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 from uuid import UUID
 
 import fastavro
-import pyarrow.parquet
 import pytest
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
-from testbed.certificates import make_certificates
 from testbed.feed import reasons
-from testbed.host import LOOPBACK
+from testbed.parquet import payload_rows
 from testbed.waiting import wait_until
 
 CODECS = ["null", "deflate", "snappy", "zstandard", "bzip2", "xz"]
-OURS = ["_rescued", "_spool", "_seq", "_row"]
 FINGERPRINT = "rabin_fingerprint_le_hex"
 
 
@@ -112,64 +105,7 @@ def write_messages(forebay, bodies, folder="in"):
 
 
 def read_rows(forebay, lake):
-    """By pyarrow, which keeps the case of names. Nothing may have been rescued."""
-    rows = []
-    for path in sorted((forebay.dir / "lake" / lake).rglob("*.parquet")):
-        rows += pyarrow.parquet.read_table(path).to_pylist(maps_as_pydicts="strict")
-    assert [row["_rescued"] for row in rows if row.get("_rescued")] == []
-    return [{name: value for name, value in row.items() if name not in OURS} for row in rows]
-
-
-class Registry(ThreadingHTTPServer):
-    """A stand-in for a schema registry, over TLS and with a password."""
-
-    def __init__(self, folder):
-        super().__init__((LOOPBACK, 0), RegistryHandler)
-        certificates = make_certificates(folder)
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(certificates.server_cert, certificates.server_key)
-        self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.entries, self.requests, self.outage = {}, [], None
-        self.settings = {
-            "registry": f"https://{LOOPBACK}:{self.server_port}/api/",
-            "username": "key",
-            "password": "dummy/secret",
-            "tls": {"ca_file": str(certificates.ca)},
-        }
-
-    def add(self, path, schema, **more):
-        self.entries[f"/api/{path}"] = {"schema": json.dumps(schema), **more}
-
-
-class RegistryHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = self.path.partition("?")[0]
-        outage, entry = self.server.outage, self.server.entries.get(path)
-        self.server.requests.append((outage, path))
-        if outage == "hang up":
-            return
-        if outage:
-            status, reply = outage, "<html>"
-        elif self.headers["Authorization"] != f"Basic {b64encode(b'key:dummy/secret').decode()}":
-            status, reply = 401, {"error_code": 401}
-        else:
-            status, reply = (200, entry) if entry else (404, {"error_code": 40403})
-        body = json.dumps(reply).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def registry(tmp_path):
-    with Registry(tmp_path / "certificates") as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    return payload_rows(forebay.dir / "lake" / lake)
 
 
 def comparable(value):
@@ -261,7 +197,7 @@ def test_public_schemas_read_their_single_object_and_json_messages(forebay, shar
 
 
 def test_every_framing_and_codec_gives_the_same_rows(forebay, registry):
-    registry.add("schemas/ids/7", ORDER)
+    registry.add("s", ORDER, id=7)
     forebay.write("order.avsc", json.dumps(ORDER))
     encodings = [datum, single_object, as_json]
     containers = [container(ORDER, ORDERS, codec) for codec in CODECS]
@@ -318,7 +254,7 @@ def test_pubsub_messages_are_read_by_the_consumers_own_schema(forebay, pubsub, e
 def test_interleaved_schema_versions_share_files(forebay, registry, rabbitmq):
     versions = [record("V", id="long"), record("V", id="long", tag=["null", "string"])]
     for number, schema in enumerate(versions):
-        registry.add(f"schemas/ids/{number + 1}", schema)
+        registry.add("s", schema, id=number + 1)
     expected = [{"id": n, "tag": f"t{n}" if n % 2 else None} for n in range(10_000)]
     parsed, queue = [fastavro.parse_schema(it) for it in versions], rabbitmq.create()
     bodies = (confluent(n % 2 + 1, datum(parsed[n % 2], it)) for n, it in enumerate(expected))
@@ -337,8 +273,8 @@ def test_interleaved_schema_versions_share_files(forebay, registry, rabbitmq):
 def test_a_registry_outage_pauses_and_makes_no_dead_letters(forebay, registry):
     line = record("Line", sku="string")
     reference = {"name": "shop.Line", "subject": "lines/value", "version": 3}
-    registry.add("subjects/lines%2Fvalue/versions/3", line)
-    registry.add("schemas/ids/1", record("Order", line="shop.Line"), references=[reference])
+    registry.add("lines/value", line, version=3, id=9)
+    registry.add("s", record("Order", line="shop.Line"), id=1, references=[reference])
     write_messages(forebay, [confluent(1, datum(line, {"sku": sku})) for sku in "ab"])
     listener = consumer("file:in", "c", avro=registry.settings, batch={"ttl": "100ms"})
     forebay.config(consumers={"c": listener})
@@ -359,14 +295,14 @@ def test_a_registry_outage_pauses_and_makes_no_dead_letters(forebay, registry):
 
 def test_an_unknown_id_and_a_damaged_datum_cost_only_themselves(forebay, registry):
     schema = record("R", id="long")
-    registry.add("schemas/ids/1", schema)
-    registry.add("schemas/ids/2", "message R {}", schemaType="PROTOBUF")
+    registry.add("s", schema)
+    registry.add("s", "message R {}", schemaType="PROTOBUF")
     good = confluent(1, datum(schema, {"id": 5}))
     write_messages(forebay, [confluent(9, b"\2"), confluent(2, b"\2"), good + b"!", b"\2", good])
     forebay.config(consumers={"c": consumer("file:in", "c", avro=registry.settings)})
     forebay.run_until_idle()
 
     assert read_rows(forebay, "c") == [{"id": 5}]
-    expected = ["does not have it", "PROTOBUF", "bytes are left over (1)", "a zero byte"]
+    expected = ["does not have it", "is Protobuf", "bytes are left over (1)", "a zero byte"]
     for part, reason in zip(expected, reasons(forebay), strict=True):
         assert part in reason

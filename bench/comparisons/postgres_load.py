@@ -47,7 +47,7 @@ def compare(bench: Bench) -> Comparison:
         )
 
     def psql(trial: Trial, table: str) -> Measurement:
-        copy = rf"\copy {table} FROM '{csv_file}' (FORMAT csv, ENCODING 'UTF8')"
+        copy = rf"\copy {table} FROM '{csv_file}' (FORMAT csv, HEADER, ENCODING 'UTF8')"
         return trial.measure([server.settings["PSQL"], "-X", "-c", copy, server.url])
 
     def contender(load: Callable[[Trial, str], Measurement]) -> Contender:

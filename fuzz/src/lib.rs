@@ -1,4 +1,4 @@
-//! What the three targets share. Every input is both a message and a file.
+//! What the formats' targets share. Every input is both a message and a file.
 //!
 //! A finding is a panic, a hang, too much memory, or a broken promise of the file splitter.
 
@@ -14,7 +14,7 @@ use forebay_core::text::encoding_for;
 use forebay_rows::{RowSpec, Schemas};
 use serde_json::{Value, json};
 
-use self::split::{Content, Document, LinesRead, Piece, Snapshot, read_lines};
+use self::split::{Content, Document, LinesRead, Piece, Snapshot, Writer, read_lines, read_rows};
 
 /// One for each of these consumers, which are in payload mode. Files are looked for in `seeds`.
 pub fn specs(format: &str, consumers: impl IntoIterator<Item = Value>) -> Vec<RowSpec> {
@@ -38,45 +38,59 @@ impl Content for Bytes {
     }
 }
 
-/// Splits `file` as a tailed file, and as one over the size limit. Positions must rise, and neither
-/// the size of reads nor a restart may change the pieces.
-pub fn split(file: &[u8]) {
-    let content = Bytes::copy_from_slice(file);
-    let snapshot = |read_bytes| Snapshot {
-        content: &content,
+fn snapshot(content: &Bytes, read_bytes: usize) -> Snapshot<'_> {
+    let size = content.len();
+    Snapshot {
+        content,
         name: "file",
-        size_bytes: file.len() as u64,
+        size_bytes: size as u64,
         is_settled: true,
-        max_message_bytes: file.len() / 2,
-        max_whole_bytes: file.len() - file.len() / 4,
-        keeps_brackets: file.len().is_multiple_of(2),
-        encoding: encoding_for(Some(["utf-8", "shift_jis", "utf-16le"][file.len() % 3]))
-            .expect("a label"),
-        marks_utf8: file.len().is_multiple_of(5),
+        max_message_bytes: size / 2,
+        max_whole_bytes: size - size / 4,
+        keeps_brackets: size.is_multiple_of(2),
+        encoding: encoding_for(Some(["utf-8", "shift_jis", "utf-16le"][size % 3])).expect("a label"),
+        marks_utf8: size.is_multiple_of(5),
         read_bytes,
-    };
-    for read_from in [lines_from, document_from] {
-        let pieces = read_from(&snapshot(1 << 20), 0);
-        assert!(pieces.is_sorted_by(|a, b| a.position < b.position));
-        let done = pieces.len() / 2;
-        let position = done.checked_sub(1).map_or(0, |last| pieces[last].position);
-        assert_eq!(read_from(&snapshot(32), position), pieces[done..]);
     }
 }
 
-fn lines_from(snapshot: &Snapshot, mut position: u64) -> Vec<Piece> {
+/// Splits `file` as a tailed file, and as one over the size limit.
+pub fn split(file: &[u8]) {
+    check_pieces(file, |snapshot, position| tail(position, |at| read_lines(snapshot, at)));
+    check_pieces(file, document_from);
+}
+
+/// Splits `file` into the rows of a table.
+pub fn split_table(spec: &RowSpec, file: &[u8]) {
+    let dialect = spec.csv_dialect().expect("the format is CSV");
+    check_pieces(file, |snapshot, position| {
+        let (size, mut table) = (file.len() + 64, None);
+        let snapshot = Snapshot { max_message_bytes: size, max_whole_bytes: size, ..*snapshot };
+        tail(position, |at| read_rows(&snapshot, &dialect, (&mut table, Writer::Gone), at))
+    });
+}
+
+/// Positions must rise, and neither the size of reads nor a restart may change the pieces.
+fn check_pieces(file: &[u8], read_from: impl Fn(&Snapshot, u64) -> Vec<Piece>) {
+    let content = Bytes::copy_from_slice(file);
+    let pieces = read_from(&snapshot(&content, 1 << 20), 0);
+    assert!(pieces.is_sorted_by(|a, b| a.position < b.position));
+    let done = pieces.len() / 2;
+    let position = done.checked_sub(1).map_or(0, |last| pieces[last].position);
+    assert_eq!(read_from(&snapshot(&content, 32), position), pieces[done..]);
+}
+
+fn tail(mut position: u64, mut read: impl FnMut(u64) -> io::Result<LinesRead>) -> Vec<Piece> {
     let mut pieces = Vec::new();
     loop {
-        match read_lines(snapshot, position).expect("memory can be read") {
+        match read(position).expect("memory can be read") {
             LinesRead::Read(more, next) => {
                 assert!(next > position);
                 position = next;
                 pieces.extend(more);
             }
             LinesRead::Exhausted => return pieces,
-            LinesRead::Unfinished | LinesRead::Rewritten => {
-                panic!("a settled file was not read to its end")
-            }
+            _ => panic!("a settled file was not read to its end"),
         }
     }
 }

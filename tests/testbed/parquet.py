@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from testbed.values import OURS
+
 
 def query_changelog(folder: Path, sql: str) -> list[dict[str, Any]]:
     """Run `sql` with the folder's files as the table `log`. Without files there are no rows."""
@@ -22,3 +24,14 @@ def query_changelog(folder: Path, sql: str) -> list[dict[str, Any]]:
 def read_changelog(folder: Path, columns: str = "*") -> list[dict[str, Any]]:
     """Every row, in the order of capture."""
     return query_changelog(folder, f"SELECT {columns} FROM log ORDER BY _spool, _seq, _row")
+
+
+def payload_rows(folder: Path) -> list[dict[str, Any]]:
+    """A change log's rows by pyarrow, without their origin. Nothing may have been rescued."""
+    import pyarrow.parquet
+
+    rows: list[dict[str, Any]] = []
+    for path in sorted(folder.rglob("*.parquet")):
+        rows += pyarrow.parquet.read_table(path).to_pylist(maps_as_pydicts="strict")
+    assert [row["_rescued"] for row in rows if row.get("_rescued")] == []
+    return [{name: value for name, value in row.items() if name not in OURS} for row in rows]

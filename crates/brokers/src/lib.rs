@@ -27,6 +27,14 @@ mod stream_cursor;
 
 use forebay_core::connector::BrokerConnector;
 
+/// Entry points for fuzzers. Each panics when it finds a fault, and only then.
+pub mod fuzz {
+    #[cfg(feature = "amqp")]
+    pub use crate::amqp::fuzz::amqp;
+    #[cfg(feature = "rabbitmq")]
+    pub use crate::rabbitmq::fuzz::rabbitmq;
+}
+
 /// The brokers in this build. They are the first part of the node's catalog.
 pub const BROKERS: &[BrokerConnector] = &[
     #[cfg(feature = "amqp")]

@@ -5,12 +5,17 @@ use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker};
 
 use forebay_core::settings::Settings;
+use forebay_core::text::UTF_8;
 use forebay_core::{Batch, Mark, Message};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
+use crate::format::Visitor;
+use crate::json::{JsonParser, JsonTypes};
+use crate::reader::{Read, Reader};
 use crate::schema::{Path, parse_type};
 use crate::table::{Pattern, Zone};
+use crate::tape::Tape;
 use crate::{RowSpec, Schemas, Step, write_json_lines};
 
 fn payload_spec(mut keys: serde_json::Value) -> Option<RowSpec> {
@@ -79,6 +84,30 @@ pub fn schema(text: &[u8]) {
     payload_spec(keys).inspect(|spec| decode(spec, time.as_bytes()));
 }
 
+/// Reads the first line as a JSON Schema, and the rest as JSON that it describes.
+pub fn json_schema(text: &[u8]) {
+    struct Copy(Vec<u8>);
+
+    impl Visitor for Copy {
+        fn document(&mut self, reader: &mut impl Reader) -> Read {
+            reader.copy_json(&mut self.0)
+        }
+    }
+
+    let Some((schema, body)) = str::from_utf8(text).ok().and_then(|it| it.split_once('\n')) else {
+        return;
+    };
+    let Ok(types) = JsonTypes::of_json_schema(schema, &[("other".into(), schema.into())]) else {
+        return;
+    };
+    _ = JsonParser::new(UTF_8, false).parse(
+        body.as_bytes(),
+        Some(&types),
+        &mut Tape::default(),
+        &mut Copy(Vec::new()),
+    );
+}
+
 /// Decodes a body, and checks that its rows are valid JSON. `spec` must not name a registry.
 pub fn decode(spec: &RowSpec, body: &[u8]) {
     accepts(spec, body);
@@ -100,7 +129,7 @@ fn accepts(spec: &RowSpec, body: &[u8]) -> bool {
                 assert_ne!(outcome.rejections.len(), 1, "one body got two verdicts");
                 let state = outcome.state.unwrap_or_default();
                 crate::StoredSchema::read(&state).expect("a stored schema reads back");
-                return outcome.rejections.is_empty();
+                return outcome.rejections.is_empty() && batch.early_rejections().is_empty();
             }
         }
     }

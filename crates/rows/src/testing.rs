@@ -51,7 +51,10 @@ pub(crate) fn batch(bodies: &[impl AsRef<[u8]>]) -> Batch {
 }
 
 pub(crate) fn decode(spec: &RowSpec, bodies: &[impl AsRef<[u8]>]) -> Decoded {
-    at_once(drain(spec.pipeline(&batch(bodies)))).unwrap()
+    let batch = batch(bodies);
+    let mut decoded = at_once(drain(spec.pipeline(&batch))).unwrap();
+    decoded.outcome.rejections.extend(batch.early_rejections());
+    decoded
 }
 
 /// Decodes batch after batch, as a lane does.

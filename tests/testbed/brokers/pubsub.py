@@ -6,8 +6,9 @@ from typing import Any
 
 import grpc
 from google.api_core.exceptions import NotFound
-from google.pubsub_v1 import PublisherClient, SubscriberClient
+from google.pubsub_v1 import PublisherClient, SchemaServiceClient, SubscriberClient
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
+from google.pubsub_v1.services.schema_service.transports import SchemaServiceGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
 from testbed.brokers.base import Broker, Message, Queue, Traits
@@ -46,17 +47,25 @@ class PubSub(Broker):
     def subscriber(self) -> Any:
         return SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
 
+    @cached_property
+    def schemas(self) -> Any:
+        return SchemaServiceClient(transport=SchemaServiceGrpcTransport(channel=self._channel))
+
     def topic_path(self, queue: Queue) -> str:
         return f"projects/{self.settings['PROJECT']}/topics/{queue.name}"
 
     def subscription_path(self, queue: Queue) -> str:
         return f"projects/{self.settings['PROJECT']}/subscriptions/{queue.name}-sub"
 
-    def create(self, name: str | None = None, **subscription: Any) -> Queue:
+    def create(
+        self, name: str | None = None, *, schema_settings: object = None, **subscription: Any
+    ) -> Queue:
         """A topic and its subscription, which takes fields such as `ack_deadline_seconds`."""
         name = name or unique("q")
         queue = Queue(name, f"{self.type}:{name}-sub", f"{self.type}:{name}")
-        self.publisher.create_topic(name=self.topic_path(queue))
+        self.publisher.create_topic(
+            request={"name": self.topic_path(queue), "schema_settings": schema_settings}
+        )
         paths = {"name": self.subscription_path(queue), "topic": self.topic_path(queue)}
         self.subscriber.create_subscription(request=paths | subscription)
         if not self._private:

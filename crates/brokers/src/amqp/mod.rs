@@ -10,6 +10,7 @@ mod destination;
 mod expiry;
 mod faults;
 mod frames;
+pub(crate) mod fuzz;
 mod limits;
 mod login;
 mod message;

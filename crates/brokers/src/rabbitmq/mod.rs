@@ -7,6 +7,7 @@
 mod channel;
 mod delivery;
 mod destination;
+pub(crate) mod fuzz;
 mod message;
 mod queue;
 mod session;

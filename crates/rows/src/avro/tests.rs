@@ -193,7 +193,7 @@ fn a_bad_datum_names_its_field_and_costs_only_itself() {
         (b"\x02\x04", Some("i.s"), "past the end of its enum or union"),
         (b"\x02\x02\x01", Some("i.s"), "negative"),
         (&[0xFF; 11], Some("n"), "more than 64 bits"),
-        (&too_large, Some("n"), "too large for an Avro int"),
+        (&too_large, Some("n"), "too large for an int"),
         (b"\x02\x00\x00\x00", None, "bytes are left over (2)"),
         (b"\xC3\x01\0\0\0\0\0\0\0\0\x02\x00", None, "single-object encoding with another schema"),
         (b"\0\0\0\0\x07\x02\x00", None, "needs `avro.registry`"),
@@ -220,9 +220,9 @@ fn a_few_bytes_cannot_stand_for_unbounded_work() {
         });
     let bomb = zstd::bulk::compress(&vec![0; 65 << 20], 1).unwrap();
     for (body, expected) in [
-        (container(&nulls, &long(i64::MAX)), "expand to more than"),
-        (block_of(&json!("null"), "null", i64::MAX, b""), "expand to more than"),
-        (container(&doubling, b""), "expand to more than"),
+        (container(&nulls, &long(i64::MAX)), "its values expand"),
+        (block_of(&json!("null"), "null", i64::MAX, b""), "its values expand"),
+        (container(&doubling, b""), "its values expand"),
         (container(&field(json!("R")), b""), "deeper than 128"),
         (container(&field(json!("bytes")), &long(i64::MAX)), "ends in the middle"),
         (container(&field(decimal(9, 0)), &counted(&[1; 1000])), "a thousand digits"),

@@ -20,7 +20,7 @@ fn a_path_reads_a_string_as_it_would_the_json_in_it() {
     for keys in [
         "rows = '$.m'".to_owned(),
         "rows = '$.m.lines[*]'".to_owned(),
-        "rows = '$.m.lines'\nwhere = 'n > 1.7'".to_owned(),
+        "rows = '$.m.lines'\nmask = { note = 'drop' }".to_owned(),
         columns(
             "{ name = 'a', type = 'double', path = 'm.lines[0].n' }, { name = 'm', type = 'json' }",
         ),

@@ -37,7 +37,7 @@ fn a_body_that_is_not_json_is_rejected_with_its_cause_and_place() {
             "line 2, column 7: expected a key in double quotes, found '}'; remove the comma",
             11,
         ),
-        (b"{\"a\":1}{}", "expected the end of the document", 7),
+        (b"{\"a\":1},{}", "expected the end of the document", 7),
         (b"{\"a\":007}", "needless 0", 5),
         (b"{\"a\":1.}", "expected a digit", 7),
         (b"{\"a\":NaN}", "no NaN", 5),
@@ -52,7 +52,7 @@ fn a_body_that_is_not_json_is_rejected_with_its_cause_and_place() {
         (b"{\0}\0", "encoding = \"utf-16le\"", 1),
         (b"\0[\0\"\0\xE9\0\"\0]", "encoding = \"utf-16be\"", 5),
         (b"\xFF\xFE\0\x001\0\0\0", "UTF-32", 0),
-        (b"\x1F\x8B\x08\0", "decompress", 1),
+        (b"\0\0\0\0\x07\x02", "a schema registry's framing", 0),
         (b"<a/>", "format = \"xml\"", 0),
         (deep.as_bytes(), "deeper than 128", 128),
     ];

@@ -7,6 +7,8 @@ use tempfile::TempDir;
 
 use super::*;
 
+mod tables;
+
 /// A folder, and the engine's part: it stores positions, and refuses one that does not rise.
 struct Fixture {
     folder: TempDir,
