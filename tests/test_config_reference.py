@@ -123,6 +123,7 @@ def runnable(value, key="", kind=""):
 def test_an_example_in_the_docs_is_valid(forebay, schema, connections, text):
     example = tomllib.loads(text)
     (forebay.dir / "jobs").mkdir()
+    forebay.write("protos/shop/order.proto", 'syntax = "proto3"; package shop; message Order {}')
     if "components" in example:
         forebay.write("jobs/example.toml", text)
         variables = {"region": {"type": "text", "defaults": {"e": "eu"}}}

@@ -54,7 +54,8 @@ message Order {
         for at, kind in enumerate(NUMBERS)
     ),
 )
-DATE = 'syntax = "proto3"; package google.type; message Date { int32 year = 1; int32 month = 2; int32 day = 3; }'
+DATE = """syntax = "proto3"; package google.type;
+    message Date { int32 year = 1; int32 month = 2; int32 day = 3; }"""
 MORE = {"a": [1.5, None, "x", True], "b": {"c": {}}}
 SENT = {
     "note": "é😀",
@@ -138,7 +139,8 @@ def test_every_type_has_its_value_and_an_absent_field_its_default(forebay, schem
 
 
 def test_proto2_has_its_defaults_groups_and_required_fields(forebay):
-    text = """syntax = "proto2"; message M { required int32 id = 1; optional string unit = 2 [default = "kg"];
+    text = """syntax = "proto2"; message M { required int32 id = 1;
+        optional string unit = 2 [default = "kg"];
         optional int32 size = 3; repeated group Part = 4 { optional int32 n = 1; } }"""
     message = class_of(forebay, text, "M")
     bodies = [

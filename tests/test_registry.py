@@ -1,4 +1,4 @@
-"""Messages of Confluent's own serializers, with a stand-in for the registry, and Pub/Sub's schemas."""
+"""Confluent's own serializers with a stand-in for the registry, and Pub/Sub's schemas."""
 
 import io
 import json
@@ -157,7 +157,8 @@ def test_a_number_that_starts_like_a_frame_stays_a_binary_key(forebay, kafka, re
 
 
 def test_a_registry_gives_proto_text_that_imports_its_own_files(forebay, registry):
-    text = """syntax = "proto3"; import "confluent/meta.proto"; import "confluent/type/decimal.proto";
+    text = """syntax = "proto3"; import "confluent/meta.proto";
+        import "confluent/type/decimal.proto";
         message Value { confluent.type.Decimal total = 1 [(confluent.field_meta) = {
           params: [{ key: "scale", value: "2" }] }]; }"""
     registry.add("s", text, schemaType="PROTOBUF")
