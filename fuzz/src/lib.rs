@@ -3,6 +3,7 @@
 //! A finding is a panic, a hang, too much memory, or a broken promise of the file splitter.
 
 // Compiled in place, which spares this build the stores' dependencies.
+#[expect(unused_imports, reason = "it exports more than the targets use")]
 #[path = "../../crates/stores/src/file_source/split/mod.rs"]
 mod split;
 

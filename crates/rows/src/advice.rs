@@ -76,11 +76,13 @@ impl Advice {
             return memory.empty_columns(notices, declared, findings);
         }
         if let Some(paths) = gather(&mut memory.rescued, payload.rescued_paths()) {
-            let message = format!(
-                "`_rescued` has values from {paths}: placeholders such as \"n/a\", digits that a \
-                 column rounds, or fields that can have no column"
-            );
-            notices.raise("rescued", message);
+            let causes = if paths.contains("['#") {
+                "a number after `#` is a field that the Protobuf schema lacks, so update the schema"
+            } else {
+                "placeholders such as \"n/a\", digits that a column rounds, or fields that can have \
+                 no column"
+            };
+            notices.raise("rescued", format!("`_rescued` has values from {paths}: {causes}"));
         }
         let pairs = payload.inferred().map(namesakes).filter(|it| !it.is_empty());
         notices.set("namesakes", pairs.map(|it| format!("fields share a name: {}", it.join("; "))));

@@ -18,6 +18,9 @@ use crate::text::BodyText;
 use crate::types::Type;
 use crate::write_bare;
 
+pub(crate) const ENTER_STRING: &str =
+    "declare that column as `json` or a `struct`, or make the string the row with `rows`";
+
 /// The paths along which strings are entered.
 #[derive(Default)]
 pub(crate) struct Reach {

@@ -40,12 +40,18 @@ struct Reading<'a> {
 }
 
 impl Layout {
+    /// Files that were joined repeat their header. In one column, a value may equal it.
+    #[inline]
+    pub fn skips(&self, line: &[u8], header: &[u8]) -> bool {
+        self.punctuation.is_blank(line) || (line == header && self.cells > 1)
+    }
+
     /// `Ok(None)` if there is no row at all.
     pub fn find(bytes: &[u8], dialect: &Dialect) -> Result<Option<Self>, String> {
         refuse_other_format(bytes)?;
         let (named, start) = after_sep_line(bytes);
-        let start =
-            (0..dialect.skip_lines).fold(start, |at, _| next_line(bytes, line_end(bytes, at)));
+        let start = (0..dialect.skip_lines.unwrap_or(0))
+            .fold(start, |at, _| next_line(bytes, line_end(bytes, at)));
         let given = dialect.delimiter.or(named);
         if dialect.header == Some(false) {
             return headless(bytes, start, dialect, given);
@@ -199,7 +205,7 @@ fn by_shape<'a>(
     dialect: &Dialect,
 ) -> Result<Reading<'a>, String> {
     // With `skip_lines`, the user has said which line is the header.
-    if dialect.skip_lines == 0 {
+    if dialect.skip_lines.is_none() {
         readings.iter_mut().for_each(Reading::pass_titles);
     }
     let places = || 0..readings.len();
@@ -232,10 +238,10 @@ fn by_shape<'a>(
     };
     let reading = readings.swap_remove(place);
     let (header, line) = (reading.names(), line_of(bytes, reading.names().range.start));
-    if dialect.skip_lines == 0 && reading.has_doubtful_title(bytes) {
+    if dialect.skip_lines.is_none() && reading.has_doubtful_title(bytes) {
         return Err(format!(
             "the first lines may be a title or a part of the table; set `csv.skip_lines` to the \
-             number of lines above the header, or for one column set `csv.delimiter` to a character \
+             number of lines above the header, which may be 0, or for one column set `csv.delimiter` to a character \
              that it lacks (line {line} was tried as the header)"
         ));
     }
@@ -255,6 +261,10 @@ fn is_figure(cell: &[u8]) -> bool {
 impl Sample<'_> {
     fn is_names(&self) -> bool {
         !self.cells.iter().any(|it| is_figure(it))
+    }
+
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|it| !it.is_empty()).count()
     }
 
     /// A spreadsheet pads a title with empty cells.
@@ -319,21 +329,45 @@ impl<'a> Reading<'a> {
             .then_some(rival)
     }
 
+    /// Whether a line has no figures, where a row below it has.
+    fn stands_out(&self, index: usize) -> bool {
+        self.rows[index].is_names() && !self.rows[index + 1..].iter().all(Sample::is_names)
+    }
+
     /// Takes for the header the first line that is no title. Lines of several cells are a title only
-    /// above a blank line, or above a line that has no figures where the next has.
+    /// if something sets the header off from them.
     fn pass_titles(&mut self) {
         self.header = self.rows.iter().position(|it| !it.is_title()).unwrap_or(0);
-        let is_set_off = |it: &usize| self.rows[*it].follows_blank || !self.rows[it + 1].is_names();
-        self.header = self.rival().filter(is_set_off).unwrap_or(self.header);
+        let is_set_off = |it: &usize| {
+            let is_one_line = *it == self.header + 1;
+            (self.rows[*it].follows_blank && (is_one_line || self.stands_out(*it)))
+                || !self.rows[it + 1].is_names()
+        };
+        let later = self.rival().filter(is_set_off).or_else(|| self.below_padded_lines());
+        self.header = later.unwrap_or(self.header);
+    }
+
+    /// A spreadsheet gives `Region,North,,` as many cells as the table below it has.
+    fn below_padded_lines(&self) -> Option<usize> {
+        let index = (self.header + 1..self.rows.len()).find(|it| self.rows[*it].follows_blank)?;
+        let is_fuller = self.rows[..index].iter().all(|it| it.filled() < self.rows[index].filled());
+        let is_padded = self.names().cells.last().is_some_and(|it| it.is_empty());
+        (is_padded && is_fuller && self.stands_out(index)).then_some(index)
     }
 
     /// A column of names such as `Smith, Bob` looks much like a title above two columns.
     fn has_doubtful_title(&self, bytes: &[u8]) -> bool {
-        let (header, has_rows) = (self.names(), self.header + 1 < self.rows.len());
+        let header = self.names();
         let is_prose = header.cells.len() == 2
             && memchr::memmem::find(&bytes[header.range.clone()], b", ").is_some();
         let is_joined = self.header > 0 && !header.follows_blank;
-        (is_joined && (is_prose || (!has_rows && self.header > 1)))
+        let is_next_like_header = || {
+            let next = self.rows.get(self.header + 1);
+            next.is_some_and(|it| memchr::memmem::find(&bytes[it.range.clone()], b", ").is_none())
+                && self.stands_out(self.header + 1)
+        };
+        (is_joined && (is_prose || !self.stands_out(self.header)))
+            || (is_prose && is_next_like_header())
             || (!self.is_table() && self.rival().is_some())
     }
 

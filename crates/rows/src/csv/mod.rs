@@ -8,7 +8,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -70,7 +70,11 @@ impl CsvParser {
     ) -> Read {
         let row_id = body.record.message.id.as_deref().filter(|it| is_row_id(it));
         let read = self.parse_rows(body.bytes, row_id.is_some(), tape, visitor);
-        read.map_err(|stop| if let Some(id) = row_id { stop.within(id) } else { stop })
+        read.map_err(|stop| match (row_id, body.record.message.property("file")) {
+            (Some(id), _) => stop.within(id),
+            (None, Some(file)) => stop.within(&file.to_text()),
+            (None, None) => stop,
+        })
     }
 
     fn parse_rows(
@@ -92,7 +96,7 @@ impl CsvParser {
             self.latest = Some(Table::new(text, is_file_row, &self.dialect)?);
         }
         let table = self.latest.as_ref().expect("it has just been set");
-        let (punctuation, mut at) = (table.layout.punctuation, table.layout.rows_at);
+        let mut at = table.layout.rows_at;
         let header = &bytes[table.layout.header.clone().unwrap_or_default()];
         if self.dialect.header.is_none()
             && self.dialect.names.is_empty()
@@ -105,8 +109,7 @@ impl CsvParser {
         }
         while at < bytes.len() {
             let mut end = line_end(bytes, at);
-            // Files that were joined repeat their header.
-            if !punctuation.is_blank(&bytes[at..end]) && bytes[at..end] != *header {
+            if !table.layout.skips(&bytes[at..end], header) {
                 let row = table.read_row((text, at), &self.dialect, tape, &mut self.unescaped);
                 let read = row.and_then(|end| visitor.document(&mut tape.reader()).map(|()| end));
                 end = read
@@ -151,8 +154,7 @@ impl Table {
             names.clone_from(&dialect.names);
         }
         names.resize(layout.cells, String::new());
-        let (start, names) =
-            (text[..layout.rows_at].to_owned(), usable_names(names, &dialect.names));
+        let (start, names) = (text[..layout.rows_at].to_owned(), usable_names(names, dialect)?);
         Ok(Self { layout, start, names, is_padded })
     }
 
@@ -166,10 +168,11 @@ impl Table {
         unescaped: &mut Vec<u8>,
     ) -> Read<usize> {
         let (punctuation, mut names) = (self.layout.punctuation, self.names.iter());
+        let mut ends_empty = false;
         tape.clear();
         tape.begin(Kind::Object)?;
         let row = punctuation.row(text.as_bytes(), at, 2 * MAX_COLUMNS, |cell| {
-            let Some(name) = names.next() else { return };
+            let Some(name) = names.next() else { return ends_empty = cell.range.is_empty() };
             let mut value = cell_text(text, &cell, punctuation, unescaped);
             if self.is_padded && !cell.is_quoted {
                 value = value.trim_ascii();
@@ -182,6 +185,14 @@ impl Table {
         tape.end();
         match row {
             Ok(row) if row.cells == self.names.len() => Ok(row.end),
+            // A comma too many in a row whose last cell is empty looks the same.
+            Ok(row) if row.cells == self.names.len() + 1 && ends_empty => {
+                let problem = self.layout.problem(Ok(row.cells));
+                let remedy =
+                    "if each row ends with a delimiter, set `csv.trailing_delimiter = true`";
+                let refusal = || Rejection::new(format!("{problem}; {remedy}")).into();
+                dialect.trailing_delimiter.then_some(row.end).ok_or_else(refusal)
+            }
             row => Err(Rejection::new(self.layout.problem(row.map(|it| it.cells))).into()),
         }
     }
@@ -224,26 +235,35 @@ fn cell_text<'a>(
     simdutf8::basic::from_utf8(unescaped).expect("only ASCII was taken out")
 }
 
-/// Gives each cell a name of its own. `Order ID` takes the spelling of a declared `order_id`.
-fn usable_names(mut names: Vec<String>, declared: &[String]) -> Vec<String> {
-    let bare = |name: &str| name.to_lowercase().replace([' ', '_', '-', '\u{A0}'], "");
+/// Gives each cell a name of its own. `Order ID` takes the spelling of a declared or masked
+/// `order_id`.
+fn usable_names(mut names: Vec<String>, dialect: &Dialect) -> Result<Vec<String>, Rejection> {
+    let bare = |name: &str| name.to_lowercase().replace(|it: char| !it.is_alphanumeric(), "");
+    let is_inferred = dialect.names.is_empty();
+    let wanted = if is_inferred { &dialect.masked } else { &dialect.names };
     let present: HashSet<_> = names.iter().map(|it| it.to_lowercase()).collect();
-    let absent = declared.iter().filter(|it| !present.contains(&it.to_lowercase()));
-    let mut absent: hashbrown::HashMap<_, _, ahash::RandomState> =
-        absent.map(|it| (bare(it), it)).collect();
-    let declared: HashSet<_> = declared.iter().map(|it| it.to_lowercase()).collect();
+    let absent = wanted.iter().filter(|it| !present.contains(&it.to_lowercase()));
+    let mut absent: HashMap<_, _> =
+        absent.map(|it| (bare(it), it)).filter(|it| !it.0.is_empty()).collect();
+    let wanted: HashSet<_> = wanted.iter().map(|it| it.to_lowercase()).collect();
+    let masked: HashSet<_> = dialect.masked.iter().map(|it| bare(it)).collect();
     let mut taken = HashSet::new();
     for (index, name) in names.iter_mut().enumerate() {
         if name.is_empty() {
             *name = format!("column_{}", index + 1);
-        } else if !declared.contains(&name.to_lowercase())
+        } else if !wanted.contains(&name.to_lowercase())
             && let Some(own) = absent.remove(&bare(name))
         {
             name.clone_from(own);
+        }
+        if is_inferred && taken.contains(&name.to_lowercase()) && masked.contains(&bare(name)) {
+            return Err(Rejection::new(format!(
+                "the header has the masked `{name}` twice; rename one, or declare a `schema`"
+            )));
         }
         while !taken.insert(name.to_lowercase()) {
             _ = write!(name, "_{}", index + 1);
         }
     }
-    names
+    Ok(names)
 }

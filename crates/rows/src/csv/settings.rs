@@ -19,7 +19,9 @@ pub(crate) struct CsvSettings {
     /// Whether a line names the columns. The default is `true`, unless that line looks like data.
     header: Option<bool>,
     /// How many lines stand above the header. The default passes over a title.
-    skip_lines: u16,
+    skip_lines: Option<u16>,
+    /// Whether each row may end with a delimiter that the header lacks.
+    trailing_delimiter: bool,
     /// The character around a cell, `"` by default. `""` means that cells are never quoted.
     quote: Option<String>,
     /// A character that makes a quote inside quotes plain text, such as a backslash.
@@ -33,22 +35,25 @@ pub(crate) struct CsvSettings {
 pub struct Dialect {
     pub(super) delimiter: Option<u8>,
     pub(super) header: Option<bool>,
-    pub(super) skip_lines: u16,
+    pub(super) skip_lines: Option<u16>,
+    pub(super) trailing_delimiter: bool,
     quote: Option<u8>,
     escape: Option<u8>,
     pub(super) nulls: Vec<String>,
     /// The cells that a declared schema reads, in its order.
     pub(super) names: Vec<String>,
     pub(super) plain_names: HashSet<Vec<u8>>,
+    /// The cells that masks name.
+    pub(super) masked: Vec<String>,
 }
 
 impl Dialect {
     pub(crate) fn new(
         options: &Settings,
         is_tsv: bool,
-        names: Vec<String>,
+        (names, masked): (Vec<String>, Vec<String>),
     ) -> Result<Self, SettingError> {
-        let CsvSettings { delimiter, header, skip_lines, quote, escape, nulls } =
+        let CsvSettings { delimiter, header, skip_lines, trailing_delimiter, quote, escape, nulls } =
             options.parse()?;
         let delimiter = delimiter.map(|it| character(&it, "delimiter")).transpose()?;
         let quote = match quote.as_deref() {
@@ -62,7 +67,18 @@ impl Dialect {
         let plain_names =
             names.iter().map(|it| plain_name(it.as_bytes())).filter(|it| !it.is_empty()).collect();
         let delimiter = delimiter.or(is_tsv.then_some(b'\t'));
-        Ok(Self { delimiter, header, skip_lines, quote, escape, nulls, names, plain_names })
+        Ok(Self {
+            delimiter,
+            header,
+            skip_lines,
+            trailing_delimiter,
+            quote,
+            escape,
+            nulls,
+            names,
+            plain_names,
+            masked,
+        })
     }
 
     pub(super) fn punctuation(&self, delimiter: u8) -> Punctuation {

@@ -29,6 +29,7 @@ fn a_table_as_people_save_it_gives_the_rows_of_a_clean_one() {
         "order_id,name,total\r007,\"Smith, Ann\",9.50\rorder_id,name,total\r8,\"a\nb\",\r"
             .to_owned(),
         format!("sep=;\n{semicolons}"),
+        format!("Region;North;\nDate;2025-03-01;\n;;\n{semicolons}"),
         format!("Orders;;\n;;\n{semicolons}"),
     ];
     for table in [clean, semicolons, &semicolons.replace(';', "\t"), &semicolons.replace(';', "|")]
@@ -65,6 +66,14 @@ fn a_doubt_names_the_key_that_settles_it() {
         ("csv.header = false", "1;Ann;9,5\n", "csv.delimiter"),
         ("", "name\nSmith, Ann\nDoe, Bob\n", "csv.skip_lines"),
         ("", "a,b\nname,city,land\nAnn,York,GB\nBob,Lund,SE\n", "csv.skip_lines"),
+        ("", "genres\nAction|Comedy\nDrama|Crime\n", "csv.skip_lines"),
+        ("", "name,,\nann,x,y\nbob,z,w\n", "csv.skip_lines"),
+        ("", "id,,\n1,x,y\n2,z,w\n", "csv.skip_lines"),
+        ("", "Orders, March\nid,total\n1,2\n", "csv.skip_lines"),
+        ("", "name,city\nann,rome\n\nbob,oslo,no\ncy,york,gb\ndi,lund,se\n", "csv."),
+        ("", "a,b\n1,2,\n", "csv.trailing_delimiter"),
+        (SCHEMA, "order_id,name,total\n1,a,NULL\n", "csv.nulls"),
+        ("mask.mail = 'null'", "mail,n,Mail\na,1,b", "twice"),
         ("", "{\"a\": 1, \"b\": 2}\n{\"a\": 1, \"b\": 2}", "format = \"json\""),
         (SCHEMA, "order_id;name;total\n1;a;9,5\n", "decimal_comma"),
     ] {
@@ -83,6 +92,15 @@ fn each_key_does_what_it_says() {
             json!({"order_id": 1, "name": "a", "total": 2.0}),
         ),
         ("csv.header = true", "land,2024\nSE,5", json!({"land": "SE", "2024": "5"})),
+        ("csv.skip_lines = 0", "a,\nx,y", json!({"a": "x", "column_2": "y"})),
+        ("csv.trailing_delimiter = true", "a,b\n1,2,", json!({"a": "1", "b": "2"})),
+        ("", "word\nword", json!({"word": "word"})),
+        ("mask.card_no = 'last(1)'", "Card No.,n\n123,1", json!({"card_no": "**3", "n": "1"})),
+        (
+            "schema.columns = [{ name = 'a', type = 'boolean' }, { name = 'b', type = 'boolean' }]",
+            "a,b\nt,No",
+            json!({"a": true, "b": false}),
+        ),
         ("csv.skip_lines = 1", "a,b\nc,d\n1,2", json!({"c": "1", "d": "2"})),
         ("csv.delimiter = ';'", "name\nSmith, Ann", json!({"name": "Smith, Ann"})),
         ("csv.quote = ''", "a\tb\n\"x\" y\t5\"", json!({"a": "\"x\" y", "b": "5\""})),

@@ -270,9 +270,13 @@ impl<'a> JsonReader<'a> {
             let reason = format!("the text is not JSON at line {line}, column {column}: {problem}");
             return Rejection::new(reason).into();
         }
-        Rejection::new(format!("the body is not JSON at line {line}, column {column}: {problem}"))
-            .at_byte(self.source.body_offset(self.at))
-            .into()
+        let is_binary = self.text.starts_with(|it: char| it.is_control() && !it.is_whitespace());
+        let hint = if is_binary { "; if it is Protobuf or Avro, set `format`" } else { "" };
+        Rejection::new(format!(
+            "the body is not JSON at line {line}, column {column}: {problem}{hint}"
+        ))
+        .at_byte(self.source.body_offset(self.at))
+        .into()
     }
 }
 

@@ -12,6 +12,7 @@ use crate::format::Visitor;
 use crate::logical::{BytesMeaning, NumberMeaning};
 use crate::output::Output;
 use crate::reader::{Kind, Read, Reader, Scalar, each_field, each_item};
+use crate::table::cut;
 use crate::table::{Digits, parse_time};
 use crate::tape::Tape;
 use crate::types::{Field, Type};
@@ -105,8 +106,12 @@ impl JsonTypes {
                     return copy_value(reader, out.tape());
                 }
                 let wanted = meaning.kind().unwrap_or(Type::Json).brief();
+                text.clear();
+                reader.copy_json(text)?;
+                let value = cut(&String::from_utf8_lossy(text));
                 return Err(Rejection::new(format!(
-                    "the value is not the {wanted} that its schema says; correct the sender"
+                    "{value} is not the {wanted} that its schema says; correct the sender, or \
+                     read it with `rows = \"$.payload\"` in place of `unwrap`"
                 ))
                 .into());
             }

@@ -137,7 +137,7 @@ impl ProtobufParser {
         let message = message.map_err(|why| {
             let name = plan.descriptor.full_name();
             Rejection::new(format!(
-                "it is JSON, but not that of `{name}` ({why}); `format = \"json\"` reads any"
+                "it is JSON, but not that of `{name}` ({why}); update the schema, or set `format = \"json\"`"
             ))
         })?;
         self.read(plan, &message.encode_to_vec(), tape, visitor)

@@ -280,7 +280,6 @@ fn scalar_of<'a>(kind: &Proto, raw: Raw<'a>) -> Outcome<Scalar<'a>> {
         (Proto::Bool, Raw::Varint(it)) => Scalar::Bool(it != 0),
         (Proto::Bytes, Raw::Bytes(bytes)) => Scalar::Bytes(bytes),
         // Libraries cut a number to 32 bits. It is kept whole here, so that its column widens.
-        (Proto::Int32, Raw::Varint(it)) if it <= u32::MAX.into() => Scalar::Int(it as i32),
         (Proto::Int32, Raw::Varint(it)) => narrow(it as i64),
         (Proto::Sint32, Raw::Varint(it)) => narrow(unzigzag(it)),
         (Proto::Sint64, Raw::Varint(it)) => Scalar::Long(unzigzag(it)),

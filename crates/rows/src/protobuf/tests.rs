@@ -71,6 +71,18 @@ fn a_field_that_the_schema_lacks_is_rescued_or_follows_unknown() {
 }
 
 #[test]
+fn a_field_that_the_schema_lacks_may_be_a_masked_one() {
+    let spec = spec_of(SCHEMA, "mask.'**.mail' = 'drop'").unwrap();
+    let decoded = decode(&spec, &[b"\x08\x01\x4A\x03a@b"]);
+    assert_eq!(decoded.rows[0]["_rescued"], json!({"$['#9']": "masked"}));
+}
+
+#[test]
+fn a_number_past_its_32_bits_does_not_wrap() {
+    assert_eq!(row(b"\x08\x80\xBC\xC1\x96\x0B").unwrap()["n"], 3_000_000_000_u64);
+}
+
+#[test]
 fn a_body_that_is_not_the_message_is_rejected_with_its_cause() {
     let nested = (0..200).fold(Vec::new(), |inner: Vec<u8>, _| {
         let mut outer = vec![0x32];

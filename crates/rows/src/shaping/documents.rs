@@ -3,11 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use forebay_core::Rejection;
 use forebay_sql::{Reference, Step};
 use serde_json::value::RawValue;
 
+use crate::embedded::{ENTER_STRING, is_meant_as_rows};
 use crate::format::Visitor;
-use crate::reader::{KeyKind, Kind, Read, Reader, each_field, each_item};
+use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::table::{Inherited, Source};
 use crate::tape::Tape;
 use crate::types::Type;
@@ -141,6 +143,7 @@ impl Documents {
                 }
                 (Kind::Object, Step::Key(key)) => return Ok(self.field(at, key)),
                 (_, Step::Index(_)) if self.is_xml => vec![at],
+                (Kind::Scalar, _) => return self.dead_end(at),
                 _ => return Ok(Found::Nothing),
             },
         };
@@ -158,6 +161,18 @@ impl Documents {
             }
         }
         Ok(Found::Many(values))
+    }
+
+    /// A null for a field of JSON in a string would filter out rows that have that field.
+    #[cold]
+    fn dead_end(&self, at: usize) -> Read<Found> {
+        match self.tape.reader_at(at).scalar()? {
+            Scalar::Text(text) if is_meant_as_rows(text) => Err(Rejection::new(format!(
+                "an expression or a route leads into a string that holds JSON; {ENTER_STRING}"
+            ))
+            .into()),
+            _ => Ok(Found::Nothing),
+        }
     }
 
     /// Adds what was found to the open object of another tape.

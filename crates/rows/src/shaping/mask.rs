@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use super::cells::put_json;
 use super::documents::{Documents, Row, is_alike, name_of, starts_otherwise};
 use crate::avro::TAG;
+use crate::embedded::{ENTER_STRING, is_meant_as_rows};
 use crate::infer::Syntax;
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::schema::{Path, PathStep, ROOT};
@@ -119,6 +120,16 @@ impl Mask {
             .iter()
             .rev()
             .find_map(|it| if let Segment::Key(key) = it { Some(key.as_str()) } else { None })
+    }
+
+    fn dead_end(&self, value: Scalar<'_>) -> Rejection {
+        match value {
+            Scalar::Text(text) if is_meant_as_rows(text) => Rejection::new(format!(
+                "the mask `{}` leads into a string that holds JSON; {ENTER_STRING}",
+                self.name
+            )),
+            _ => self.refusal("there is a single value where its path has an object"),
+        }
     }
 
     fn refusal(&self, why: &str) -> Rejection {
@@ -384,8 +395,7 @@ impl Copier<'_> {
                 let value = reader.scalar()?;
                 if let Some(&(mask, _)) = states.iter().find(|state| self.may_hide(value, **state))
                 {
-                    let why = "there is a single value where its path has an object";
-                    return Err(self.masks.all[mask].refusal(why).into());
+                    return Err(self.masks.all[mask].dead_end(value).into());
                 }
                 self.out.scalar(value);
                 Ok(())
@@ -441,6 +451,11 @@ impl Copier<'_> {
                 self.out.key(key, kind);
                 match mask {
                     Some(mask) => self.apply(reader, mask)?,
+                    // Protobuf's unknown fields have no names, so any may be the masked one.
+                    None if kind == KeyKind::Foreign && !self.is_xml => {
+                        reader.skip()?;
+                        self.out.scalar(Scalar::Text("masked"));
+                    }
                     None if inside.is_empty() => self.out.copy_from(reader)?,
                     None => self.value(reader, &inside)?,
                 }

@@ -62,7 +62,15 @@ impl PartMask {
                 self.mask_named(&mut message.headers, masks, is_it);
                 return self.mask_named(&mut message.properties, masks, is_it);
             }
-            Part::HeaderMap => &mut message.headers,
+            Part::HeaderMap => {
+                // Unwrapping has made a copy of this header.
+                let subject = Attribute::Subject;
+                if self.name.as_ref().is_some_and(|name| subject.is_header(name)) {
+                    let is_copy = |it: &Header| it.name == subject.property();
+                    self.mask_named(&mut message.properties, masks, is_copy);
+                }
+                &mut message.headers
+            }
             Part::PropertyMap | Part::ChosenProperties => &mut message.properties,
             _ => return message.body = bytes(message.body.take()),
         };

@@ -72,6 +72,17 @@ impl ShapingKeys {
         self.filter.is_none() && self.mask.is_none() && self.select.is_none()
     }
 
+    /// The keys of a row that masks name.
+    pub(crate) fn masked_keys(&self) -> Vec<String> {
+        let mut given = Vec::new();
+        _ = Self::masks(&self.mask.clone().unwrap_or_default(), "", &mut given);
+        let key = |(path, _): (String, Action)| match &Mask::parse_path(&path, false).ok()?[..] {
+            [Segment::Key(key)] | [Segment::Deep, Segment::Key(key)] => Some(key.clone()),
+            _ => None,
+        };
+        given.into_iter().filter_map(key).filter(|it| !it.starts_with('_')).collect()
+    }
+
     /// Each path with its mask. TOML makes a table of a dotted key that is not quoted.
     fn masks(
         table: &Map<String, Json>,

@@ -35,6 +35,14 @@ fn a_filtered_row_teaches_its_table_nothing() {
 }
 
 #[test]
+fn a_path_into_a_string_of_json_is_neither_null_nor_unmasked() {
+    for keys in ["where = 'inner.n = 1'", "mask.'inner.n' = 'null'"] {
+        let decoded = run(keys, &[r#"{"inner":"{\"n\":1}"}"#]);
+        assert!(decoded.reasons()[0].contains("a string that holds JSON"), "{keys}");
+    }
+}
+
+#[test]
 fn each_value_is_compared_with_its_own_type_whatever_else_the_batch_has() {
     let values = ["9", "1000.5", "\"1001\"", "\"n/a\"", "\"much\"", "null", "9007199254740993"];
     let bodies: Vec<_> = values.iter().map(|it| format!(r#"{{"v":{it}}}"#)).collect();

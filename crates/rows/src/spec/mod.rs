@@ -83,8 +83,11 @@ impl RowSpec {
                 Shaping::new(&keys.shaping, own, unshaped, route_columns, &zone)?;
             decoding.payload = payload.shaped(&shaped, keys.mode)?.map(Arc::new);
             if keys.mode == Mode::Passthrough {
-                decoding.unwrapper =
-                    Some(payload.unwrapper(keys.format, shaping.payload().is_some(), true));
+                decoding.unwrapper = Some(payload.unwrapper(
+                    (keys.format, source),
+                    shaping.payload().is_some(),
+                    true,
+                ));
             }
             (decoding.parts, decoding.shaping) = (shaped.parts, Some(Arc::new(shaping)));
         }
@@ -357,7 +360,7 @@ impl Spec {
             parts,
             source: source.to_owned(),
             unwrapper: (mode != Mode::Passthrough)
-                .then(|| payload.unwrapper(keys.format, true, mode == Mode::Payload)),
+                .then(|| payload.unwrapper((keys.format, source), true, mode == Mode::Payload)),
             encoding: payload.encoding,
             payload: (mode == Mode::Payload).then(|| payload.clone()),
             shaping: None,

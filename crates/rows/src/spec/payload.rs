@@ -45,7 +45,7 @@ impl PayloadSpec {
     /// With `reads_body`, the body is made text or a column; with `parses`, it is read as documents.
     pub(super) fn unwrapper(
         &self,
-        format: FormatName,
+        (format, source): (FormatName, &str),
         reads_body: bool,
         parses: bool,
     ) -> Arc<Unwrapper> {
@@ -55,6 +55,7 @@ impl PayloadSpec {
             format,
             gunzips: reads_body && format != FormatName::Bytes,
             parses,
+            is_from_http: source.starts_with("inbox:"),
             encoding: self.encoding,
             text_mark: if needs_mark { UTF8_MARK } else { &[] },
         })
@@ -193,7 +194,9 @@ fn grammar(
         }
         FormatName::Csv | FormatName::Tsv => {
             let names = declared.map(Declared::first_keys).unwrap_or_default();
-            let dialect = Dialect::new(&options(&keys.csv), keys.format == FormatName::Tsv, names);
+            let is_tsv = keys.format == FormatName::Tsv;
+            let dialect =
+                Dialect::new(&options(&keys.csv), is_tsv, (names, keys.shaping.masked_keys()));
             alone(Grammar::Csv(CsvParser::new(dialect.map_err(|it| it.at("csv"))?, encoding)))
         }
         FormatName::Avro => {

@@ -98,7 +98,7 @@ pub(super) fn push(
     let fit = Fit { value, hold: &column.rule.hold, scratch, fitted: &mut fitted };
     let pattern = column.pattern.as_deref();
     match &mut column.data {
-        Data::Boolean(values) => values.push(fit.boolean(rules.is_all_text())?),
+        Data::Boolean(values) => values.push(fit.boolean(rules.syntax)?),
         Data::Int(values) => values.push(fit.scaled(0)?.try_into().ok()?),
         Data::BigInt(values) => values.push(fit.scaled(0)?.try_into().ok()?),
         Data::Float(values) => values.push(fit.float()?),
@@ -176,14 +176,16 @@ impl<'a> Fit<'a> {
         }
     }
 
-    fn boolean(self, is_all_text: bool) -> Option<bool> {
-        match self.value {
-            Scalar::Text(text @ ("0" | "1")) if is_all_text => Some(text == "1"),
-            Scalar::Text(text) => [false, true]
-                .into_iter()
-                .find(|it| text.eq_ignore_ascii_case(if *it { "true" } else { "false" })),
-            _ => None,
-        }
+    fn boolean(self, syntax: Syntax) -> Option<bool> {
+        let Scalar::Text(text) = self.value else { return None };
+        let words = [["false", "true"], ["0", "1"], ["f", "t"], ["n", "y"], ["no", "yes"]];
+        let known = match syntax {
+            Syntax::Json | Syntax::Typed => &words[..1],
+            Syntax::Xml => &words[..2],
+            Syntax::Csv => &words,
+        };
+        let place = |pair: &[&str; 2]| pair.iter().position(|it| text.eq_ignore_ascii_case(it));
+        known.iter().find_map(place).map(|it| it == 1)
     }
 
     /// The value times ten to the power `scale`, if that is a whole number.

@@ -4,6 +4,7 @@ use forebay_core::Rejection;
 
 use super::column::{Column, Data};
 use super::members::Members;
+use super::number::{Digits, with_decimal_point};
 use super::rescue::Trail;
 use super::rule::Rule;
 use crate::infer::Hold;
@@ -11,6 +12,7 @@ use crate::limits::MAX_FIELDS;
 use crate::reader::{Read, ReadPosition, Reader, Stop};
 
 const SHOWN_BYTES: usize = 60;
+const NULL_WORDS: [&str; 5] = ["null", "na", "n/a", "none", r"\\N"];
 const WIDEN: &str = "`forebay schema widen CONSUMER --yes` widens it and replays this message";
 
 pub(super) fn located(rejection: Rejection, reader: &impl Reader, place: ReadPosition) -> Stop {
@@ -53,20 +55,26 @@ pub(super) fn misfit(reader: &mut impl Reader, column: &Column, trail: &Trail<'_
     let problem = format!("{} at {} does not fit {kind}", cut(&value), trail.path());
     let rejection = match column.data {
         _ if column.rule.column.is_some() => held(&column.rule, &problem),
+        _ if NULL_WORDS.iter().any(|it| it.eq_ignore_ascii_case(value.trim_matches('"'))) => {
+            Rejection::new(format!("{problem}; in CSV, add it to `csv.nulls` if it means null"))
+        }
         Data::Date(_) | Data::Timestamp(_) | Data::TimestampNtz(_) => {
             Rejection::new(format!("{problem}; check its `type` or `pattern`"))
         }
         _ if column.kind().is_number() && column.pattern.is_some() => Rejection::new(format!(
             "{problem} with a decimal comma; check its `type` and `decimal_comma`"
         )),
-        _ if column.kind().is_number() && value.starts_with('"') && value.contains(',') => {
-            Rejection::new(format!(
-                "{problem}; if that is a decimal comma, give the column `decimal_comma = true`"
-            ))
-        }
+        _ if column.kind().is_number() && has_decimal_comma(&value) => Rejection::new(format!(
+            "{problem}; if that is a decimal comma, give the column `decimal_comma = true`"
+        )),
         _ => Rejection::new(format!("{problem}; check its `type`")),
     };
     Err(located(rejection, reader, start))
+}
+
+fn has_decimal_comma(json: &str) -> bool {
+    let plain = with_decimal_point(json.trim_matches('"')).filter(|_| json.contains(','));
+    plain.is_some_and(|it| Digits::parse(&it).is_some())
 }
 
 /// Passes a value that has no parts of the kind that a column's path leads to.
@@ -81,7 +89,7 @@ pub(super) fn dead_end(reader: &mut impl Reader, place: &str) -> Read<Rejection>
     Ok(reader.byte_offset(start).into_iter().fold(Rejection::new(reason), Rejection::at_byte))
 }
 
-fn cut(text: &str) -> String {
+pub(crate) fn cut(text: &str) -> String {
     let shown = &text[..text.floor_char_boundary(SHOWN_BYTES)];
     [shown, if shown.len() < text.len() { "…" } else { "" }].concat()
 }

@@ -21,6 +21,7 @@ mod write;
 pub(crate) use column::Column;
 pub(crate) use fit::Rules;
 pub(crate) use members::{Members, Names};
+pub(crate) use misfit::cut;
 pub use number::Digits;
 pub use recast::Recast;
 pub(crate) use rescue::Trail;

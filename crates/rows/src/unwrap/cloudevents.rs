@@ -1,9 +1,12 @@
 //! CloudEvents: in structured mode an object of JSON around `data`, and in binary mode headers.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use forebay_core::{Header, Message, Rejection, Timestamp, Value, text};
 use indexmap::IndexMap;
+use percent_encoding::percent_decode_str;
 use serde_json::value::RawValue;
 
 use super::Inner;
@@ -67,6 +70,9 @@ pub(super) fn unwrap(message: &mut Message, inner: Inner<'_>) -> Result<(), Reje
     };
     let is_binary = header(message, "specversion").is_some()
         && !message.headers.iter().chain(&message.properties).any(is_structured);
+    if is_binary && inner.unwrapper.is_from_http {
+        message.headers.iter_mut().for_each(percent_decode);
+    }
     match (&message.body, is_binary) {
         (None, false) => return Ok(()),
         (Some(_), false) => open(message, inner)?,
@@ -100,6 +106,15 @@ pub(super) fn unwrap(message: &mut Message, inner: Inner<'_>) -> Result<(), Reje
         message.properties.push(Header::new(attribute.property(), value));
     }
     Ok(())
+}
+
+/// Only the binding to HTTP encodes its attributes.
+fn percent_decode(header: &mut Header) {
+    if let (true, Value::Text(text)) = (header.name.starts_with("ce-"), &mut header.value)
+        && let Ok(Cow::Owned(decoded)) = percent_decode_str(text).decode_utf8()
+    {
+        *text = decoded;
+    }
 }
 
 fn is_header_of(header: &str, attribute: &str) -> bool {

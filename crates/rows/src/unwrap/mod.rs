@@ -72,6 +72,7 @@ pub(crate) struct Unwrapper {
     pub(crate) gunzips: bool,
     /// Whether it is parsed.
     pub(crate) parses: bool,
+    pub(crate) is_from_http: bool,
     pub(crate) encoding: &'static Encoding,
     /// What must precede text that is UTF-8 already, so that it is not decoded again.
     pub(crate) text_mark: &'static [u8],

@@ -14,17 +14,25 @@ use super::Inner;
 /// Enough to tell an envelope from a raw message.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-#[expect(dead_code, reason = "only their presence counts")]
 struct Marks {
-    r#type: IgnoredAny,
-    topic_arn: IgnoredAny,
+    r#type: serde_json::Value,
+    topic_arn: Option<IgnoredAny>,
+    message_id: Option<IgnoredAny>,
+}
+
+impl Marks {
+    fn are_in(text: &str) -> bool {
+        serde_json::from_str(text).is_ok_and(|it: Self| {
+            it.topic_arn.is_some() || (it.r#type == "Notification" && it.message_id.is_some())
+        })
+    }
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Envelope<'a> {
     r#type: String,
-    topic_arn: String,
+    topic_arn: Option<String>,
     #[serde(borrow)]
     message: Cow<'a, str>,
     message_id: Option<String>,
@@ -47,9 +55,10 @@ pub(super) fn unwrap(message: &mut Message, inner: Inner<'_>) -> Result<(), Reje
     if !text.trim_start().starts_with('{') {
         return Ok(());
     }
-    let envelope: Envelope = match serde_json::from_str(&text) {
+    let envelope = match serde_json::from_str::<Envelope>(&text) {
+        Ok(envelope) if envelope.topic_arn.is_some() => envelope,
+        _ if !Marks::are_in(&text) => return Ok(()),
         Ok(envelope) => envelope,
-        Err(_) if serde_json::from_str::<Marks>(&text).is_err() => return Ok(()),
         Err(error) => return Err(Rejection::new(format!("the SNS envelope is damaged: {error}"))),
     };
     if envelope.r#type != "Notification" {
@@ -65,7 +74,7 @@ pub(super) fn unwrap(message: &mut Message, inner: Inner<'_>) -> Result<(), Reje
     message.id = envelope.message_id.or(message.id.take());
     message.published_at =
         envelope.timestamp.as_deref().and_then(Timestamp::parse).or(message.published_at);
-    message.properties.push(Header::new("topic_arn", envelope.topic_arn));
+    message.properties.extend(envelope.topic_arn.map(|it| Header::new("topic_arn", it)));
     message.properties.extend(envelope.subject.map(|it| Header::new("subject", it)));
     for (name, Attribute { r#type, value }) in envelope.message_attributes.unwrap_or_default() {
         let bytes =

@@ -2,9 +2,13 @@ use std::io::Write;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use forebay_core::settings::Settings;
+use forebay_core::{Batch, Header, Mark, Message};
 use serde_json::{Value, json};
 
-use crate::testing::{decode, spec, try_spec};
+use crate::fuzz::at_once;
+use crate::testing::{decode, drain, spec, try_spec};
+use crate::{RowSpec, Schemas};
 
 fn gzip(body: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -31,6 +35,37 @@ fn envelopes_and_gzip_come_off_from_the_outside_in() {
         &[body],
     );
     assert_eq!(["n", "_event_id", "_message_id"].map(|it| &decoded.rows[0][it]), ["7", "e", "m"]);
+}
+
+#[test]
+fn a_notification_needs_no_topic_and_a_raw_message_may_have_a_type() {
+    let bodies = [
+        json!({"Type": "Notification", "MessageId": "m", "Message": "{\"n\": 1}"}),
+        json!({"Type": "Sale", "Message": "thanks", "n": 2}),
+    ];
+    let decoded = decode(&spec("unwrap = 'sns'"), &bodies.map(|it| it.to_string()));
+    assert_eq!([&decoded.rows[0]["n"], &decoded.rows[1]["n"]], [1, 2]);
+}
+
+#[test]
+fn a_mask_on_the_subjects_header_holds_for_its_column() {
+    let keys = "unwrap = 'cloudevents'\nmask.'_headers.ce_subject' = 'last(1)'";
+    let decoded = decode(&spec(keys), &[event(json!({"subject": "ann"})).to_string()]);
+    assert_eq!(decoded.rows[0]["_event_subject"], "**n");
+}
+
+#[test]
+fn only_http_has_percent_signs_in_its_attributes_decoded() {
+    let headers =
+        ["specversion", "id", "type", "source"].map(|it| Header::new(format!("ce-{it}"), "a%20b"));
+    let keys = Settings::from_json(json!({"mode": "payload", "unwrap": "cloudevents"}));
+    for (source, id) in [("inbox:hooks", "a b"), ("pubsub:events", "a%20b")] {
+        let mut message = Message::new("{}");
+        message.headers = headers.to_vec();
+        let batch = Batch::in_memory(Mark::default(), vec![message]);
+        let spec = RowSpec::parse(&keys, &Schemas::default(), source).unwrap();
+        assert_eq!(at_once(drain(spec.pipeline(&batch))).unwrap().rows[0]["_event_id"], id);
+    }
 }
 
 #[test]
@@ -80,7 +115,7 @@ fn a_wrong_envelope_is_rejected_with_its_cause() {
         (
             "connect",
             json!({"schema": {"type": "struct", "fields": [decimal]}, "payload": {"d": "1.5"}}),
-            "`d`: the value is not the decimal(38,2)",
+            "`d`: \"1.5\" is not the decimal(38,2)",
         ),
     ] {
         let decoded = decode(&spec(&format!("unwrap = '{wrapper}'")), &[body.to_string()]);

@@ -232,7 +232,7 @@ impl Table {
             };
             let (row, next) = (&units[at..end], next_line(&units, end));
             let bytes = window.bytes.slice(at * encoding.unit_bytes..window.byte_at(end));
-            let is_skipped = self.layout.punctuation.is_blank(row) || *row == self.header;
+            let is_skipped = self.layout.skips(row, &self.header);
             if !is_skipped || bytes.len() > row.len() * encoding.unit_bytes {
                 let (text, defect) = self.judge((row, bytes), encoding, dialect, before);
                 let defect =
