@@ -97,6 +97,17 @@ impl Punctuation {
         let (mut at, mut has_escapes, escape) = (start, false, self.escape.unwrap_or(quote));
         // A cell of JSON has a quote every few bytes, which a plain loop passes faster than memchr.
         at += memchr::memchr2(quote, escape, &bytes[at..]).ok_or(Flaw::Unclosed)?;
+        if escape == quote {
+            // Counting pairs takes no branch that the text could make hard to predict.
+            let mut is_odd = false;
+            let after = bytes[at..].iter().position(|byte| {
+                is_odd ^= *byte == quote;
+                is_odd & (*byte != quote)
+            });
+            let end = after.map(|it| at + it).or(is_odd.then_some(bytes.len()));
+            let end = end.ok_or(Flaw::Unclosed)? - 1;
+            return Ok(Cell { range: start..end, is_quoted: true, has_escapes: end > at });
+        }
         while let Some(&byte) = bytes.get(at) {
             if byte != quote && byte != escape {
                 at += 1;
@@ -117,6 +128,15 @@ impl Punctuation {
         let (escape, mut at, mut len) = (self.escape.unwrap_or(quote), 0, 0);
         out.clear();
         out.resize(cell.len(), 0);
+        if escape == quote {
+            let mut is_odd = false;
+            for &byte in cell {
+                out[len] = byte;
+                is_odd ^= byte == quote;
+                len += usize::from(!is_odd);
+            }
+            return out.truncate(len);
+        }
         while let Some(&byte) = cell.get(at) {
             let is_pair = (byte == quote || byte == escape)
                 && cell.get(at + 1).is_some_and(|it| *it == quote || *it == byte);

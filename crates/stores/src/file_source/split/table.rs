@@ -220,7 +220,8 @@ impl Table {
         let (mut bodies, mut pieces, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         let (mut at, mut line, mut before) = (0, self.counted.1, window.before);
         bodies.reserve(window.bytes.len() + window.bytes.len() / 2);
-        while window.byte_at(at) < window.bytes.len() || at == 0 {
+        let mut taken_bytes = 0;
+        while taken_bytes < window.bytes.len() || at == 0 {
             let first_end = line_end(&units, at);
             let end = match self.end_of_row(&units, (at, first_end), window, writer) {
                 Cut::At(end) => end,
@@ -232,13 +233,14 @@ impl Table {
             };
             let (row, next) = (&units[at..end], next_line(&units, end));
             let bytes = window.bytes.slice(at * encoding.unit_bytes..window.byte_at(end));
+            taken_bytes = if next > end { next * encoding.unit_bytes } else { window.byte_at(end) };
             let is_skipped = self.layout.skips(row, &self.header);
             if !is_skipped || bytes.len() > row.len() * encoding.unit_bytes {
                 let (text, defect) = self.judge((row, bytes), encoding, dialect, before);
                 let defect =
                     defect.map(|why| format!("{} line {line}: {why}", window.snapshot.name));
                 let position =
-                    window.reader.position_at(window.start + window.byte_at(next) as u64)?;
+                    window.reader.position_at(window.start + taken_bytes as u64)?;
                 bodies.extend_from_slice(&self.prefix);
                 bodies.extend_from_slice(&text);
                 ends.push(bodies.len());
@@ -261,7 +263,7 @@ impl Table {
         for (piece, end) in pieces.iter_mut().zip(ends) {
             (piece.body, taken) = (bodies.split_to(end - taken), end);
         }
-        self.counted = (window.start + window.byte_at(at) as u64, line);
+        self.counted = (window.start + taken_bytes as u64, line);
         Ok(Some(LinesRead::Read(pieces, window.reader.position_at(self.counted.0)?)))
     }
 
