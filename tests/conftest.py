@@ -20,6 +20,7 @@ from testbed.host import CHECKOUT, MissingToolError
 from testbed.services.pool import Pool, private_service, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 from testbed.small_disk import mounted
+from testbed.tables import Table, Tools
 
 #: The fixtures of the brokers that are tested with each other. The rest meet RabbitMQ only.
 PAIRED = ["rabbitmq", "pubsub", "kafka", "sqs"]
@@ -165,6 +166,7 @@ s3 = shared_fixture("testbed.s3:S3")
 postgres = shared_fixture("testbed.postgres:Postgres")
 pgbouncer = shared_fixture("testbed.postgres:PgBouncer")
 azure_blob = shared_fixture("testbed.azure_blob:AzureBlob")
+catalog = shared_fixture("testbed.iceberg:Catalog")
 
 private_rabbitmq = private_fixture("testbed.brokers.rabbitmq:RabbitMq")
 private_kafka = private_fixture("testbed.brokers.kafka:Kafka")
@@ -219,3 +221,17 @@ def broker(request):
 def registry(tmp_path):
     with registry_stand_in.running(tmp_path / "registry") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tools(tmp_path_factory):
+    with skipped_if_not_installed(), closing(Tools(tmp_path_factory.mktemp("tools"))) as running:
+        yield running
+
+
+@pytest.fixture(params=["delta", "iceberg"])
+def table(request, tools, tmp_path):
+    """The place for a table of each format in turn."""
+    if request.param == "delta":
+        return Table.delta(tools, tmp_path / "tables/t")
+    return Table.iceberg(tools, request.getfixturevalue("catalog"))

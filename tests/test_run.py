@@ -27,12 +27,14 @@ def state(forebay, name):
     return forebay.status()["consumers"][name]["state"]
 
 
-def test_the_demo_needs_nothing_and_its_parquet_holds_what_it_says(forebay):
+def test_the_demo_needs_nothing_and_its_table_holds_what_it_says(forebay, tools):
     shown = forebay.cli("demo").stdout
     [folder] = forebay.dir.glob("forebay-demo*/lake/orders")
-    assert str(folder.relative_to(forebay.dir)) in shown
-    sql = "SELECT count(*) AS orders, count(_rescued) rescued, count(express) late FROM log"
-    [counts] = query_changelog(folder, sql)
+    assert f"delta_scan('lake/{folder.name}')" in shown
+    sql = "SELECT count(*) AS orders, count(_rescued) rescued, count(express) late"
+    [counts] = tools.run(
+        "listed(duck().sql(sql).arrow())", sql=f"{sql} FROM delta_scan('{folder}')"
+    )
     assert counts == {"orders": 19_999, "rescued": 1, "late": 10_000}
     assert "19,999 rows" in shown
     assert "1 dead letter" in shown

@@ -1,4 +1,4 @@
-"""boto3 clients that reach moto and nothing else."""
+"""boto3 clients that reach a server of the test bed and nothing else."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -15,7 +15,7 @@ def install(folder: Path, spec: str) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-def program(name: str, version: str) -> Path:
-    """The program that a package of the same name holds, installed once into the cache."""
-    path, spec = f"bin/{name}", f"{name}={version}"
-    return cached(f"{name}-{version}", path, lambda folder: install(folder, spec)) / path
+def program(package: str, version: str, name: str | None = None) -> Path:
+    """A package's program, by default that of the same name, installed once into the cache."""
+    path, spec = f"bin/{name or package}", f"{package}={version}"
+    return cached(f"{package}-{version}", path, lambda folder: install(folder, spec)) / path

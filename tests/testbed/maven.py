@@ -10,13 +10,14 @@ LOGGER = "org.slf4j:slf4j-simple:1.7.36"
 
 
 def _dependency(artifact: str) -> str:
-    group, name, version = artifact.split(":")
+    group, name, version, *classifier = artifact.split(":")
     tags = f"<groupId>{group}</groupId><artifactId>{name}</artifactId><version>{version}</version>"
+    tags += "".join(f"<classifier>{it}</classifier>" for it in classifier)
     return f"<dependency>{tags}</dependency>"
 
 
 def libraries(name: str, *artifacts: str) -> Path:
-    """A folder with the jars of these `group:name:version` and of all that they depend on."""
+    """A folder with the jars of these `group:name:version[:classifier]` and all they need."""
 
     def install(folder: Path) -> None:
         maven = require("mvn", f"install Maven to get {artifacts[0]}")

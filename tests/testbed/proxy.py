@@ -21,6 +21,8 @@ class Proxy:
         self.port = port or free_port()
         #: Totals since the start: connections accepted, and bytes passed on in each direction.
         self.connections = self.bytes_up = self.bytes_down = 0
+        #: Sees what a client sends. If it says so, the connection is reset in place of the reply.
+        self.loses_reply: Callable[[bytes], bool] = lambda _: False
         self._refusing = False
         self._writers: set[asyncio.StreamWriter] = set()
         self._requests_flow, self._replies_flow = asyncio.Event(), asyncio.Event()
@@ -106,9 +108,10 @@ class Proxy:
             replies, server = await asyncio.open_connection(LOOPBACK, self.upstream)
             ends.append(server)
             self._writers.add(server)
+            doomed = asyncio.Event()
             await asyncio.gather(
-                self._pump(requests, server, upward=True),
-                self._pump(replies, client, upward=False),
+                self._pump(requests, server, doomed, upward=True),
+                self._pump(replies, client, doomed, upward=False),
             )
         except (OSError, asyncio.CancelledError):
             for end in ends:
@@ -118,13 +121,20 @@ class Proxy:
             end.close()
 
     async def _pump(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, upward: bool
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        doomed: asyncio.Event,
+        *,
+        upward: bool,
     ) -> None:
         flow = self._requests_flow if upward else self._replies_flow
         while True:
             data = await reader.read(65536)
             await flow.wait()
-            if writer.is_closing():
+            if upward and self.loses_reply(data):
+                doomed.set()
+            if writer.is_closing() or (doomed.is_set() and not upward):
                 raise ConnectionResetError
             if not data:
                 writer.write_eof()

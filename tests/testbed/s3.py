@@ -1,4 +1,4 @@
-"""S3 through boto3, served by moto."""
+"""S3 through boto3, served by MinIO."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from testbed.proxy import Proxy
 
 
 class S3(Endpoint):
-    service_name = "moto"
+    service_name = "minio"
     url_setting = "ENDPOINT"
 
     @cached_property

@@ -60,8 +60,8 @@ pub use stage::{
     StageUpdate,
 };
 pub use target::{
-    BatchPolicy, Guarantee, LaneContext, Outcome, Pending, ReaderStatus, Target, TargetTraits,
-    Writer,
+    BatchPolicy, Guarantee, LaneContext, Outcome, Pending, ReaderStatus, TableStatus, Target,
+    TargetTraits, Writer,
 };
 pub use time::{Backoff, Rfc3339, Timestamp, blocking, wait_until};
 pub use value::Value;

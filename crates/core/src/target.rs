@@ -18,6 +18,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_spool::Vault;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::engine::ErrorStatus;
 use crate::{
@@ -45,6 +47,11 @@ pub trait Target: Any + Send + Sync {
         None
     }
 
+    /// For a lake table, once it has been opened. It does no I/O.
+    fn table_status(&self) -> Option<TableStatus> {
+        None
+    }
+
     /// Ends whatever outlives its writers. The lane has stopped, and the folder is still locked.
     async fn close(&self) {}
 }
@@ -55,6 +62,31 @@ pub struct ReaderStatus {
     /// How many it has taken of the messages that [`Outcome::held`] counts.
     pub taken: u64,
     pub error: Option<ErrorStatus>,
+}
+
+/// A Delta or Iceberg table, or all the tables of a target's routes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct TableStatus {
+    /// The data files of its current snapshot.
+    pub files: u64,
+    pub size_bytes: u64,
+    pub snapshots: u64,
+    /// When this process last compacted it and removed what had expired, or found no need to.
+    #[serde(with = "serde_with::As::<Option<crate::Rfc3339>>")]
+    #[schemars(with = "Option<String>")]
+    pub last_upkeep_at: Option<Timestamp>,
+}
+
+impl TableStatus {
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            files: self.files + other.files,
+            size_bytes: self.size_bytes + other.size_bytes,
+            snapshots: self.snapshots + other.snapshots,
+            last_upkeep_at: self.last_upkeep_at.max(other.last_upkeep_at),
+        }
+    }
 }
 
 /// One connection to a target. Any call may be dropped half way, and the writer with it. The
@@ -162,6 +194,8 @@ pub struct Outcome {
     pub state: Option<Vec<u8>>,
     /// What `recover` needs to finish or undo this commit, such as the staged files' names.
     pub intent: Vec<u8>,
+    /// The commit writes nothing, so the target goes on holding an earlier batch's mark.
+    pub leaves_no_mark: bool,
     /// Asks for a batch at this time even if it would be empty.
     pub wake_at: Option<Timestamp>,
 }

@@ -1,4 +1,4 @@
-//! Internal to Forebay: the change log, files, Postgres and HTTP.
+//! Internal to Forebay: the change log, lake tables, files, Postgres and HTTP.
 
 mod cell;
 pub mod changelog;
@@ -8,7 +8,12 @@ mod file_source;
 mod file_target;
 mod folder;
 mod http;
+#[cfg(feature = "lake")]
+pub mod lake;
 mod lines;
+mod parquet_file;
+#[cfg_attr(not(feature = "pgp"), path = "no_pgp.rs")]
+mod pgp;
 pub mod postgres;
 pub mod routed;
 mod service;
@@ -22,4 +27,4 @@ pub use folder::STORE;
 pub use folder::{Entry, Folder, LocalFolder};
 pub use http::HTTP;
 pub use service::{Request, Service, ServiceConnector, not_offered};
-pub use table::{Survey, Table};
+pub use table::{Description, LakeTable, Survey, Table};

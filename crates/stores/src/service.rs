@@ -13,7 +13,7 @@ use forebay_core::{
 use forebay_rows::RowSpec;
 use forebay_rows::csv::Dialect;
 
-use crate::{Folder, Table};
+use crate::{Folder, LakeTable, Table};
 
 pub type ServiceConnector = Connector<Connect<dyn Service>>;
 
@@ -85,6 +85,10 @@ pub trait Service: Send + Sync {
     /// For `Role::ChangeLog`.
     fn change_log(&self, _name: &str) -> Made<dyn Folder> {
         Err(not_offered("a change log"))
+    }
+
+    fn lake_table(&self, _name: &str) -> Made<dyn LakeTable> {
+        Err(not_offered("a Delta or Iceberg table"))
     }
 }
 

@@ -5,7 +5,9 @@ import os
 from testbed.services.artemis import ArtemisService
 from testbed.services.azurite import AzuriteService
 from testbed.services.base import Service
+from testbed.services.iceberg import IcebergService
 from testbed.services.kafka import KafkaService
+from testbed.services.minio import MinioService
 from testbed.services.moto import MotoService
 from testbed.services.pgbouncer import PgBouncerService
 from testbed.services.postgres import PostgresService
@@ -23,6 +25,8 @@ _KINDS: list[type[Service]] = [
     PostgresService,
     PgBouncerService,
     AzuriteService,
+    MinioService,
+    IcebergService,
 ]
 SERVICES = {kind.name: kind for kind in _KINDS}
 

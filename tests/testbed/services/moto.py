@@ -1,4 +1,4 @@
-"""moto, a stand-in for SQS and S3. It is slow, checks no credentials and keeps nothing."""
+"""moto, a stand-in for SQS and SNS. It is slow, checks no credentials and keeps nothing."""
 
 import sys
 

@@ -130,6 +130,7 @@ impl Consumer {
             status.notices.extend(shared.notices.lane(index).list());
         }
         for ((status, lane), spec) in targets.iter_mut().zip(&live.lanes).zip(&shared.spec.lanes) {
+            status.table = spec.target.table_status();
             if let Some(reader) = spec.target.reader_status() {
                 let taken = reader.taken.saturating_sub(lane.held.taken).min(status.held);
                 status.delivered += taken;

@@ -199,6 +199,8 @@ pub(super) struct Prepared {
     pub(super) intent: Option<Blob>,
     #[serde(default)]
     pub(super) held: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) leaves_no_mark: bool,
     pub(super) wake_at: Option<Timestamp>,
 }
 
@@ -239,7 +241,10 @@ impl LaneState {
             unreachable!("only a prepared plan is committed");
         };
         let from_seq = self.confirmed.map_or(self.next_seq, |it| it.from_seq.min(self.next_seq));
-        (self.last_mark, self.confirmed) = (Some(mark), Some(Confirmed { mark, from_seq }));
+        self.last_mark = Some(mark);
+        if !prepared.leaves_no_mark {
+            self.confirmed = Some(Confirmed { mark, from_seq });
+        }
         (self.gap, self.is_rewound_as_needed) = (None, false);
         if is_skipped {
             let Prepared { counts, dead, .. } = &prepared;

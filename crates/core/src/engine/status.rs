@@ -100,6 +100,9 @@ pub struct LaneStatus<S = StageStatus> {
     pub rescued: u64,
     #[serde(flatten)]
     pub stages: S,
+    /// For a Delta or Iceberg table, while the consumer runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<crate::TableStatus>,
     #[serde(with = "serde_with::As::<Option<crate::Rfc3339>>")]
     #[schemars(with = "Option<String>")]
     pub oldest_pending_at: Option<Timestamp>,
@@ -204,6 +207,7 @@ impl LaneStatus {
             rows: self.rows,
             rescued: self.rescued,
             stages: self.stages.into(),
+            table: self.table,
             oldest_pending_at: self.oldest_pending_at,
             actions: self.actions,
             notices: self.notices,

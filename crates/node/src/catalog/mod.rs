@@ -19,9 +19,13 @@ const SERVICES: &[ServiceConnector] = &[
     forebay_stores::postgres::POSTGRES,
     #[cfg(feature = "cloud")]
     forebay_stores::STORE,
+    #[cfg(feature = "lake")]
+    forebay_stores::lake::ICEBERG,
     spark::CLUSTER,
     forebay_stores::FILE,
     forebay_stores::changelog::CHANGE_LOG,
+    #[cfg(feature = "lake")]
+    forebay_stores::lake::DELTA,
     inbox::INBOX,
     forebay_stores::HTTP,
     spark::QUERY,

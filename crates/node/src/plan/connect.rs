@@ -8,7 +8,7 @@ use forebay_core::{Destination, Made, Source, Target};
 use forebay_rows::RowSpec;
 use forebay_rows::csv::Dialect;
 use forebay_stores::routed::{Naming, Routing, Template};
-use forebay_stores::{Folder, Request, Service, Table, not_offered};
+use forebay_stores::{Folder, LakeTable, Request, Service, Table, not_offered};
 
 use super::conflicts;
 use crate::catalog::{self, Connector, RUN_QUEUE};
@@ -100,6 +100,7 @@ pub fn template(config: &Config, lane: &LaneConfig) -> Result<Option<Template>, 
         (NameKind::File | NameKind::Folder, _) => Some(Naming::LocalPath),
         (NameKind::RemoteFolder, _) => Some(Naming::StorePath),
         (_, Role::Database(_)) => Some(Naming::Table),
+        (_, Role::Catalog) => Some(Naming::LakeTable),
         _ => None,
     });
     let template = naming.map_or(Ok(None), |it| Template::parse(&to.name, it));
@@ -148,6 +149,10 @@ pub fn destination(config: &Config, address: &Address) -> Made<dyn Destination> 
 
 pub fn change_log(config: &Config, address: &Address) -> Made<dyn Folder> {
     service_as(config, address, "a change log", catalog::is_change_log)?.change_log(&address.name)
+}
+
+pub fn lake_table(config: &Config, address: &Address) -> Made<dyn LakeTable> {
+    service_as(config, address, "a table", |it| it.target.is_some())?.lake_table(&address.name)
 }
 
 /// How a lane makes its rows.

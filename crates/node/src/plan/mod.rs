@@ -19,7 +19,8 @@ use indexmap::IndexSet;
 
 pub use self::conflicts::real_path;
 pub use self::connect::{
-    change_log, csv_dialect, destination, is_for_spark, row_spec, service, source, table, template,
+    change_log, csv_dialect, destination, is_for_spark, lake_table, row_spec, service, source,
+    table, template,
 };
 use crate::Failure;
 use crate::catalog::inbox::Inbox;

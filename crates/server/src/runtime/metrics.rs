@@ -1,8 +1,8 @@
 //! `/metrics`. Each scrape is made from the status, so the two agree and delivery pays nothing.
 
 use axum::http::{HeaderName, header};
-use forebay_core::Timestamp;
 use forebay_core::engine::{ConsumerState, LanePhase, SourcePhase};
+use forebay_core::{TableStatus, Timestamp};
 use forebay_jobs::JobsStatus;
 use forebay_node::Failure;
 use forebay_rows::{ConsumerStatus, LaneStatus};
@@ -61,6 +61,12 @@ const OF_TARGET: &[Metric<LaneStatus>] = &[
     ),
     ("oldest_pending_age_seconds", "The age of the oldest pending message", Level(pending_age)),
 ];
+const OF_TABLE: &[Metric<TableStatus>] = &[
+    ("table_files", "The data files of its current snapshot", Level(|it| it.files)),
+    ("table_bytes", "The size of those files", Level(|it| it.size_bytes)),
+    ("table_snapshots", "The snapshots that it keeps", Level(|it| it.snapshots)),
+    ("table_last_upkeep_timestamp_seconds", "When its upkeep last succeeded", Level(upkeep_time)),
+];
 const OF_JOBS: &[Metric<JobsStatus>] = &[
     ("runs_queued", "Runs that wait for their turn", Level(|it| it.queued)),
     ("runs_running", "Runs under way", Level(|it| it.running)),
@@ -81,6 +87,10 @@ fn pending_age(lane: &LaneStatus) -> u64 {
     lane.oldest_pending_at.map_or(0, |at| Timestamp::now().since(at).as_secs())
 }
 
+fn upkeep_time(table: &TableStatus) -> u64 {
+    table.last_upkeep_at.map_or(0, |at| at.since(Timestamp::from_micros(0)).as_secs())
+}
+
 type Scrape = ([(HeaderName, &'static str); 1], String);
 
 pub async fn scrape(app: App) -> Result<Scrape, ApiError> {
@@ -96,6 +106,9 @@ pub async fn scrape(app: App) -> Result<Scrape, ApiError> {
     registry.register("build", "The program", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
     register(&mut registry, OF_CONSUMER, &consumers);
     register(&mut registry, OF_TARGET, &targets);
+    let tables =
+        targets.iter().filter_map(|(labels, it)| Some((labels.clone(), it.table.as_ref()?)));
+    register(&mut registry, OF_TABLE, &tables.collect::<Vec<_>>());
     register(&mut registry, OF_JOBS, &jobs);
     let mut text = String::new();
     encode(&mut text, &registry).map_err(Failure::runtime)?;

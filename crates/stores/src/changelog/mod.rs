@@ -4,15 +4,10 @@
 //! [head](head), and then moved to its final names. So a name that ends in `.parquet` is always a
 //! whole, committed file. It is replaced only by the same rows under a wider [schema](schema).
 
-mod file;
-mod footer;
 mod foreign;
 mod head;
 mod name;
-mod originals;
 mod partition;
-#[cfg_attr(not(feature = "pgp"), path = "no_pgp.rs")]
-mod pgp;
 mod reader;
 mod rewrite;
 mod schema;
@@ -29,13 +24,13 @@ use forebay_rows::RowSpec;
 pub use name::FileName;
 pub use reader::{BatchReader, ChangeLog, LogBatch, Since};
 pub(crate) use source::source;
-pub(crate) use target::{table, target};
+pub(crate) use target::{TargetOptions, table, target};
 
-pub use self::pgp::PrivateKey;
+pub use crate::pgp::PrivateKey;
 use crate::{Folder, LocalFolder, Request, Service, ServiceConnector, Table};
 
 pub(crate) const SOURCE: Endpoint = Endpoint::new::<source::SourceOptions>("Folder");
-pub(crate) const TARGET: Endpoint = Endpoint::new::<target::TargetOptions>("Folder");
+pub(crate) const TARGET: Endpoint = Endpoint::new::<TargetOptions>("Folder");
 
 pub const CHANGE_LOG: ServiceConnector = ServiceConnector {
     kind: "changelog",
@@ -69,9 +64,8 @@ impl Service for LocalDisk {
     }
 }
 
-/// Of the files' metadata, of heads and of the schema's record.
-const FORMAT_VERSION: u32 = 1;
-const VERSION_KEY: &str = "forebay.format";
+/// Of heads and of the schema's record.
+const FORMAT_VERSION: u32 = crate::parquet_file::VERSION;
 
 fn newer_format(place: &str, version: impl std::fmt::Display) -> Fault {
     Fault::halt(format!(

@@ -6,18 +6,15 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch};
-use arrow_buffer::NullBuffer;
-use arrow_schema::Fields;
+use arrow_array::RecordBatch;
 use chrono::DateTime;
 use forebay_core::Rejection;
 use forebay_core::settings::SettingError;
-use forebay_rows::{Cells, RowSpec, Scalar};
+use forebay_rows::{RowSpec, Scalar};
 use percent_encoding::percent_encode_byte;
 
 use crate::cell::{to_micros, to_text};
-use crate::columns::{check_column, place_of};
+use crate::columns::{NestedCells, check_column};
 
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// What common file systems allow.
@@ -55,10 +52,6 @@ fn escape(text: &str, path: &mut String) {
     }
 }
 
-fn named<'a>(fields: &Fields, columns: &'a [ArrayRef], name: &str) -> Option<&'a ArrayRef> {
-    place_of(fields, name).map(|place| &columns[place])
-}
-
 impl PartitionField {
     fn parse(text: &str) -> Result<Self, SettingError> {
         let call = text.strip_suffix(')').and_then(|call| call.split_once('('));
@@ -82,20 +75,10 @@ impl PartitionField {
         Ok(Self { column: column.to_owned(), transform, label: escaped + suffix })
     }
 
-    /// The column, or the field of a struct that a dotted name leads to, with its parents' nulls.
-    fn find<'a>(&self, rows: &'a RecordBatch) -> Option<(Cells<'a>, Option<NullBuffer>)> {
-        if let Some(column) = named(rows.schema_ref().fields(), rows.columns(), &self.column) {
-            return Some((Cells::new(column), None));
-        }
-        let mut names = self.column.split('.');
-        let (mut column, mut nulls) =
-            (named(rows.schema_ref().fields(), rows.columns(), names.next()?)?, None);
-        for name in names {
-            nulls = NullBuffer::union(nulls.as_ref(), column.nulls());
-            let inner = column.as_struct_opt()?;
-            column = named(inner.fields(), inner.columns(), name)?;
-        }
-        Some((Cells::new(column), nulls))
+    /// The column, or else the field of a struct that a dotted name leads to.
+    fn find<'a>(&self, rows: &'a RecordBatch) -> Option<NestedCells<'a>> {
+        let whole = NestedCells::find(rows, [self.column.as_str()].into_iter());
+        whole.or_else(|| NestedCells::find(rows, self.column.split('.')))
     }
 
     /// `cell` is `None` for a list, struct or map.
@@ -177,10 +160,7 @@ impl Partitioning {
         for row in 0..rows.num_rows() {
             path.clear();
             let written = self.0.iter().zip(&columns).try_for_each(|(level, column)| {
-                let column = column.as_ref().filter(|(_, parents)| {
-                    parents.as_ref().is_none_or(|nulls| nulls.is_valid(row))
-                });
-                let cell = column.map_or(Some(Scalar::Null), |(cells, _)| cells.get(row));
+                let cell = column.as_ref().map_or(Some(Scalar::Null), |cells| cells.get(row));
                 level.write_folder(cell, &mut path).map_err(|problem| {
                     Rejection::new(format!(
                         "the value of `{}` {problem}, so it cannot name a folder; change \

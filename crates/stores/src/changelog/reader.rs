@@ -23,9 +23,10 @@ use parquet::file::reader::ChunkReader;
 use super::foreign::{self, EARLIEST, doubt_since, is_foreign};
 use super::head::{stream_of, unsettled_batches};
 use super::name::FileName;
-use super::{FORMAT_VERSION, PrivateKey, VERSION_KEY, newer_format};
+use super::{FORMAT_VERSION, PrivateKey, newer_format};
 use crate::cell::to_micros;
 use crate::folder::{Entry, Folder, disk_fault};
+use crate::parquet_file::VERSION_KEY;
 
 const CHUNK_BYTES: i64 = 1 << 20;
 const CHUNK_ROWS: usize = 2048;

@@ -12,14 +12,14 @@ use forebay_rows::types::Type;
 use forebay_rows::{Recast, TableSchema};
 
 use super::ChangeLog;
-use super::file::ParquetFile;
-use super::footer::Footer;
 use super::head::{STAGED_SUFFIX, stream_of, unsettled_batches};
 use super::name::FileName;
-use super::originals::OriginalsReader;
-use super::pgp::Recipients;
 use super::reader::damaged;
 use crate::folder::Entry;
+use crate::parquet_file::Footer;
+use crate::parquet_file::OriginalsReader;
+use crate::parquet_file::ParquetFile;
+use crate::pgp::Recipients;
 
 pub(super) struct Rewriter<'a> {
     pub(super) log: ChangeLog,
@@ -106,7 +106,7 @@ impl Rewriter<'_> {
                 new.write(&rows, texts.iter().flatten()).await?;
             }
             // A file that retention or a compaction has removed meanwhile must not come back.
-            if folder.exists(name).await? { new.finish().await } else { Ok(()) }
+            if folder.exists(name).await? { new.finish().await.map(drop) } else { Ok(()) }
         };
         let copied = copied.await;
         if folder.local_path("").is_some() {

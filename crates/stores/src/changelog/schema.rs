@@ -17,21 +17,19 @@ use forebay_core::units::ByteSize;
 use forebay_rows::{StoredSchema, TableLimits, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::footer::Footer;
 use super::foreign::is_foreign;
 use super::head::{HIDDEN, stream_of};
 use super::name::FileName;
-use super::pgp::Recipients;
 use super::rewrite::{Rewriter, is_stale};
 use super::{ChangeLog, FORMAT_VERSION, PrivateKey, newer_format};
 use crate::folder::{Entry, Folder, Revision};
-use crate::table::{MAX_ATTEMPTS, Survey, Table, too_large_to_rewrite, unsettled};
+use crate::parquet_file::Footer;
+use crate::pgp::Recipients;
+use crate::table::{MAX_ATTEMPTS, Survey, Table, too_large_to_rewrite_files, unsettled};
 
 const RECORD: &str = "_forebay/schema";
 /// A log with no record gives its schema by this many of its newest files, and by each lane's last.
 const SAMPLED_FILES: usize = 64;
-/// Opening a file costs about as much as rewriting this many bytes.
-const LEAST_FILE_BYTES: u64 = 16 << 10;
 const ENCRYPTED: &str = "the log is encrypted; `forebay schema widen CONSUMER --private-key FILE \
                          --yes` rewrites it and replays this message";
 
@@ -152,8 +150,7 @@ impl LogSchema {
         if files.iter().any(is_encrypted) {
             return Some(ENCRYPTED.to_owned());
         }
-        let size_bytes: u64 = files.iter().map(|file| file.size_bytes.max(LEAST_FILE_BYTES)).sum();
-        (size_bytes > self.max_rewrite.0).then(|| too_large_to_rewrite(self.max_rewrite))
+        too_large_to_rewrite_files(files.iter().map(|file| file.size_bytes), self.max_rewrite)
     }
 
     /// Counts the files' values into the schema, or says why they cannot be rewritten.

@@ -3,25 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use arrow_array::{Array, RecordBatch, StringArray};
-use arrow_select::interleave::interleave_record_batch;
+use arrow_schema::SchemaRef;
 use forebay_core::{Batch, Fault, Rejection, blocking};
 use forebay_rows::Rows;
 
-use super::file::ParquetFile;
 use super::head::Head;
 use super::name::FileName;
 use super::partition::Partitioning;
-use super::pgp::Recipients;
 use crate::folder::{Folder, Move};
+use crate::parquet_file::{MAX_OPEN_FILES, ParquetFile, WaitingRows};
+use crate::pgp::Recipients;
 
-/// Rows wait here for others of their partition, so that row groups are not tiny.
-const WAITING_BYTES: usize = 24 << 20;
-/// Further partitions get a file each time that the waiting rows are written.
-const MAX_OPEN_FILES: usize = 32;
 /// A store must copy a file within one request's time.
 pub(super) const MAX_FILE_BYTES: u64 = 512 << 20;
-const ROWS_A_WRITE: usize = 8192;
 /// How often a batch starts new files for rare columns before its files take them all.
 const MAX_RESTARTS: usize = 3;
 
@@ -41,21 +35,12 @@ pub(super) struct StagedBatch<'a> {
     files: Vec<(String, String)>,
     /// By partition folder; an unpartitioned log has the one folder "".
     open: HashMap<String, ParquetFile>,
-    waiting: BufferedRows,
+    waiting: WaitingRows<String>,
     /// The places of the columns that the open files lack; `None` before the first rows.
     left_out: Option<Vec<usize>>,
     restarts: usize,
     pub(super) row_count: u64,
     pub(super) rejections: BTreeMap<u64, Rejection>,
-}
-
-#[derive(Default)]
-struct BufferedRows {
-    chunks: Vec<RecordBatch>,
-    originals: Vec<Option<StringArray>>,
-    /// For each partition folder, its rows as (chunk, row).
-    rows: HashMap<String, Vec<(usize, usize)>>,
-    size_bytes: usize,
 }
 
 impl<'a> StagedBatch<'a> {
@@ -66,7 +51,7 @@ impl<'a> StagedBatch<'a> {
             batch,
             files: Vec::new(),
             open: HashMap::new(),
-            waiting: BufferedRows::default(),
+            waiting: WaitingRows::default(),
             left_out: None,
             restarts: 0,
             row_count: 0,
@@ -91,13 +76,13 @@ impl<'a> StagedBatch<'a> {
         self.batch.notices().set("partition_column", message);
         self.leave_out_idle_columns(&mut rows).await?;
         if self.layout.partitioning.is_empty() {
-            let mut file = self.file_for("", &rows.batch).await?;
+            let mut file = self.file_for("", rows.batch.schema()).await?;
             file.write(&rows.batch, rows.originals().into_iter().flatten()).await?;
             self.row_count += rows.batch.num_rows() as u64;
             return self.keep_or_finish(String::new(), file).await;
         }
         blocking(|| self.sort_into_partitions(rows));
-        if self.waiting.size_bytes >= WAITING_BYTES {
+        if self.waiting.is_full() {
             self.write_waiting().await?;
         }
         Ok(())
@@ -127,66 +112,50 @@ impl<'a> StagedBatch<'a> {
     }
 
     fn sort_into_partitions(&mut self, rows: Rows) {
-        let (chunk, waiting) = (self.waiting.chunks.len(), &mut self.waiting);
+        let chunk = self.waiting.add(rows.batch.clone(), rows.originals());
+        let waiting = &mut self.waiting;
         let rejected_before = self.rejections.len();
         self.layout.partitioning.route(&rows.batch, |row, folder| match folder {
-            Ok(folder) => match waiting.rows.get_mut(folder) {
+            Ok(folder) => match waiting.places.get_mut(folder) {
                 Some(places) => places.push((chunk, row)),
-                None => drop(waiting.rows.insert(folder.to_owned(), vec![(chunk, row)])),
+                None => drop(waiting.places.insert(folder.to_owned(), vec![(chunk, row)])),
             },
             Err(rejection) => drop(self.rejections.entry(rows.seqs[row]).or_insert(rejection)),
         });
         if self.rejections.len() > rejected_before {
             // A dead letter is a whole message, so its other rows go too.
-            waiting.rows.retain(|_, places| {
+            waiting.places.retain(|_, places| {
                 places
                     .retain(|it| it.0 != chunk || !self.rejections.contains_key(&rows.seqs[it.1]));
                 !places.is_empty()
             });
         }
-        waiting.size_bytes +=
-            rows.batch.get_array_memory_size() + rows.seqs.len() * size_of::<(usize, usize)>();
-        waiting.originals.push(rows.originals().cloned());
-        waiting.chunks.push(rows.batch);
     }
 
     async fn write_waiting(&mut self) -> Result<(), Fault> {
-        let BufferedRows { chunks, originals, rows, .. } = std::mem::take(&mut self.waiting);
-        let chunks: Vec<&RecordBatch> = chunks.iter().collect();
-        // The largest partitions get the open files.
-        let mut partitions: Vec<_> = rows.into_iter().collect();
-        partitions.sort_by_key(|(_, places)| std::cmp::Reverse(places.len()));
-        for (folder, places) in partitions {
-            let mut file = self.file_for(&folder, chunks[0]).await?;
-            for places in places.chunks(ROWS_A_WRITE) {
-                let rows = blocking(|| interleave_record_batch(&chunks, places));
-                let rows =
-                    rows.map_err(|error| Fault::halt(format!("cannot partition: {error}")))?;
-                let original = |&(chunk, row): &(usize, usize)| {
-                    originals[chunk].as_ref().filter(|it| it.is_valid(row)).map(|it| it.value(row))
-                };
-                file.write(&rows, places.iter().map(original).collect::<Vec<_>>()).await?;
-            }
-            file.end_row_group().await?;
+        let mut waiting = std::mem::take(&mut self.waiting);
+        for (folder, places) in waiting.take_partitions() {
+            let mut file = self.file_for(&folder, waiting.schema()).await?;
+            waiting.write(&places, &mut file).await?;
             self.row_count += places.len() as u64;
             self.keep_or_finish(folder, file).await?;
         }
         Ok(())
     }
 
-    async fn file_for(&mut self, folder: &str, like: &RecordBatch) -> Result<ParquetFile, Fault> {
+    async fn file_for(&mut self, folder: &str, schema: SchemaRef) -> Result<ParquetFile, Fault> {
         if let Some(file) = self.open.remove(folder) {
             return Ok(file);
         }
         let staged = self.head.next_staged_name();
         let upload = self.layout.folder.create(&staged).await?;
         self.files.push((staged, folder.to_owned()));
-        ParquetFile::new(upload, like.schema(), self.layout.recipients.clone())
+        ParquetFile::new(upload, schema, self.layout.recipients.clone())
     }
 
     async fn keep_or_finish(&mut self, folder: String, file: ParquetFile) -> Result<(), Fault> {
         if self.open.len() >= MAX_OPEN_FILES || file.size_bytes() >= MAX_FILE_BYTES {
-            return file.finish().await;
+            return file.finish().await.map(drop);
         }
         self.open.insert(folder, file);
         Ok(())

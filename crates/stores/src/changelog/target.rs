@@ -9,8 +9,8 @@ use forebay_core::access::Access;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::units::ByteSize;
 use forebay_core::{
-    Batch, BatchPolicy, Fault, Guarantee, LaneContext, Made, Mark, Notices, Outcome, Pending,
-    Target, TargetTraits, Writer,
+    Batch, Fault, Guarantee, LaneContext, Made, Mark, Notices, Outcome, Pending, Target,
+    TargetTraits, Writer,
 };
 use forebay_rows::{RowSpec, Step, StoredSchema, TableSchema};
 use schemars::JsonSchema;
@@ -18,19 +18,18 @@ use serde::Deserialize;
 
 use super::head::Head;
 use super::partition::Partitioning;
-use super::pgp::Recipients;
 use super::rewrite::lags;
 use super::schema::{Found, LogSchema};
 use super::staged::{Layout, StagedBatch};
 use crate::folder::{Folder, Move};
-use crate::table::{MAX_ATTEMPTS, Survey, Table, unsettled};
-
-const MANY_FILES: usize = 1000;
-const MAX_REWRITE: ByteSize = ByteSize(1 << 30);
+use crate::pgp::Recipients;
+use crate::table::{
+    BATCH_FOR_FILES, MAX_ATTEMPTS, MAX_REWRITE, Survey, Table, note_file_count, unsettled,
+};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct TargetOptions {
+pub(crate) struct TargetOptions {
     /// Columns, `day(COLUMN)` or `hour(COLUMN)` that name folders.
     #[serde(default)]
     #[schemars(transform = Access::Plain)]
@@ -111,9 +110,7 @@ struct LogTarget {
 #[async_trait]
 impl Target for LogTarget {
     fn traits(&self) -> TargetTraits {
-        let default_batch =
-            BatchPolicy { messages: 5_000_000, bytes: 128 << 20, ttl: Duration::from_secs(10) };
-        TargetTraits { guarantee: Guarantee::ExactlyOnce, default_batch }
+        TargetTraits { guarantee: Guarantee::ExactlyOnce, default_batch: BATCH_FOR_FILES }
     }
 
     fn keeps_marks(&self) -> bool {
@@ -246,12 +243,7 @@ impl LogWriter {
             staged.discard().await?;
         }
         let Some((mut outcome, files)) = filled? else { return Ok(None) };
-        if files.len() > MANY_FILES {
-            let message = format!(
-                "one batch made more than {MANY_FILES} files; choose a coarser `partition_by`"
-            );
-            batch.notices().record("many_files", message);
-        }
+        note_file_count(files.len(), batch.notices());
         outcome.rows = staged.row_count;
         outcome.rejections.extend(staged.rejections);
         Ok(Some((outcome, Prepared { mark: batch.mark(), files, schema: pipeline.table().bare() })))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +12,9 @@ use bytes::Bytes;
 use forebay_core::{Cause, Fault, Notices, Timestamp, blocking};
 
 use super::{Entry, Folder, Move, Revision, Upload, name_taken};
+
+/// Starts the name of a file that `put_new` has not finished.
+pub(crate) const DRAFT_PREFIX: &str = ".forebay-";
 
 pub struct LocalFolder {
     root: PathBuf,
@@ -220,9 +223,39 @@ impl Folder for LocalFolder {
         Ok(swapped.then_some(Revision::Content(content)))
     }
 
+    async fn put_new(&self, name: &str, content: Bytes) -> Result<bool, Fault> {
+        self.at("write", name, |path| {
+            Self::make_parents(path)?;
+            let mut draft = tempfile::Builder::new()
+                .prefix(DRAFT_PREFIX)
+                .permissions(fs::Permissions::from_mode(0o666))
+                .tempfile_in(parent_of(path))?;
+            draft.write_all(&content)?;
+            draft.as_file().sync_data()?;
+            match draft.persist_noclobber(path).map_err(|it| it.error) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                moved => moved.and_then(|_| Self::sync_parent(path)).map(|()| true),
+            }
+        })
+    }
+
+    #[cfg(feature = "lake")]
+    fn client(&self) -> Result<super::Client, Fault> {
+        let root = self.at("find", "", |path| path.canonicalize())?;
+        let url = url::Url::from_directory_path(root).expect("the path is absolute");
+        let store = Arc::new(object_store::local::LocalFileSystem::new().with_fsync(true));
+        Ok(super::Client { store, url, secrets: Arc::default() })
+    }
+
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {
         let path = self.root.join(name);
-        let file = blocking(|| File::create_new(&path));
+        let file = blocking(|| {
+            // The folder itself must not be silently made again.
+            if self.root.is_dir() {
+                Self::make_parents(&path)?;
+            }
+            File::create_new(&path)
+        });
         let file = file.map_err(|error| staging_fault("create", &path, &error))?;
         Ok(Box::new(LocalUpload { file, path, replaces: None }))
     }

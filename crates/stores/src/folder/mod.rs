@@ -1,4 +1,4 @@
-//! The few things that a change log needs from a local folder or a bucket.
+//! The few things that a change log or a lake table needs from a local folder or a bucket.
 //!
 //! Names are relative and separated by `/`. Whatever a call reports as done survives a power cut.
 
@@ -14,10 +14,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_core::{Fault, Notices, Timestamp};
+#[cfg(feature = "lake")]
+pub(crate) use local::DRAFT_PREFIX;
 pub use local::LocalFolder;
 pub(crate) use local::{disk_fault, if_present, require_room, staging_fault};
 #[cfg(feature = "cloud")]
 pub use store::STORE;
+#[cfg(feature = "lake")]
+pub(crate) use store::{OPTIONS as STORE_OPTIONS, check_endpoint, open as open_store};
 
 #[async_trait]
 pub trait Folder: Send + Sync {
@@ -51,6 +55,15 @@ pub trait Folder: Send + Sync {
         expected: Option<&Revision>,
     ) -> Result<Option<Revision>, Fault>;
 
+    /// Writes a small file whole, unless its name is taken, whichever program took it.
+    async fn put_new(&self, name: &str, content: Bytes) -> Result<bool, Fault> {
+        Ok(self.swap(name, content, None).await?.is_some())
+    }
+
+    /// For a library that reaches the files itself.
+    #[cfg(feature = "lake")]
+    fn client(&self) -> Result<Client, Fault>;
+
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault>;
 
     /// Replaces a file in one step, as the upload finishes. A disk writes it at `draft` first.
@@ -64,6 +77,15 @@ pub trait Folder: Send + Sync {
 
     /// Checks that files could be written, and leaves nothing behind.
     async fn test_writing(&self) -> Result<(), Fault>;
+}
+
+#[cfg(feature = "lake")]
+pub struct Client {
+    pub store: Arc<dyn object_store::ObjectStore>,
+    /// The folder's, with a slash at its end.
+    pub url: url::Url,
+    /// What its errors must not show.
+    pub secrets: Arc<[String]>,
 }
 
 /// A file that is being written. Dropping it may leave a part of it.

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::access::{Access, Entries};
-use forebay_core::connector::{self, NameKind, Prefix, Role, has_keys, leaks_machine_credentials};
+use forebay_core::connector::{
+    self, Endpoint, NameKind, Prefix, Role, has_keys, leaks_machine_credentials,
+};
 use forebay_core::redact::without_secrets;
 use forebay_core::settings::{Secret, SettingError, Settings};
 use forebay_core::units::Span;
@@ -39,12 +41,17 @@ pub const STORE: ServiceConnector = ServiceConnector {
     ),
     role: Role::ChangeLog,
     source: Some(changelog::SOURCE.named_by(NameKind::RemoteFolder)),
-    target: Some(changelog::TARGET.named_by(NameKind::RemoteFolder)),
+    target: Some(TARGET.named_by(NameKind::RemoteFolder)),
     connect: |settings| Ok(Arc::new(Bucket::new(settings)?)),
 };
 
+#[cfg(feature = "lake")]
+const TARGET: Endpoint = Endpoint::new::<crate::lake::StoreOptions>("Folder");
+#[cfg(not(feature = "lake"))]
+const TARGET: Endpoint = changelog::TARGET;
+
 /// The client has several spellings of each option. Only the file can use the others.
-const OPTIONS: Entries = Entries(&[
+pub(crate) const OPTIONS: Entries = Entries(&[
     (Access::Plain, "connect_timeout server_side_encryption sse_kms_key_id timeout"),
     (Access::Host, "allow_http client_id virtual_hosted_style_request"),
     (Access::HostLabel, "account_name region tenant_id"),
@@ -58,7 +65,7 @@ const OPTIONS: Entries = Entries(&[
     (Access::Shown, "*_url"),
 ]);
 
-fn check_endpoint(table: &serde_json::Value) -> Result<(), SettingError> {
+pub(crate) fn check_endpoint(table: &serde_json::Value) -> Result<(), SettingError> {
     let options = &table["options"];
     let own = [&["access_key_id", "secret_access_key"][..], &["access_key"], &["sas_key"]];
     if has_keys(options, &["endpoint"]) && !own.iter().any(|keys| has_keys(options, keys)) {
@@ -98,6 +105,7 @@ const GCS_CREDENTIALS: Credentials = &[
     &["service_account"],
     &["service_account_key"],
     &["application_credentials"],
+    &["bearer_token"],
     &["skip_signature"],
 ];
 const AZURE_CREDENTIALS: Credentials = &[
@@ -138,11 +146,26 @@ impl Service for Bucket {
     }
 
     fn target(&self, to: &Request, rows: RowSpec) -> Made<dyn Target> {
+        #[cfg(feature = "lake")]
+        if let Some(options) = crate::lake::delta_options(to.options)? {
+            return Ok(crate::lake::delta_target(self.change_log(to.name)?, &options, rows)?);
+        }
         changelog::target(self.change_log(to.name)?, to.options, rows)
     }
 
     fn table(&self, to: &Request, rows: RowSpec) -> Option<Made<dyn crate::Table>> {
-        Some(self.change_log(to.name).and_then(|folder| changelog::table(folder, to.options, rows)))
+        Some(self.change_log(to.name).and_then(|folder| {
+            #[cfg(feature = "lake")]
+            if let Some(options) = crate::lake::delta_options(to.options)? {
+                return Ok(crate::lake::delta_target(folder, &options, rows)? as _);
+            }
+            changelog::table(folder, to.options, rows)
+        }))
+    }
+
+    #[cfg(feature = "lake")]
+    fn lake_table(&self, name: &str) -> Made<dyn crate::LakeTable> {
+        Ok(crate::lake::delta_table(self.change_log(name)?))
     }
 
     fn change_log(&self, name: &str) -> Made<dyn Folder> {
@@ -161,6 +184,12 @@ impl Service for Bucket {
         let first = self.wait(self.client.list(Some(&self.prefix)).next()).await?;
         first.transpose().map(drop).map_err(|error| self.fault("list", &error))
     }
+}
+
+/// A folder of the store that a connection with these keys would reach.
+#[cfg(feature = "lake")]
+pub(crate) fn open(settings: &Settings, name: &str) -> Made<dyn Folder> {
+    Bucket::new(settings)?.change_log(name)
 }
 
 fn not_a_store() -> SettingError {

@@ -9,12 +9,14 @@ mod parts;
 mod template;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::settings::SettingError;
-use forebay_core::{Fault, LaneContext, Made, Target, TargetTraits, Writer};
+use forebay_core::{Fault, LaneContext, Made, TableStatus, Target, TargetTraits, Writer};
 use forebay_rows::{Route, RowSpec};
+use parking_lot::Mutex;
 
 pub use self::parts::{Part, Parts};
 pub use self::template::{Naming, Template};
@@ -40,7 +42,7 @@ impl Routing {
         let route = Route(vec!["x".to_owned(); self.template.columns.len()]);
         let name = self.template.fill(&route).map_err(SettingError::new)?;
         let example = make(&name, self.spec.for_route(&route))?;
-        Ok(Arc::new(Routed { routing: self, make, example }))
+        Ok(Arc::new(Routed { routing: self, make, example, routes: Arc::default() }))
     }
 }
 
@@ -51,6 +53,19 @@ struct Routed {
     make: MakeTarget,
     /// It stands for all in a test, and is never written.
     example: Arc<dyn Target>,
+    /// Those that have been written, by name. They outlive their writers.
+    routes: Arc<Mutex<BTreeMap<String, Arc<dyn Target>>>>,
+}
+
+impl Routed {
+    fn route(&self, name: &str, route: &Route) -> Result<Arc<dyn Target>, Fault> {
+        let mut routes = self.routes.lock();
+        if !routes.contains_key(name) {
+            let target = (self.make)(name, self.spec.for_route(route));
+            routes.insert(name.to_owned(), target.map_err(|it| Fault::halt(it.to_string()))?);
+        }
+        Ok(routes[name].clone())
+    }
 }
 
 #[async_trait]
@@ -68,5 +83,14 @@ impl Target for Routed {
 
     async fn test(&self) -> Result<(), Fault> {
         self.example.test().await
+    }
+
+    fn table_status(&self) -> Option<TableStatus> {
+        self.routes.lock().values().filter_map(|it| it.table_status()).reduce(TableStatus::plus)
+    }
+
+    async fn close(&self) {
+        let routes = self.routes.lock().clone();
+        futures::future::join_all(routes.values().map(|it| it.close())).await;
     }
 }

@@ -14,6 +14,8 @@ pub enum Naming {
     LocalPath,
     StorePath,
     Table,
+    /// A table in a catalog, whose name also becomes a folder's.
+    LakeTable,
 }
 
 #[derive(Debug, Clone)]
@@ -50,7 +52,7 @@ impl Template {
             rest = after;
         }
         literals.push(rest.to_owned());
-        if naming == Naming::Table
+        if matches!(naming, Naming::Table | Naming::LakeTable)
             && !columns.is_empty()
             && !literals[0].contains('.')
             && literals.concat().contains('.')
@@ -116,6 +118,8 @@ impl Template {
             let starts_name = name.is_empty() || name.ends_with('/');
             let is_kept = match character {
                 _ if Some(character) == separator => false,
+                '_' if self.naming == Naming::LakeTable => !name.ends_with('_'),
+                '.' if self.naming == Naming::LakeTable => false,
                 _ if self.naming == Naming::Table => character != '%' || self.columns.len() == 1,
                 // Readers skip such a name, and `..` leads out.
                 '.' | '_' => !starts_name,
@@ -126,9 +130,14 @@ impl Template {
                         || !(character.is_ascii() || character.is_control())
                 }
             };
-            match is_kept {
-                true => name.push(character),
-                false => name.extend(character.to_string().bytes().map(percent_encode_byte)),
+            if is_kept {
+                name.push(character);
+                continue;
+            }
+            // Catalogs disagree on what a percent sign in a name means.
+            let sign = if self.naming == Naming::LakeTable { "__" } else { "%" };
+            for byte in character.to_string().bytes() {
+                name.extend([sign, &percent_encode_byte(byte)[1..]]);
             }
         }
     }
@@ -171,6 +180,13 @@ mod tests {
         assert_eq!(fill("s.e_{t}", Naming::Table, &["a\"; --"]).unwrap(), "s.e_a\"; --");
         for value in ["_Forebay_marks", "pg_class", "a\0", &"x".repeat(64)] {
             assert!(fill("s.{t}", Naming::Table, &[value]).is_err(), "{value}");
+        }
+    }
+
+    #[test]
+    fn a_value_stays_one_table_of_its_namespace() {
+        for (value, name) in [("a_b-c", "a_b-c"), ("../a", "__2E__2E__2Fa"), ("__2E", "___5F2E")] {
+            assert_eq!(fill("s.{t}", Naming::LakeTable, &[value]).unwrap(), format!("s.{name}"));
         }
     }
 

@@ -34,6 +34,8 @@ struct RouteOutcome {
     rescued: u64,
     state: Option<String>,
     intent: Vec<u8>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    leaves_no_mark: bool,
 }
 
 pub(super) struct RoutedWriter {
@@ -96,6 +98,9 @@ impl Writer for RoutedWriter {
         for (name, own) in &intent.routes {
             outcome.rows += own.rows;
             outcome.rescued += own.rescued;
+            if own.leaves_no_mark {
+                continue;
+            }
             let known = stored.routes.remove(name).map(|it| it.schema);
             if own.rows > 0 || known.is_some() {
                 let schema = own.state.clone().or(known).unwrap_or_default();
@@ -172,7 +177,7 @@ impl RoutedWriter {
         let records = part.records.iter().filter(|it| !rejected.contains_key(&it.seq)).cloned();
         let state = known.map(|it| it.schema.clone()).unwrap_or_default();
         let own = batch.part(mark, records.collect::<Arc<_>>()).with_state(state);
-        let Outcome { rejections, rows, rescued, state, intent, .. } =
+        let Outcome { rejections, rows, rescued, state, intent, leaves_no_mark, .. } =
             open.writer.prepare(&own).await?;
         if !self.is_crowded() {
             self.open.insert(name.clone(), open);
@@ -181,7 +186,7 @@ impl RoutedWriter {
             Prepared { route: part.route.clone(), batch: own, rejections: rejections.clone() };
         self.prepared.insert(name.clone(), prepared);
         let state = state.map(|it| String::from_utf8_lossy(&it).into_owned());
-        Ok(RouteOutcome { rejections, rows, rescued, state, intent })
+        Ok(RouteOutcome { rejections, rows, rescued, state, intent, leaves_no_mark })
     }
 
     fn pending_in(&self, name: &str) -> Option<&RouteOutcome> {
@@ -196,8 +201,7 @@ impl RoutedWriter {
         mark: Mark,
         last: Option<Mark>,
     ) -> Result<Open, Fault> {
-        let target = (self.target.make)(name, self.target.spec.for_route(route));
-        let target = target.map_err(|error| Fault::halt(error.to_string()))?;
+        let target = self.target.route(name, route)?;
         let context = LaneContext { lane: mark.lane, last_mark: None, ..self.lane.clone() };
         let pending = self.pending_in(name).map(|it| Pending { mark, intent: it.intent.clone() });
         let mut writer = target.open(context).await?;

@@ -151,8 +151,18 @@ impl Lane {
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));
         let intent = Some(Blob(outcome.intent.into()));
-        let Outcome { held, wake_at, .. } = outcome;
-        Ok(Prepared { counts, dead, set_aside, stages, target_state, intent, held, wake_at })
+        let Outcome { held, leaves_no_mark, wake_at, .. } = outcome;
+        Ok(Prepared {
+            counts,
+            dead,
+            set_aside,
+            stages,
+            target_state,
+            intent,
+            held,
+            leaves_no_mark,
+            wake_at,
+        })
     }
 }
 

@@ -239,8 +239,7 @@ impl Table {
                 let (text, defect) = self.judge((row, bytes), encoding, dialect, before);
                 let defect =
                     defect.map(|why| format!("{} line {line}: {why}", window.snapshot.name));
-                let position =
-                    window.reader.position_at(window.start + taken_bytes as u64)?;
+                let position = window.reader.position_at(window.start + taken_bytes as u64)?;
                 bodies.extend_from_slice(&self.prefix);
                 bodies.extend_from_slice(&text);
                 ends.push(bodies.len());

@@ -19,6 +19,7 @@ mod schema;
 mod scope;
 mod signals;
 mod status;
+mod table;
 mod token;
 
 use std::path::Path;
@@ -85,6 +86,9 @@ pub enum Command {
     /// Show a change log's files or rows
     #[command(subcommand)]
     Changelog(changelog::Changelog),
+    /// Show or compact a Delta or Iceberg table
+    #[command(subcommand)]
+    Table(table::Table),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -125,6 +129,7 @@ impl Command {
             Self::Schema(command) => command.run(config_path).await,
             Self::Publish(args) => publish::run(args, &config()?).await,
             Self::Changelog(command) => command.run(config_path).await,
+            Self::Table(command) => command.run(config_path).await,
             Self::Completions { shell } => completions::run(shell),
         }
     }

@@ -116,6 +116,10 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
         remarks.extend(lane.error.iter().map(|it| fault_remark(&place, it)));
         remarks.extend(lane.notices.iter().map(|it| format!("{place}: {}", it.message)));
         remarks.extend(window_remark(lane).map(|remark| format!("{place}: {remark}")));
+        remarks.extend(lane.table.map(|it| {
+            let upkeep = it.last_upkeep_at.map(|at| format!("; last upkeep at {at}"));
+            format!("{place}: {}{}", super::table::summary(&it), upkeep.unwrap_or_default())
+        }));
         for (count, noun, fate) in [
             (lane.lost, "message", "lost to damage"),
             (lane.discarded, "message", "dropped or skipped"),

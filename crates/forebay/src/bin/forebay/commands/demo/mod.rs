@@ -1,5 +1,5 @@
 //! `forebay demo`: made-up orders through the same code as `forebay run`. Every figure that it
-//! prints is read back from the spool or the Parquet files.
+//! prints is read back from the spool or the table.
 
 mod orders;
 mod serve;
@@ -7,14 +7,12 @@ mod serve;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use forebay_node::{Failure, config::Config};
+use forebay_node::{Failure, config::Config, plan};
 use forebay_rows::LaneStatus;
-use forebay_stores::LocalFolder;
-use forebay_stores::changelog::{ChangeLog, Since};
+use forebay_stores::LakeTable;
 use indicatif::HumanBytes;
 use serde_json::Value;
 
@@ -28,10 +26,9 @@ const LAKE: &str = "lake/orders";
 const CONFIG: &str = r#"[consumers.orders]
 from = "file:incoming"      # or a queue, a topic or a subscription
 mode = "payload"
-to = ["changelog:lake/orders"]"#;
+to = ["delta:lake/orders"]"#;
 
-/// What the change log holds.
-#[derive(Default)]
+/// What the table holds.
 struct Lake {
     size_bytes: u64,
     rows: u64,
@@ -68,19 +65,21 @@ async fn run_once() -> Result<(), Failure> {
         return Ok(());
     };
 
-    let lake = Lake::read(&folder.join(LAKE)).await?;
+    let table = config.address(&lane.address).and_then(|it| plan::lake_table(&config, &it));
+    let lake = Lake::read(&*table.map_err(|it| config.explain(it))?).await?;
     let heading = format!(
-        "3. In {:.1} s they were encrypted to disk and became {}, with these columns:",
+        "3. In {:.1} s they were encrypted to disk and became a Delta table of {}, with these columns:",
         took.as_secs_f64(),
         counted(lake.rows, "row")
     );
     step(heading, lake.describe_columns())?;
-    step("4. The last rows, read back from Parquet:", lake.show_rows())?;
+    step("4. The last rows, read back from the table:", lake.show_rows())?;
     step("5. The orders had three flaws, and nothing was lost:", flaws(&config, lane)?)?;
     output::line(format_args!(
-        "The Parquet is in {home}/{LAKE} ({}, from {} of JSON). Next:\n\n   \
+        "The table is in {home}/{LAKE} ({}, from {} of JSON). Next:\n\n   \
          cd {home}\n   \
-         duckdb -c \"SELECT customer.city, sum(total) FROM '{LAKE}/*.parquet' GROUP BY 1\"\n   \
+         duckdb -c \"SELECT customer.city, sum(total) FROM delta_scan('{LAKE}') GROUP BY 1\"\n   \
+         forebay table show delta:{LAKE}\n   \
          forebay dead-letters list orders\n   \
          forebay run      # then append a line to {INPUT}, and watch",
         HumanBytes(lake.size_bytes),
@@ -138,26 +137,24 @@ fn flaws(config: &Config, lane: &LaneStatus) -> Result<String, Failure> {
 }
 
 impl Lake {
-    async fn read(folder: &Path) -> Result<Self, Failure> {
-        let log = ChangeLog::new(Arc::new(LocalFolder::new(folder)), None);
-        let (mut lake, mut lines) = (Self::default(), Vec::new());
-        for batch in log.batches(Since::default()).await? {
-            lake.size_bytes += batch.files.iter().map(|file| file.size_bytes).sum::<u64>();
-            let mut reader = log.read(&batch).await?;
-            while let Some(rows) = reader.next_chunk()? {
-                let count = rows.num_rows();
-                lake.rows += count as u64;
-                let fields = rows.schema_ref().fields().iter();
-                lake.columns =
-                    fields.map(|it| (it.name().clone(), forebay_rows::type_name(it))).collect();
-                let last = rows.slice(count.saturating_sub(SHOWN_ROWS), count.min(SHOWN_ROWS));
-                forebay_rows::write_json_lines(&last, &mut lines)?;
-            }
+    async fn read(table: &dyn LakeTable) -> Result<Self, Failure> {
+        let (described, mut last) = (table.describe().await?, None);
+        table.read(&mut |rows| last = Some(rows)).await?;
+        let mut lines = Vec::new();
+        for rows in last.iter() {
+            let count = rows.num_rows().min(SHOWN_ROWS);
+            forebay_rows::write_json_lines(
+                &rows.slice(rows.num_rows() - count, count),
+                &mut lines,
+            )?;
         }
         let rows = serde_json::Deserializer::from_slice(&lines).into_iter();
-        lake.last_rows = rows.collect::<Result<_, _>>().map_err(Failure::runtime)?;
-        lake.last_rows.drain(..lake.last_rows.len().saturating_sub(SHOWN_ROWS));
-        Ok(lake)
+        Ok(Self {
+            size_bytes: described.status.size_bytes,
+            rows: described.rows,
+            columns: described.columns,
+            last_rows: rows.collect::<Result<_, _>>().map_err(Failure::runtime)?,
+        })
     }
 
     fn describe_columns(&self) -> Table {

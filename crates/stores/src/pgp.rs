@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use ::pgp::composed::{Deserializable, Message, MessageBuilder, SignedPublicKey, SignedSecretKey};
+use ::pgp::crypto::sym::SymmetricKeyAlgorithm;
+use ::pgp::packet::{PublicKey, PublicSubkey, Signature, SignatureType};
+use ::pgp::types::{KeyDetails, Password, Timestamp};
 use bytes::Bytes;
 use forebay_core::settings::{Secret, SettingError};
 use forebay_core::text::UTF_8;
 use parking_lot::Mutex;
-use pgp::composed::{Deserializable, Message, MessageBuilder, SignedPublicKey, SignedSecretKey};
-use pgp::crypto::sym::SymmetricKeyAlgorithm;
-use pgp::packet::{PublicKey, PublicSubkey, Signature, SignatureType};
-use pgp::types::{KeyDetails, Password, Timestamp};
 
 /// The public keys that a file is encrypted to.
-pub(super) struct Recipients(Vec<Recipient>);
+pub(crate) struct Recipients(Vec<Recipient>);
 
 enum Recipient {
     Primary(PublicKey),
@@ -54,7 +54,7 @@ fn blocks_of(content: Vec<u8>) -> Vec<Vec<u8>> {
 }
 
 impl Recipients {
-    pub(super) fn read(paths: &[PathBuf]) -> Result<Self, SettingError> {
+    pub(crate) fn read(paths: &[PathBuf]) -> Result<Self, SettingError> {
         let mut recipients = Vec::new();
         for (index, path) in paths.iter().enumerate() {
             for key in read_keys(path, "public").map_err(|error| error.at(index))? {
@@ -132,7 +132,7 @@ fn has_expired(key: &impl KeyDetails, binding: &Signature) -> bool {
 }
 
 /// Encrypts one file as it is written. The library pulls its input, so it runs on a thread.
-pub(super) struct Encryptor {
+pub(crate) struct Encryptor {
     clear: io::PipeWriter,
     encrypted: SharedBytes,
     thread: JoinHandle<pgp::errors::Result<()>>,
@@ -152,7 +152,7 @@ impl Write for SharedBytes {
 }
 
 impl Encryptor {
-    pub(super) fn new(recipients: Arc<Recipients>) -> io::Result<Self> {
+    pub(crate) fn new(recipients: Arc<Recipients>) -> io::Result<Self> {
         let (input, clear) = io::pipe()?;
         let encrypted = SharedBytes::default();
         let output = encrypted.clone();
@@ -163,12 +163,12 @@ impl Encryptor {
     }
 
     /// Takes more of the file, and returns what has been encrypted since the last call.
-    pub(super) fn encrypt(&mut self, clear: &[u8]) -> io::Result<Vec<u8>> {
+    pub(crate) fn encrypt(&mut self, clear: &[u8]) -> io::Result<Vec<u8>> {
         self.clear.write_all(clear)?;
         Ok(std::mem::take(&mut *self.encrypted.0.lock()))
     }
 
-    pub(super) fn finish(self) -> io::Result<Vec<u8>> {
+    pub(crate) fn finish(self) -> io::Result<Vec<u8>> {
         drop(self.clear);
         let result = self.thread.join().map_err(|_| io::Error::other("its thread has died"))?;
         result.map_err(io::Error::other)?;
@@ -188,7 +188,7 @@ impl PrivateKey {
     }
 
     /// The whole file, once its integrity has been checked.
-    pub(super) fn decrypt(&self, encrypted: &[u8]) -> Result<Bytes, String> {
+    pub(crate) fn decrypt(&self, encrypted: &[u8]) -> Result<Bytes, String> {
         let passphrase = Password::from(self.passphrase.as_ref().map_or("", Secret::expose));
         let decrypted = Message::from_bytes(encrypted)
             .and_then(|it| it.decrypt_with_keys(vec![&passphrase], self.keys.iter().collect()))

@@ -14,28 +14,28 @@ fn missing_feature() -> SettingError {
         .help("build it with the Cargo feature `pgp`")
 }
 
-pub(super) enum Recipients {}
+pub(crate) enum Recipients {}
 
-pub(super) enum Encryptor {}
+pub(crate) enum Encryptor {}
 
 pub enum PrivateKey {}
 
 impl Recipients {
-    pub(super) fn read(_: &[PathBuf]) -> Result<Self, SettingError> {
+    pub(crate) fn read(_: &[PathBuf]) -> Result<Self, SettingError> {
         Err(missing_feature())
     }
 }
 
 impl Encryptor {
-    pub(super) fn new(recipients: Arc<Recipients>) -> io::Result<Self> {
+    pub(crate) fn new(recipients: Arc<Recipients>) -> io::Result<Self> {
         match *recipients {}
     }
 
-    pub(super) fn encrypt(&mut self, _: &[u8]) -> io::Result<Vec<u8>> {
+    pub(crate) fn encrypt(&mut self, _: &[u8]) -> io::Result<Vec<u8>> {
         match *self {}
     }
 
-    pub(super) fn finish(self) -> io::Result<Vec<u8>> {
+    pub(crate) fn finish(self) -> io::Result<Vec<u8>> {
         match self {}
     }
 }
@@ -45,7 +45,7 @@ impl PrivateKey {
         Err(missing_feature())
     }
 
-    pub(super) fn decrypt(&self, _: &[u8]) -> Result<Bytes, String> {
+    pub(crate) fn decrypt(&self, _: &[u8]) -> Result<Bytes, String> {
         match *self {}
     }
 }

@@ -1,5 +1,9 @@
 //! Streams one Parquet file to a folder, holding at most a row group in memory.
 
+mod footer;
+mod originals;
+mod waiting;
+
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -8,22 +12,33 @@ use arrow_schema::{Schema, SchemaRef};
 use forebay_core::{Fault, blocking};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::file::metadata::KeyValue;
+use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use tokio::task::JoinHandle;
 
-use super::originals::OriginalsWriter;
-use super::pgp::{Encryptor, Recipients};
-use super::{FORMAT_VERSION, VERSION_KEY};
+pub(crate) use self::footer::Footer;
+pub(crate) use self::originals::OriginalsReader;
+use self::originals::OriginalsWriter;
+pub(crate) use self::waiting::{MAX_OPEN_FILES, WaitingRows};
 use crate::folder::Upload;
+use crate::pgp::{Encryptor, Recipients};
 
+/// Of the files' metadata.
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION_KEY: &str = "forebay.format";
 /// The compressed size at which a row group ends. Until then it is held in memory.
 const ROW_GROUP_BYTES: usize = 8 << 20;
 const PAGE_BYTES: usize = 256 << 10;
 /// Past this a column is written plain. A larger dictionary misses the CPU's cache at every value.
 const DICTIONARY_BYTES: usize = 64 << 10;
 
-pub(super) struct ParquetFile {
-    encoder: ArrowWriter<Vec<u8>>,
+type Encoder = Box<ArrowWriter<Vec<u8>>>;
+
+pub(crate) struct ParquetFile {
+    /// `None` while it is `encoding`.
+    encoder: Option<Encoder>,
+    /// One chunk is encoded on another thread while the next is decoded.
+    encoding: Option<JoinHandle<parquet::errors::Result<Encoder>>>,
     encryptor: Option<Encryptor>,
     upload: Box<dyn Upload>,
     size_bytes: u64,
@@ -32,7 +47,7 @@ pub(super) struct ParquetFile {
 }
 
 fn properties(schema: &Schema) -> WriterProperties {
-    let version = KeyValue::new(VERSION_KEY.to_owned(), FORMAT_VERSION.to_string());
+    let version = KeyValue::new(VERSION_KEY.to_owned(), VERSION.to_string());
     let mut properties = WriterProperties::builder()
         .set_key_value_metadata(Some(vec![version]))
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
@@ -59,14 +74,17 @@ fn cannot_encrypt(error: impl Display) -> Fault {
 }
 
 impl ParquetFile {
-    pub(super) fn new(
+    pub(crate) fn new(
         upload: Box<dyn Upload>,
         schema: SchemaRef,
         recipients: Option<Arc<Recipients>>,
     ) -> Result<Self, Fault> {
         let properties = Some(properties(&schema));
+        let encoder =
+            ArrowWriter::try_new(Vec::new(), schema, properties).map_err(cannot_encode)?;
         Ok(Self {
-            encoder: ArrowWriter::try_new(Vec::new(), schema, properties).map_err(cannot_encode)?,
+            encoder: Some(Box::new(encoder)),
+            encoding: None,
             encryptor: recipients.map(Encryptor::new).transpose().map_err(cannot_encrypt)?,
             upload,
             size_bytes: 0,
@@ -75,12 +93,12 @@ impl ParquetFile {
         })
     }
 
-    pub(super) fn size_bytes(&self) -> u64 {
+    pub(crate) fn size_bytes(&self) -> u64 {
         self.size_bytes
     }
 
     /// `originals` has those of each row, or nothing.
-    pub(super) async fn write<'a>(
+    pub(crate) async fn write<'a>(
         &mut self,
         rows: &RecordBatch,
         originals: impl IntoIterator<Item = Option<&'a str>>,
@@ -89,22 +107,32 @@ impl ParquetFile {
             json.map_or(Ok(()), |json| self.originals.add(row, json)).map_err(cannot_encode)?;
         }
         self.row_count += rows.num_rows() as u64;
-        blocking(|| self.encoder.write(rows)).map_err(cannot_encode)?;
-        if self.encoder.in_progress_size() >= ROW_GROUP_BYTES {
+        if self.encoder().await?.in_progress_size() >= ROW_GROUP_BYTES {
             self.end_row_group().await?;
         }
+        let (mut encoder, rows) = (self.encoder.take().expect("it is idle"), rows.clone());
+        let encode = move || encoder.write(&rows).map(|()| encoder);
+        self.encoding = Some(tokio::task::spawn_blocking(encode));
         Ok(())
     }
 
+    async fn encoder(&mut self) -> Result<&mut Encoder, Fault> {
+        if let Some(encoding) = self.encoding.take() {
+            self.encoder = Some(encoding.await.map_err(cannot_encode)?.map_err(cannot_encode)?);
+        }
+        self.encoder.as_mut().ok_or_else(|| cannot_encode("an earlier chunk has failed"))
+    }
+
     /// Sends what it holds, and frees its encoders' memory.
-    pub(super) async fn end_row_group(&mut self) -> Result<(), Fault> {
-        blocking(|| self.encoder.flush()).map_err(cannot_encode)?;
+    pub(crate) async fn end_row_group(&mut self) -> Result<(), Fault> {
+        let encoder = self.encoder().await?;
+        blocking(|| encoder.flush()).map_err(cannot_encode)?;
         self.send().await
     }
 
     async fn send(&mut self) -> Result<(), Fault> {
         // The encoder tracks its file offset itself, so its output buffer can be emptied.
-        let mut bytes = std::mem::take(self.encoder.inner_mut());
+        let mut bytes = std::mem::take(self.encoder().await?.inner_mut());
         if let Some(encryptor) = &mut self.encryptor {
             bytes = blocking(|| encryptor.encrypt(&bytes)).map_err(cannot_encrypt)?;
         }
@@ -112,15 +140,17 @@ impl ParquetFile {
         self.upload.write(bytes).await
     }
 
-    pub(super) async fn finish(mut self) -> Result<(), Fault> {
-        if let Some(entry) = std::mem::take(&mut self.originals).finish().map_err(cannot_encode)? {
-            self.encoder.append_key_value_metadata(entry);
-        }
-        blocking(|| self.encoder.finish()).map_err(cannot_encode)?;
+    /// Gives its footer and its size before encryption.
+    pub(crate) async fn finish(mut self) -> Result<(ParquetMetaData, u64), Fault> {
+        let originals = std::mem::take(&mut self.originals).finish().map_err(cannot_encode)?;
+        let encoder = self.encoder().await?;
+        originals.into_iter().for_each(|entry| encoder.append_key_value_metadata(entry));
+        let footer = blocking(|| encoder.finish()).map_err(cannot_encode)?;
+        let size_bytes = encoder.bytes_written() as u64;
         self.send().await?;
         if let Some(encryptor) = self.encryptor {
             self.upload.write(blocking(|| encryptor.finish()).map_err(cannot_encrypt)?).await?;
         }
-        self.upload.finish().await
+        self.upload.finish().await.map(|()| (footer, size_bytes))
     }
 }

@@ -12,12 +12,12 @@ const KEY: &str = "forebay.originals.1";
 
 /// Lines of a row's number, a tab and its JSON, in zstd and base64.
 #[derive(Default)]
-pub(super) struct OriginalsWriter {
+pub(crate) struct OriginalsWriter {
     lines: Option<zstd::Encoder<'static, Vec<u8>>>,
 }
 
 impl OriginalsWriter {
-    pub(super) fn add(&mut self, row: u64, json: &str) -> io::Result<()> {
+    pub(crate) fn add(&mut self, row: u64, json: &str) -> io::Result<()> {
         let lines = match &mut self.lines {
             Some(lines) => lines,
             None => self.lines.insert(zstd::Encoder::new(Vec::new(), 1)?),
@@ -25,7 +25,7 @@ impl OriginalsWriter {
         lines.write_all(format!("{row}\t{json}\n").as_bytes())
     }
 
-    pub(super) fn finish(self) -> io::Result<Option<KeyValue>> {
+    pub(crate) fn finish(self) -> io::Result<Option<KeyValue>> {
         let packed = self.lines.map(zstd::Encoder::finish).transpose()?;
         Ok(packed.map(|bytes| KeyValue::new(KEY.to_owned(), BASE64_STANDARD.encode(bytes))))
     }
@@ -33,7 +33,7 @@ impl OriginalsWriter {
 
 type Unpacked = BufReader<zstd::Decoder<'static, BufReader<Cursor<Vec<u8>>>>>;
 
-pub(super) struct OriginalsReader {
+pub(crate) struct OriginalsReader {
     lines: Lines<Unpacked>,
     /// A line that was read, for a row that is still to come.
     next: Option<(u64, String)>,
@@ -41,7 +41,7 @@ pub(super) struct OriginalsReader {
 }
 
 impl OriginalsReader {
-    pub(super) fn of(file: &FileMetaData) -> Option<Self> {
+    pub(crate) fn of(file: &FileMetaData) -> Option<Self> {
         let text = file.key_value_metadata()?.iter().find(|it| it.key == KEY)?.value.as_ref()?;
         let packed = Cursor::new(BASE64_STANDARD.decode(text).ok()?);
         let lines = BufReader::new(zstd::Decoder::new(packed).ok()?).lines();
@@ -49,7 +49,7 @@ impl OriginalsReader {
     }
 
     /// Those of the next `count` rows.
-    pub(super) fn take(&mut self, count: usize) -> StringArray {
+    pub(crate) fn take(&mut self, count: usize) -> StringArray {
         let rows = self.row..self.row + count as u64;
         self.row = rows.end;
         let of_row = |row| {

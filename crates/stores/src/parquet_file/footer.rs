@@ -16,14 +16,14 @@ const FIRST_READ_BYTES: u64 = 64 << 10;
 /// A footer's length, and the magic number.
 const TRAILER_BYTES: usize = 8;
 
-pub(super) struct Footer {
-    pub(super) schema: Schema,
+pub(crate) struct Footer {
+    pub(crate) schema: Schema,
     metadata: ParquetMetaData,
 }
 
 impl Footer {
     /// `None` if the file is gone. The inner error says why it is not Parquet.
-    pub(super) async fn read(
+    pub(crate) async fn read(
         folder: &dyn Folder,
         name: &str,
     ) -> Result<Option<Result<Self, ParquetError>>, Fault> {
@@ -47,12 +47,12 @@ impl Footer {
     }
 
     /// Whether Forebay could write every column as it is.
-    pub(super) fn has_known_types(&self) -> bool {
+    pub(crate) fn has_known_types(&self) -> bool {
         self.schema.fields().iter().all(|field| Type::from_arrow(field).is_some())
     }
 
     /// Adds the file's values to the counts of a table.
-    pub(super) fn count_values(&self, table: &mut TableSchema) {
+    pub(crate) fn count_values(&self, table: &mut TableSchema) {
         let descriptor = self.metadata.file_metadata().schema_descr();
         for group in self.metadata.row_groups() {
             let mut leaves = group.columns().iter().enumerate().peekable();

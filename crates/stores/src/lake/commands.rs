@@ -1,0 +1,59 @@
+//! What `forebay table` does.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use forebay_core::Fault;
+
+use super::columns::Flavor;
+use super::conform::Naming;
+use super::format::Format;
+use super::names::FileNames;
+use super::rewrite::FileReader;
+use super::table::OpenTable;
+use super::upkeep::{compact, tidy};
+use crate::{Description, LakeTable};
+
+pub(super) fn lake_table(format: Arc<dyn Format>) -> Arc<dyn LakeTable> {
+    Arc::new(OpenTable::by_hand(format))
+}
+
+#[async_trait]
+impl LakeTable for OpenTable {
+    async fn describe(&self) -> Result<Description, Fault> {
+        let (view, files) = self.files().await?;
+        let layout = &view.layout;
+        Ok(Description {
+            format: if layout.flavor == Flavor::Iceberg { "iceberg" } else { "delta" },
+            location: view.folder.location(),
+            columns: layout
+                .columns
+                .iter()
+                .map(|it| (it.name.clone(), it.row_type().to_string()))
+                .collect(),
+            partition_by: layout.partitioning.entries(),
+            rows: files.iter().map(|it| it.rows).sum(),
+            status: self.status().unwrap_or_default(),
+        })
+    }
+
+    async fn compact(&self) -> Result<(), Fault> {
+        compact(self, true).await?;
+        tidy(self, true, false).await
+    }
+
+    async fn read(&self, on_rows: &mut (dyn FnMut(RecordBatch) + Send)) -> Result<(), Fault> {
+        let (view, mut files) = self.files().await?;
+        files.sort_by_cached_key(|it| FileNames::parse(&it.name).map(|it| it.batch));
+        let columns = view.layout.stored_columns();
+        let schema = Naming::Rows.schema(&columns);
+        for file in &files {
+            let mut reader = FileReader::open(&view, file).await?;
+            while let Some((rows, _)) = reader.next_chunk().await? {
+                on_rows(Naming::Files.conform(&rows, (&columns, &schema))?);
+            }
+        }
+        Ok(())
+    }
+}

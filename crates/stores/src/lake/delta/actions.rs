@@ -1,0 +1,259 @@
+//! The lines of a commit.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use chrono::{DateTime, Datelike};
+use forebay_core::{LaneId, Mark, SpoolId, Timestamp};
+use iceberg::spec::{Datum, PrimitiveLiteral, PrimitiveType};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::schema::{Metadata, Protocol};
+use crate::cell::DAY_MICROS;
+use crate::lake::columns::Column;
+use crate::lake::format::{DataFile, Layout, NewFile};
+use crate::lake::partition::Partition;
+
+pub(super) fn now_ms() -> i64 {
+    Timestamp::now().as_micros() / 1000
+}
+
+pub(super) fn lines(actions: impl IntoIterator<Item = Value>) -> Bytes {
+    actions.into_iter().flat_map(|it| format!("{it}\n").into_bytes()).collect()
+}
+
+pub(super) fn commit_info(operation: &str, is_append: bool) -> Value {
+    json!({"commitInfo": {
+        "timestamp": now_ms(),
+        "operation": operation,
+        "operationParameters": if is_append { json!({"mode": "Append"}) } else { json!({}) },
+        "isBlindAppend": is_append,
+        "engineInfo": concat!("Forebay/", env!("CARGO_PKG_VERSION")),
+    }})
+}
+
+pub(super) fn creation(layout: &Layout) -> Bytes {
+    lines([
+        commit_info("CREATE TABLE", false),
+        json!({"protocol": Protocol::OLDEST.for_columns(&layout.columns)}),
+        json!({"metaData": Metadata::new(layout, now_ms())}),
+    ])
+}
+
+/// A transaction holds one number, so a mark takes three. The last is the version of its commit.
+/// They are a stored format.
+pub(super) fn transaction_ids(stream: &str) -> [String; 4] {
+    ["", ".next_seq", ".tag", ".commit"].map(|part| format!("forebay.{stream}{part}"))
+}
+
+pub(super) fn transactions(stream: &str, mark: Mark, version: u64) -> impl Iterator<Item = Value> {
+    let numbers = [mark.batch, mark.next_seq, mark.tag.into(), version];
+    let action =
+        |(id, number)| json!({"txn": {"appId": id, "version": number, "lastUpdated": now_ms()}});
+    transaction_ids(stream).into_iter().zip(numbers).map(action)
+}
+
+/// The mark in the numbers of [`transaction_ids`], and the version of its commit.
+pub(super) fn mark_of(
+    stream: &str,
+    [batch, next_seq, tag, version]: [Option<i64>; 4],
+) -> Option<(Mark, u64)> {
+    let (spool, lane) = stream.split_at_checked(16)?;
+    let (spool, lane) = (
+        SpoolId(u64::from_str_radix(spool, 16).ok()?),
+        LaneId(u32::from_str_radix(lane, 16).ok()?),
+    );
+    Some((
+        Mark { spool, lane, batch: batch? as u64, next_seq: next_seq? as u64, tag: tag? as u32 },
+        version? as u64,
+    ))
+}
+
+/// The names by which the log knows the partitions' columns.
+fn partition_keys(layout: &Layout) -> impl Iterator<Item = &String> {
+    let columns = layout
+        .partitioning
+        .fields
+        .iter()
+        .map(|it| Column::at(&layout.columns, it.column.as_slice()));
+    columns.map(|it| &it.expect("a partition has its column").stored_name)
+}
+
+fn partition_values(file: &DataFile, layout: &Layout) -> Map<String, Value> {
+    let text = |value: &Option<PrimitiveLiteral>| match value {
+        Some(PrimitiveLiteral::String(text)) => text.clone().into(),
+        _ => Value::Null,
+    };
+    partition_keys(layout).cloned().zip(file.partition.values.iter().map(text)).collect()
+}
+
+pub(super) fn partition_of(
+    layout: &Layout,
+    value_of: impl Fn(&str) -> Option<String>,
+) -> Partition {
+    let value =
+        |key: &String| value_of(key).filter(|it| !it.is_empty()).map(PrimitiveLiteral::String);
+    Partition { spec_id: 0, values: partition_keys(layout).map(value).collect() }
+}
+
+/// The log has each path as a URL.
+pub(super) fn name_of(path: &str) -> String {
+    percent_decode_str(path).decode_utf8_lossy().into_owned()
+}
+
+pub(super) fn add(new: &NewFile, layout: &Layout, is_append: bool) -> Value {
+    let mut stats =
+        json!({"numRecords": new.file.rows, "minValues": {}, "maxValues": {}, "nullCount": {}});
+    for column in &new.statistics {
+        let mut set = |kind: &str, value: Value| {
+            *column.path.iter().fold(&mut stats[kind], |it, name| &mut it[name]) = value
+        };
+        column.nulls.into_iter().for_each(|it| set("nullCount", it.into()));
+        // Spark takes NaN for the greatest number, and Parquet leaves it out.
+        let bounds = column.bounds.as_ref().filter(|it| {
+            !matches!(it[0].data_type(), PrimitiveType::Float | PrimitiveType::Double)
+                || column.nans == Some(0)
+        });
+        if let Some([Some(least), Some(most)]) = bounds.map(|it| it.each_ref().map(bound)) {
+            set("minValues", least);
+            set("maxValues", most);
+        }
+    }
+    json!({"add": {
+        "path": new.file.name,
+        "partitionValues": partition_values(&new.file, layout),
+        "size": new.file.size_bytes,
+        "modificationTime": now_ms(),
+        "dataChange": is_append,
+        "stats": stats.to_string(),
+    }})
+}
+
+/// `None` where a reader might take it for another value.
+fn bound(datum: &Datum) -> Option<Value> {
+    const EXACT_DIGITS: u32 = 15;
+    let time = |micros, pattern| {
+        let time =
+            DateTime::from_timestamp_micros(micros).filter(|it| (1..=9999).contains(&it.year()))?;
+        Some(time.format(pattern).to_string().into())
+    };
+    let value = match (datum.data_type(), datum.literal()) {
+        (PrimitiveType::Date, PrimitiveLiteral::Int(days)) => {
+            time(i64::from(*days).checked_mul(DAY_MICROS)?, "%F")?
+        }
+        (PrimitiveType::Timestamptz, PrimitiveLiteral::Long(micros)) => {
+            time(*micros, "%FT%T%.6fZ")?
+        }
+        (PrimitiveType::Timestamp, PrimitiveLiteral::Long(micros)) => time(*micros, "%FT%T%.6f")?,
+        (PrimitiveType::Decimal { scale, .. }, PrimitiveLiteral::Int128(unscaled)) => {
+            let (mut digits, mut scale) = (*unscaled, *scale);
+            while scale > 0 && digits % 10 == 0 {
+                (digits, scale) = (digits / 10, scale - 1);
+            }
+            let number = format!("{digits}e-{scale}").parse::<f64>().ok();
+            number.filter(|_| digits.unsigned_abs() < 10_u128.pow(EXACT_DIGITS))?.into()
+        }
+        (_, PrimitiveLiteral::Int(value)) => (*value).into(),
+        (_, PrimitiveLiteral::Long(value)) => (*value).into(),
+        (_, PrimitiveLiteral::Float(value)) => f64::from(value.0).into(),
+        (_, PrimitiveLiteral::Double(value)) => value.0.into(),
+        (_, PrimitiveLiteral::String(text)) => text.clone().into(),
+        _ => Value::Null,
+    };
+    (!value.is_null()).then_some(value)
+}
+
+pub(super) fn remove(path: &str, file: &DataFile, layout: &Layout) -> Value {
+    json!({"remove": {
+        "path": path,
+        "deletionTimestamp": now_ms(),
+        "dataChange": false,
+        "extendedFileMetadata": true,
+        "partitionValues": partition_values(file, layout),
+        "size": file.size_bytes,
+    }})
+}
+
+/// What we read of a line of another writer's commit.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Action {
+    pub(super) add: Option<Add>,
+    pub(super) remove: Option<Remove>,
+    pub(super) txn: Option<Transaction>,
+    pub(super) commit_info: Option<Value>,
+    pub(super) meta_data: Option<Value>,
+    pub(super) protocol: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Add {
+    pub(super) path: String,
+    size: u64,
+    #[serde(default)]
+    partition_values: HashMap<String, Option<String>>,
+    stats: Option<String>,
+    deletion_vector: Option<Value>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Remove {
+    pub(super) path: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Transaction {
+    pub(super) app_id: String,
+}
+
+impl Action {
+    /// `None` for a commit that we cannot read.
+    pub(super) fn all_in(commit: &[u8]) -> Option<Vec<Self>> {
+        serde_json::Deserializer::from_slice(commit).into_iter().collect::<Result<_, _>>().ok()
+    }
+
+    pub(super) fn is_restore(&self) -> bool {
+        self.commit_info.as_ref().is_some_and(|it| it["operation"] == "RESTORE")
+    }
+
+    /// The version that a `RESTORE` went back to, unless it named a time.
+    pub(super) fn restored_version(&self) -> Option<u64> {
+        let version = &self.commit_info.as_ref().filter(|_| self.is_restore())?["operationParameters"]
+            ["version"];
+        version.as_u64().or_else(|| version.as_str()?.parse().ok())
+    }
+}
+
+impl Add {
+    pub(super) fn file(&self, layout: &Layout) -> DataFile {
+        let stats = self.stats.as_deref().and_then(|it| serde_json::from_str::<Value>(it).ok());
+        DataFile {
+            name: name_of(&self.path),
+            size_bytes: self.size,
+            rows: stats.and_then(|it| it["numRecords"].as_u64()).unwrap_or(0),
+            partition: partition_of(layout, |key| self.partition_values.get(key)?.clone()),
+            has_deletes: self.deletion_vector.is_some(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lake::names::stream_of;
+
+    #[test]
+    fn a_mark_keeps_its_golden_transactions() {
+        let mark =
+            Mark { spool: SpoolId(0xAB), lane: LaneId(1), batch: 7, next_seq: 90, tag: u32::MAX };
+        let stream = stream_of(mark.spool, mark.lane);
+        let written: Vec<_> = transactions(&stream, mark, 12).map(|it| it["txn"].clone()).collect();
+        assert_eq!(written[1]["appId"], "forebay.00000000000000ab00000001.next_seq");
+        let numbers = std::array::from_fn(|it| written[it]["version"].as_i64());
+        assert_eq!(mark_of(&stream, numbers), Some((mark, 12)));
+    }
+}
