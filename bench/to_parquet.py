@@ -20,31 +20,34 @@ def consumer(source: str | dict[str, str], **options: object) -> dict[str, objec
     return {"orders": {"from": source, "mode": "payload", "to": [f"changelog:{OUTPUT}"], **options}}
 
 
-def _digest(table: str, path: Path) -> object:
+def _digest(table: str, paths: list[str]) -> object:
     """The number of rows, and a sum of hashes of all their values that ignores their order."""
     values = ", ".join(f"{name}::{kind}::VARCHAR" for name, kind in DUCKDB_COLUMNS.items())
     query = f"SELECT count(*), sum(hash(concat_ws('|', {values}))) FROM {table}"
     with duckdb.connect() as database:
         database.execute("SET enable_progress_bar = false")
-        return database.execute(query, [str(path)]).fetchone()
+        return database.execute(query, [paths]).fetchone()
 
 
 @cache
 def _input_digest(count: int) -> object:
-    return _digest(f"read_ndjson(?, columns = {DUCKDB_COLUMNS})", orders.json_lines(count))
+    return _digest(f"read_ndjson(?, columns = {DUCKDB_COLUMNS})", [str(orders.json_lines(count))])
+
+
+def check_files(count: int, paths: list[str], owner: str) -> None:
+    """Fails unless these files, or patterns, hold exactly the first `count` orders."""
+    found = _digest("read_parquet(?, union_by_name = true)", paths)
+    check_equal(found, _input_digest(count), f"the count and digest of {owner}'s rows")
 
 
 def checked(count: int, contenders: dict[str, Contender]) -> dict[str, Contender]:
     """The same contenders, each of which must now leave exactly the first `count` orders."""
-    expected = _input_digest(count)
 
     def check(name: str, contender: Contender) -> Contender:
         def run(trial: Trial) -> Measurement:
             (trial.dir / OUTPUT).mkdir()
             measurement = contender(trial)
-            files = trial.dir / OUTPUT / "**/*.parquet"
-            found = _digest("read_parquet(?, union_by_name = true)", files)
-            check_equal(found, expected, f"the count and digest of {name}'s rows")
+            check_files(count, [str(trial.dir / OUTPUT / "**/*.parquet")], name)
             return measurement
 
         return run

@@ -34,11 +34,13 @@ def test_columns_and_nested_fields_are_added_and_widened_with_every_value(foreba
     assert lane["dead_letters"] == 0
     assert not before & table.live_files()
     for reader in ["python", "duckdb"]:
-        assert values(table, "total", "who", "tags", "late", "Order No", reader=reader) == [
-            (20, {"zip": "501", "at": None}, [], None, "a"),
-            (None, {"zip": "7", "at": {"x": 1}}, None, True, None),
-            (9.5, {"zip": "N1", "at": None}, [{"k": 1}], None, None),
+        assert values(table, "total", "who", "late", "Order No", reader=reader) == [
+            (20, {"zip": "501", "at": None}, None, "a"),
+            (None, {"zip": "7", "at": {"x": 1}}, True, None),
+            (9.5, {"zip": "N1", "at": None}, None, None),
         ]
+    # pyiceberg takes a null list of structs for an empty one.
+    assert values(table, "tags", reader="duckdb") == [([],), (None,), ([{"k": 1}],)]
     assert json.loads(table.rows()[1]["_rescued"]) == {"$.total": "n/a"}
 
 
@@ -116,8 +118,8 @@ def test_each_route_is_a_table_with_its_own_columns(forebay, table):
     deliver(forebay, [{"id": 1, "kind": "sale", "n": 2}, {"id": 2, "kind": "../a", "n": "x"}])
     lane = deliver(forebay, [{"id": 3, "kind": "sale", "n": 0.5}])
 
-    assert lane["table"]["files"] == 3
-    key, odd = ("path", "..%2Fa") if table.format == "delta" else ("name", "__2E__2E__2Fa")
+    assert lane["table"]["files"] == 2
+    key, odd = ("path", "..__2Fa") if table.format == "delta" else ("name", "__2E__2E__2Fa")
     assert table.folder.with_name(f"{table.folder.name}_{odd}").is_dir()
     table.place[key] += "_sale"
     assert values(table, "id", "n") == [(1, 2), (3, 0.5)]
@@ -149,7 +151,7 @@ def test_small_files_are_merged_while_a_reader_sees_each_row_once(forebay, table
 
 
 def test_files_stay_until_their_snapshots_expire(forebay, table):
-    use(forebay, table, {"compact": False}, batch={"messages": 1})
+    use(forebay, table, {"compact": False}, batch={"messages": 1, "ttl": "1s"})
     deliver(forebay, numbered(range(20)))
     assert len(table.live_files()) == 20
     forebay.cli("table", "compact", table.address)
@@ -254,6 +256,12 @@ def test_a_restored_data_folder_doubles_nothing(forebay, table, tmp_path):
     assert table.ids() == [1, 2]
 
 
+def test_a_delta_tables_folder_may_have_any_name(forebay):
+    consume(forebay, "delta:50%2F ü#?/t")
+    deliver(forebay, numbered([1]))
+    assert forebay.json("table", "show", "delta:50%2F ü#?/t")["rows"] == 1
+
+
 def test_a_change_logs_folder_does_not_become_a_table(forebay):
     consume(forebay, "changelog:lake")
     deliver(forebay, numbered([1]))
@@ -284,7 +292,7 @@ def test_metrics_have_a_tables_files_and_snapshots(forebay):
     feed(forebay, [{"id": 1}])
     api.start()
     wait_until(lambda: forebay.lane("c").get("table", {}).get("last_upkeep_at"))
-    lines = api.request("GET", "/metrics").body.decode().splitlines()
+    lines = api.send("GET", "/metrics", {"Authorization": f"Bearer {api.token}"}).text.splitlines()
     found = {it.partition("{")[0]: float(it.split()[-1]) for it in lines if it[0] != "#"}
     assert (found["forebay_table_files"], found["forebay_table_snapshots"]) == (1, 2)
     assert found["forebay_table_last_upkeep_timestamp_seconds"] > 1e9

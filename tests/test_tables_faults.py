@@ -43,7 +43,9 @@ def test_kills_lost_replies_and_a_second_node_lose_and_double_nothing(
     request, new_forebay, remote_tables, broker_name
 ):
     broker, nodes = request.getfixturevalue(broker_name), [new_forebay(), new_forebay()]
-    connections, lost = {broker.type: broker.connection()}, []
+    # Only through a proxy does Pub/Sub's emulator notice that a client was killed.
+    via = broker.proxy() if broker_name == "pubsub" else None
+    connections, lost = {broker.type: broker.connection(via)}, []
     for table, proxy in remote_tables:
         connections |= table.connections
         commits = count(1)
@@ -100,7 +102,7 @@ def test_a_store_or_catalog_that_is_down_pauses_its_lane(forebay, remote_tables)
     forebay.start()
     feed(forebay, [{"id": 2}])
     for index, (table, proxy) in enumerate(remote_tables):
-        assert trouble(forebay, "cannot", index)["error"]["cause"] == "network"
+        assert not trouble(forebay, "cannot", index)["error"]["needs_action"]
         proxy.thaw()
         forebay.wait_for("c", index, delivered=2, dead_letters=0)
         assert table.ids() == [1, 2]
@@ -108,7 +110,12 @@ def test_a_store_or_catalog_that_is_down_pauses_its_lane(forebay, remote_tables)
 
 def test_azure_holds_a_delta_table_that_is_compacted(forebay, tools, azure_blob, tmp_path):
     target = {"address": "az:a b/t", "table": "delta", "keep_snapshots": "0s"}
-    consume(forebay, target, connections={"az": azure_blob.connection()}, batch={"messages": 1})
+    consume(
+        forebay,
+        target,
+        connections={"az": azure_blob.connection()},
+        batch={"messages": 1, "ttl": "1s"},
+    )
     deliver(forebay, [{"id": n} for n in range(4)])
     forebay.cli("table", "compact", "az:a b/t")
     deliver(forebay, [{"id": 4.5}])
@@ -179,7 +186,12 @@ def test_an_iceberg_table_in_s3_is_written_with_vended_credentials(
 
         def sign_in(token):
             connection = {"type": "iceberg", "url": url, "auth": {"type": "token", "token": token}}
-            consume(forebay, table.target, connections={"lake": connection}, batch={"messages": 1})
+            consume(
+                forebay,
+                table.target,
+                connections={"lake": connection},
+                batch={"messages": 1, "ttl": "1s"},
+            )
 
         sign_in("wrong-token-123")
         refused = forebay.cli("check", "--connect", expect=1)

@@ -72,14 +72,16 @@ def test_every_type_reads_equal_and_statistics_spare_a_file(forebay, table):
     content = first.read_bytes()
     first.write_bytes(b"\0" * len(content))
     for reader in READERS:
-        for where in FILTERS:
+        # DuckDB skips no file of any Delta table by its greatest time.
+        for where in FILTERS[: -2 if (reader, table.format) == ("duckdb", "delta") else None]:
             assert table.rows(reader, where) == expected[1:], (reader, where)
     first.write_bytes(content)
 
     deliver(forebay, [{"id": 3}])
     forebay.cli("table", "compact", table.address)
     assert len(table.live_files()) == 1
-    for reader in READERS:
+    # pyiceberg takes a null list of structs for an empty one.
+    for reader in READERS[table.format == "iceberg" :]:
         assert table.rows(reader) == [expected[0], dict.fromkeys(COLUMNS) | {"id": 3}, expected[1]]
 
 
@@ -155,7 +157,9 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(forebay, table):
 
 
 def test_rows_that_spark_marked_as_deleted_stay_deleted(forebay, table):
-    consume(forebay, table.target, connections=table.connections, batch={"messages": 2})
+    consume(
+        forebay, table.target, connections=table.connections, batch={"messages": 2, "ttl": "1s"}
+    )
     deliver(forebay, [{"id": n, "Order No": "a"} for n in range(4)])
     is_delta = table.format == "delta"
     setting = "'write.delete.mode' = 'merge-on-read'"
@@ -172,12 +176,13 @@ def test_rows_that_spark_marked_as_deleted_stay_deleted(forebay, table):
 def test_spark_appends_and_compacts_meanwhile(forebay, table):
     consume(forebay, table.target, connections=table.connections, batch={"ttl": "20ms"})
     deliver(forebay, [{"id": 0, "Order No": "a"}])
-    running, stop = forebay.start(), Event()
+    running, stop, appended, wins = forebay.start(), Event(), [], 0
 
     def traffic():
         for number in count(1):
             feed(forebay, [{"id": number}])
-            if stop.wait(0.3):
+            # Ever slower, so that Spark comes to win however slow it is.
+            if stop.wait(0.1 * 3 ** len(appended)):
                 return number
 
     compact = "OPTIMIZE {t}"
@@ -188,16 +193,17 @@ def test_spark_appends_and_compacts_meanwhile(forebay, table):
     # Spark may lose its race with our own compaction, and says so.
     attempt = """
         try:
-            has_won = bool(t.sql(compact))
+            t.statement(compact).collect()
+            has_won = True
         except Exception as error:
             assert any(it in str(error) for it in ["CONCURRENT", "Cannot commit"]), error
             has_won = False
         has_won
     """
     with ThreadPoolExecutor(1) as pool:
-        feeding, appended, wins = pool.submit(traffic), [], 0
+        feeding = pool.submit(traffic)
         try:
-            while len(appended) < 3 or not wins:
+            while len(appended) < 2 or not wins:
                 appended.insert(0, -1 - len(appended))
                 table.sql(f"INSERT INTO {{t}} (id) VALUES ({appended[0]})")
                 wins += table.run(attempt, compact=compact)

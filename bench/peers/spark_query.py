@@ -11,13 +11,14 @@ from bench.columns import FOREBAY_COLUMNS
 from bench.peers.stopwatch import timed
 
 
-def session() -> SparkSession:
+def session(more: Mapping[str, str] | None = None) -> SparkSession:
     settings: dict[str, str | int | float | bool | None] = {
         "spark.ui.enabled": False,
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.shuffle.partitions": len(os.sched_getaffinity(0)),
         "spark.sql.parquet.compression.codec": "zstd",
         "spark.log.level": "ERROR",
+        **(more or {}),
     }
     spark = SparkSession.builder.config(map=settings).getOrCreate()
     # Spark's first job loads much of it, which a long-lived cluster has behind it.

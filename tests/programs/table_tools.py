@@ -81,6 +81,10 @@ class Table:
         return self.sql(f"SELECT * FROM {{t}} WHERE {where or 'true'}")
 
     def sql(self, statement):
+        found = self.statement(statement)
+        return listed(found.toArrow()) if found.columns else []
+
+    def statement(self, text):
         name, catalog = f"delta.`{self.path}`", ""
         if not self.is_delta:
             catalog = f"c{self.url.rpartition(':')[2]}"
@@ -89,8 +93,7 @@ class Table:
             for option, value in {"type": "rest", "uri": self.url, "cache-enabled": False}.items():
                 spark().conf.set(f"{key}.{option}", value)
             spark().sql(f"CREATE NAMESPACE IF NOT EXISTS {name.rpartition('.')[0]}")
-        found = spark().sql(statement.replace("{t}", name).replace("{catalog}", catalog))
-        return listed(found.toArrow()) if found.columns else []
+        return spark().sql(text.replace("{t}", name).replace("{catalog}", catalog))
 
     def files(self):
         if self.is_delta:

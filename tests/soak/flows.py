@@ -121,7 +121,7 @@ def flows(rig: Rig) -> list[Flow]:
         flow(
             "rabbitmq",
             sources.from_broker(rig, rig.rabbitmq, rabbit, {"dedup": {"header": "n"}}),
-            *(*once, lanes.http),
+            *(*once, lanes.http, lanes.delta, lanes.iceberg),
         ),
         flow(
             "amqp",

@@ -16,6 +16,7 @@ from soak.rig import TOKEN, Rig
 from testbed import Proxy, read_changelog, unique
 from testbed.brokers import Broker
 from testbed.host import LOOPBACK, free_port
+from testbed.tables import Table
 
 Rows = list[dict[str, Any]]
 SPARK_CONSUMER = "kafka"
@@ -38,6 +39,16 @@ def changelog(rig: Rig) -> Lane:
     name = unique("lake")
     folder = rig.forebay.dir / name
     return Lane("change log", f"changelog:{name}", True, lambda: read_changelog(folder))
+
+
+def delta(rig: Rig) -> Lane:
+    table = Table.delta(rig.tools, rig.forebay.dir / unique("table"))
+    return Lane("Delta", table.address, True, table.rows)
+
+
+def iceberg(rig: Rig) -> Lane:
+    table = Table.iceberg(rig.tools, rig.catalog)
+    return Lane("Iceberg", f"iceberg:{table.place['name']}", True, table.rows)
 
 
 def file(rig: Rig) -> Lane:

@@ -15,10 +15,12 @@ from testbed.brokers.rabbitmq import RabbitMq
 from testbed.endpoint import Endpoint
 from testbed.forebay import Forebay, Json, check_counts, find_binary
 from testbed.host import LOOPBACK, free_port
+from testbed.iceberg import Catalog
 from testbed.postgres import Postgres
 from testbed.proxy import Proxy
 from testbed.services.pool import private_service
 from testbed.slow_disk import SlowDisk
+from testbed.tables import Tools
 
 E = TypeVar("E", bound=Endpoint)
 TOKEN = "soak-test-token-0123456789"
@@ -29,12 +31,14 @@ class Rig(ExitStack):
         with ThreadPoolExecutor() as pool:
             kafka, pubsub = pool.submit(self._own, Kafka), pool.submit(self._own, PubSub)
             rabbitmq, postgres = pool.submit(self._own, RabbitMq), pool.submit(self._own, Postgres)
+            catalog = pool.submit(self._own, Catalog)
+        self.catalog, self.tools = catalog.result(), self.enter_context(closing(Tools(folder)))
         self.kafka, self.pubsub = kafka.result(), pubsub.result()
         self.rabbitmq, self.postgres = rabbitmq.result(), postgres.result()
         self._make_logins_cheap()
         self.servers: dict[str, Endpoint] = {
             each.service_name: each
-            for each in (self.kafka, self.pubsub, self.rabbitmq, self.postgres)
+            for each in (self.kafka, self.pubsub, self.rabbitmq, self.postgres, self.catalog)
         }
         self.proxies: dict[str, Proxy] = {name: each.proxy() for name, each in self.servers.items()}
         #: Held while a server restarts, so that what the soak itself sent is never in doubt.

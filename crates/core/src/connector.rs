@@ -75,8 +75,8 @@ pub enum Role {
     Database(fn(&[&str]) -> Vec<String>),
     /// Its targets are change logs, which can be browsed and replayed.
     ChangeLog,
-    /// Its targets are tables, named with their namespace.
-    Catalog,
+    /// Its targets are Delta or Iceberg tables.
+    Lake,
     /// A consumer can name it as its `engine`.
     Engine,
     None,

@@ -39,7 +39,7 @@ pub(super) fn take<T: DeserializeOwned>(input: &mut BytesMut) -> io::Result<Opti
         let mut frame = input.split_to(size as usize);
         let mut rest = &frame[start..];
         if !rest.is_empty() {
-            let performative = values::split(&mut rest).ok_or_else(unreadable)?;
+            let performative = values::split_checked(&mut rest).ok_or_else(unreadable)?;
             let performative = serde_amqp::from_slice(performative).map_err(|_| unreadable())?;
             let payload_at = size as usize - rest.len();
             frame.advance(payload_at);

@@ -33,6 +33,41 @@ pub(super) fn split<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(&start[..start.len() - input.len()])
 }
 
+/// Like [`split`], for a parser that trusts each count inside the value, and has no limit of depth.
+pub(super) fn split_checked<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let start = *input;
+    check(input, 0).map(|()| &start[..start.len() - input.len()])
+}
+
+fn check(input: &mut &[u8], depth: usize) -> Option<()> {
+    let (code, depth) = constructor(input, depth)?;
+    check_contents(code, input, depth)
+}
+
+/// Passes any descriptors, and gives the code after them with its depth.
+fn constructor(input: &mut &[u8], depth: usize) -> Option<(u8, usize)> {
+    match *input.split_off_first().filter(|_| depth < MAX_NESTING)? {
+        DESCRIBED => check(input, depth + 1).and_then(|()| constructor(input, depth + 1)),
+        code => Some((code, depth)),
+    }
+}
+
+fn check_contents(code: u8, input: &mut &[u8], depth: usize) -> Option<()> {
+    let mut rest = contents(code, input)?;
+    match code & !WIDE {
+        LIST | MAP => (0..size(code, &mut rest)?).try_for_each(|_| check(&mut rest, depth + 1))?,
+        ARRAY => {
+            let count = size(code, &mut rest).filter(|count| *count <= rest.len())?;
+            if !rest.is_empty() {
+                let (code, depth) = constructor(&mut rest, depth + 1)?;
+                (0..count).try_for_each(|_| check_contents(code, &mut rest, depth))?;
+            }
+        }
+        _ => return Some(()),
+    }
+    rest.is_empty().then_some(())
+}
+
 /// What follows a value's code and size. A code's upper half says how long that is.
 fn contents<'a>(code: u8, input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = match code >> 4 {
@@ -231,6 +266,17 @@ mod tests {
         let mut out = Vec::new();
         write(&mut out, value);
         out
+    }
+
+    #[test]
+    fn a_count_or_a_depth_that_no_parser_should_see_is_refused() {
+        let endless: &[u8] = b"\x00\x53\x14\xd0\0\0\0\x05\xff\xff\xff\xff\x43";
+        let deep = [&b"\x00\x43".repeat(100)[..], b"\x40"].concat();
+        for value in [endless, &deep, b"\xf0\0\0\0\x05\x7f\xff\xff\xff\x40"] {
+            assert_eq!((split(&mut &*value), split_checked(&mut &*value)), (Some(value), None));
+        }
+        let sound: &[u8] = b"\x00\x53\x40\xc0\x07\x01\xe0\x04\x01\xa3\x01a";
+        assert_eq!(split_checked(&mut &*sound), Some(sound));
     }
 
     #[test]

@@ -108,3 +108,7 @@ pub fn is_editable(connector: &Connector) -> bool {
 pub fn is_change_log(connector: &Connector) -> bool {
     matches!(connector.role, Role::ChangeLog)
 }
+
+pub fn is_lake(connector: &Connector) -> bool {
+    matches!(connector.role, Role::Lake)
+}

@@ -112,6 +112,13 @@ impl Config {
 
     pub fn is_change_log(&self, address: &Address) -> bool {
         self.connector(&address.prefix).is_ok_and(catalog::is_change_log)
+            && !self.is_lake_table(address)
+    }
+
+    /// A store's folder is one if it has the option `table`.
+    pub fn is_lake_table(&self, address: &Address) -> bool {
+        self.connector(&address.prefix).is_ok_and(catalog::is_lake)
+            || address.options.table.contains_key("table")
     }
 
     /// An address as the command line gives it.

@@ -100,7 +100,7 @@ pub fn template(config: &Config, lane: &LaneConfig) -> Result<Option<Template>, 
         (NameKind::File | NameKind::Folder, _) => Some(Naming::LocalPath),
         (NameKind::RemoteFolder, _) => Some(Naming::StorePath),
         (_, Role::Database(_)) => Some(Naming::Table),
-        (_, Role::Catalog) => Some(Naming::LakeTable),
+        (_, Role::Lake) => Some(Naming::CatalogTable),
         _ => None,
     });
     let template = naming.map_or(Ok(None), |it| Template::parse(&to.name, it));
@@ -113,6 +113,7 @@ pub fn template(config: &Config, lane: &LaneConfig) -> Result<Option<Template>, 
                     .at("max_routes"),
             ))
         }
+        template if config.is_lake_table(to) => Ok(template.map(Template::for_lake)),
         template => Ok(template),
     }
 }

@@ -162,11 +162,9 @@ impl Folder for Bucket {
 
     #[cfg(feature = "lake")]
     fn client(&self) -> Result<super::Client, Fault> {
-        let mut url = url::Url::parse(&self.location).map_err(|it| Fault::halt(it.to_string()))?;
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.clear().extend(self.prefix.as_ref().split_terminator('/')).push("");
-        }
-        Ok(super::Client { store: self.client.clone(), url, secrets: self.secrets.clone() })
+        let store =
+            object_store::prefix::PrefixStore::new(self.client.clone(), self.prefix.clone());
+        Ok(super::Client { store: Arc::new(store), secrets: self.secrets.clone() })
     }
 
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {

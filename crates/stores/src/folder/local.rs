@@ -241,10 +241,9 @@ impl Folder for LocalFolder {
 
     #[cfg(feature = "lake")]
     fn client(&self) -> Result<super::Client, Fault> {
-        let root = self.at("find", "", |path| path.canonicalize())?;
-        let url = url::Url::from_directory_path(root).expect("the path is absolute");
-        let store = Arc::new(object_store::local::LocalFileSystem::new().with_fsync(true));
-        Ok(super::Client { store, url, secrets: Arc::default() })
+        let open = |path: &Path| Ok(object_store::local::LocalFileSystem::new_with_prefix(path)?);
+        let store = Arc::new(self.at("open", "", open)?.with_fsync(true));
+        Ok(super::Client { store, secrets: Arc::default() })
     }
 
     async fn create(&self, name: &str) -> Result<Box<dyn Upload>, Fault> {

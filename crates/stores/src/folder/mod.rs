@@ -81,9 +81,8 @@ pub trait Folder: Send + Sync {
 
 #[cfg(feature = "lake")]
 pub struct Client {
+    /// Its root is the folder.
     pub store: Arc<dyn object_store::ObjectStore>,
-    /// The folder's, with a slash at its end.
-    pub url: url::Url,
     /// What its errors must not show.
     pub secrets: Arc<[String]>,
 }

@@ -15,12 +15,14 @@ pub enum Naming {
     StorePath,
     Table,
     /// A table in a catalog, whose name also becomes a folder's.
-    LakeTable,
+    CatalogTable,
 }
 
 #[derive(Debug, Clone)]
 pub struct Template {
     naming: Naming,
+    /// What stands before the code of a byte that a name cannot have.
+    escape: &'static str,
     /// The text before each column, and after the last.
     literals: Vec<String>,
     pub columns: Vec<String>,
@@ -52,14 +54,20 @@ impl Template {
             rest = after;
         }
         literals.push(rest.to_owned());
-        if matches!(naming, Naming::Table | Naming::LakeTable)
+        if matches!(naming, Naming::Table | Naming::CatalogTable)
             && !columns.is_empty()
             && !literals[0].contains('.')
             && literals.concat().contains('.')
         {
             return wrong("a schema cannot come from a column");
         }
-        Ok((!columns.is_empty()).then_some(Self { naming, literals, columns }))
+        Ok((!columns.is_empty()).then_some(Self { naming, escape: "%", literals, columns }))
+    }
+
+    /// Readers of lake tables disagree on what a percent sign in a name means.
+    #[must_use]
+    pub fn for_lake(self) -> Self {
+        Self { escape: "__", ..self }
     }
 
     pub fn naming(&self) -> Naming {
@@ -118,8 +126,8 @@ impl Template {
             let starts_name = name.is_empty() || name.ends_with('/');
             let is_kept = match character {
                 _ if Some(character) == separator => false,
-                '_' if self.naming == Naming::LakeTable => !name.ends_with('_'),
-                '.' if self.naming == Naming::LakeTable => false,
+                '_' if self.escape != "%" && name.ends_with('_') => false,
+                '.' if self.naming == Naming::CatalogTable => false,
                 _ if self.naming == Naming::Table => character != '%' || self.columns.len() == 1,
                 // Readers skip such a name, and `..` leads out.
                 '.' | '_' => !starts_name,
@@ -134,10 +142,8 @@ impl Template {
                 name.push(character);
                 continue;
             }
-            // Catalogs disagree on what a percent sign in a name means.
-            let sign = if self.naming == Naming::LakeTable { "__" } else { "%" };
             for byte in character.to_string().bytes() {
-                name.extend([sign, &percent_encode_byte(byte)[1..]]);
+                name.extend([self.escape, &percent_encode_byte(byte)[1..]]);
             }
         }
     }
@@ -185,8 +191,9 @@ mod tests {
 
     #[test]
     fn a_value_stays_one_table_of_its_namespace() {
+        let template = Template::parse("s.{t}", Naming::CatalogTable).unwrap().unwrap().for_lake();
         for (value, name) in [("a_b-c", "a_b-c"), ("../a", "__2E__2E__2Fa"), ("__2E", "___5F2E")] {
-            assert_eq!(fill("s.{t}", Naming::LakeTable, &[value]).unwrap(), format!("s.{name}"));
+            assert_eq!(template.fill(&Route(vec![value.into()])).unwrap(), format!("s.{name}"));
         }
     }
 

@@ -18,10 +18,12 @@ use super::actions::{mark_of, name_of, transaction_ids};
 use crate::Folder;
 use crate::lake::format::refusal;
 
-#[derive(Clone)]
+/// Its store starts at the table, since it would misread a `%` in the real path. With this scheme
+/// it does not rely on the order of a listing.
+const ROOT: &str = "file:///";
+
 pub(super) struct Kernel {
     engine: Arc<dyn Engine>,
-    url: url::Url,
     label: String,
     secrets: Arc<[String]>,
 }
@@ -32,12 +34,7 @@ impl Kernel {
         let executor = TokioMultiThreadExecutor::new(tokio::runtime::Handle::current());
         let engine =
             DefaultEngineBuilder::new(client.store).with_task_executor(Arc::new(executor)).build();
-        Ok(Self {
-            engine: Arc::new(engine),
-            url: client.url,
-            label: folder.location(),
-            secrets: client.secrets,
-        })
+        Ok(Self { engine: Arc::new(engine), label: folder.location(), secrets: client.secrets })
     }
 
     async fn call<T: Send + 'static>(
@@ -64,7 +61,7 @@ impl Kernel {
 
     /// The newest, unless a version is given.
     pub(super) async fn snapshot(&self, version: Option<u64>) -> Result<SnapshotRef, Fault> {
-        let builder = Snapshot::builder_for(self.url.as_str());
+        let builder = Snapshot::builder_for(ROOT);
         let builder = version.into_iter().fold(builder, |builder, it| builder.at_version(it));
         self.call(|engine| builder.build(engine)).await
     }

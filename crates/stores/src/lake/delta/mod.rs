@@ -31,7 +31,7 @@ pub const DELTA: ServiceConnector = ServiceConnector {
     kind: "delta",
     title: "Delta table",
     prefix: Prefix::BuiltIn(&["delta"]),
-    role: Role::None,
+    role: Role::Lake,
     source: None,
     target: Some(Endpoint::new::<TableOptions>("Folder").named_by(NameKind::Folder)),
     connect: |settings| Ok(Arc::new(LocalDisk { base_dir: settings.base_dir.clone() })),

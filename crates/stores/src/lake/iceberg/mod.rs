@@ -35,7 +35,7 @@ pub const ICEBERG: ServiceConnector = ServiceConnector {
     kind: "iceberg",
     title: "Iceberg catalog",
     prefix: Prefix::Connection(CatalogSettings::json_schema, Credentials::Machine(check_endpoint)),
-    role: Role::Catalog,
+    role: Role::Lake,
     source: None,
     target: Some(Endpoint::new::<TableOptions>("Table")),
     connect: |settings| Ok(Arc::new(Tables(Arc::new(Catalog::new(settings)?)))),
