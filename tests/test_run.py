@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from testbed import free_port, query_changelog, wait_until
+from testbed import free_port, wait_until
 
 
 def lines(numbers):

@@ -173,14 +173,15 @@ def test_a_tag_and_a_branch_keep_their_files(forebay, tools, catalog):
         deliver(forebay, numbered([number]))
         table.run(f"""
             own = t.load()
-            own.manage_snapshots().create_{kind}(own.current_snapshot().snapshot_id, "{kind}").commit()
+            newest = own.current_snapshot().snapshot_id
+            own.manage_snapshots().create_{kind}(newest, "{kind}").commit()
         """)
     deliver(forebay, numbered([2]))
     forebay.cli("table", "compact", table.address)
 
     assert table.run("""
         own = t.load()
-        {name: len(own.scan(snapshot_id=it.snapshot_id).to_arrow()) for name, it in own.refs().items()}
+        {name: len(own.scan().use_ref(name).to_arrow()) for name in own.refs()}
     """) == {"tag": 1, "branch": 2, "main": 3}
 
 

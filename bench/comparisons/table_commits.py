@@ -22,7 +22,7 @@ def compare(bench: Bench) -> Comparison:
         batch = {"messages": ROWS_A_COMMIT, "ttl": "10s"}
         consumers = consumer(f"file:{orders.json_lines(count)}", to=[table.target], batch=batch)
         run = trial.forebay_until_idle(count, connections=table.connections, consumers=consumers)
-        # A file's name has its batch. Where compaction used the same number, the batch's is smaller.
+        # A file's name has its batch. A merged file may have the same number, and is larger.
         files = sorted(table.folder.rglob("forebay-*.parquet"), key=lambda it: -it.stat().st_size)
         written_ms = {int(it.name.split("-")[3]): it.stat().st_mtime * 1000 for it in files}
         early, late = (

@@ -42,7 +42,7 @@ fn each_row_comes_once_after_its_header_and_with_its_line() {
 
 #[test]
 fn half_a_code_unit_after_the_last_row_is_not_passed_over() {
-    let mut fixture = fixture(1000);
+    let fixture = fixture(1000);
     fixture.write("a.csv", [utf16("\u{FEFF}a\n1\n", u16::to_le_bytes), vec![0xB9]].concat());
     let sample = fixture.source.sample(&fixture.context, usize::MAX).unwrap();
     assert_eq!(sample.iter().map(|it| it.defect.is_some()).collect::<Vec<_>>(), [false, true]);
