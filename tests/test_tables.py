@@ -3,7 +3,9 @@
 import json
 import shutil
 from datetime import UTC, date, datetime
+from itertools import pairwise
 
+import pyarrow.parquet
 import pytest
 
 from testbed import wait_until
@@ -42,6 +44,23 @@ def test_columns_and_nested_fields_are_added_and_widened_with_every_value(foreba
     # pyiceberg takes a null list of structs for an empty one.
     assert values(table, "tags", reader="duckdb") == [([],), (None,), ([{"k": 1}],)]
     assert json.loads(table.rows()[1]["_rescued"]) == {"$.total": "n/a"}
+
+
+def test_a_message_with_many_keys_does_not_widen_every_later_file(forebay, table):
+    use(forebay, table)
+    deliver(forebay, [{"id": 0} | {f"key_{chr(97 + n % 26)}{n}": n for n in range(600)}])
+    before = set(table.folder.rglob("*.parquet"))
+    deliver(forebay, numbered(range(1, 3)))
+    (later,) = set(table.folder.rglob("*.parquet")) - before
+    assert len(pyarrow.parquet.read_schema(later)) < 200
+    deliver(forebay, [{"id": 3, "key_f5": 0.5}])
+    forebay.cli("table", "compact", table.address)
+    assert values(table, "key_f5", "key_b599") == [
+        (5, 599),
+        (None, None),
+        (None, None),
+        (0.5, None),
+    ]
 
 
 def test_a_table_past_max_rewrite_widens_on_command(forebay, table):
@@ -107,10 +126,30 @@ def test_partitions_take_any_text_and_the_day_in_utc(forebay, table):
     trouble(forebay, "is partitioned by")
 
 
-def test_a_misspelt_partition_is_a_notice(forebay, table):
-    use(forebay, table, {"partition_by": ["lnad"]})
-    deliver(forebay, [{"id": 1, "land": "DE"}])
-    assert "`lnad`" in notices(forebay)["partition_column"]
+def test_no_table_is_made_until_a_row_shows_the_type_of_its_partition(forebay, table):
+    use(forebay, table, {"partition_by": ["k"]})
+    deliver(forebay, numbered([1]))
+    assert ["partitioned by `k`" in it for it in reasons(forebay)] == [True]
+    deliver(forebay, [{"id": 2, "k": 9}, {"id": 3, "k": 10}])
+    forebay.cli("dead-letters", "replay", "c")
+    deliver(forebay)
+    assert values(table, "k") == [(None,), (9,), (10,)]
+    assert "`k`" in notices(forebay)["partition_column"]
+
+
+@pytest.mark.parametrize("runs", [[3], [1, 2, 3]])
+def test_a_field_whose_name_the_table_has_taken_gets_a_suffix(forebay, table, runs):
+    use(forebay, table, {"partition_by": ["day(at)"]})
+    rows = [{"a.b": 1}, {"a": {"b": 2}, "at_day": "Monday"}, {"a": {"b": 2.5}, "a.b": 3}]
+    for start, end in pairwise([0, *runs]):
+        deliver(forebay, [{"id": n, "at": "2025-01-06"} | rows[n] for n in range(start, end)])
+    inner = "b_2" if table.format == "iceberg" else "b"
+    day = "at_day" if (table.format, runs) == ("iceberg", [3]) else "at_day_2"
+    assert values(table, "a.b", "a", day, reader="duckdb") == [
+        (1, None, None),
+        (None, {inner: 2}, "Monday"),
+        (3, {inner: 2.5}, None),
+    ]
 
 
 def test_each_route_is_a_table_with_its_own_columns(forebay, table):
@@ -277,6 +316,7 @@ def test_a_change_logs_folder_does_not_become_a_table(forebay):
         ({"address": "delta:t", "partition_by": ["bucket(4, id)"]}, "only Iceberg"),
         ({"address": "delta:t", "partition_by": ["week(at)"]}, "week"),
         ({"address": "delta:t", "keep_snapshot": "1d"}, "keep_snapshots"),
+        ({"address": "delta:t", "keep_snapshots": 7}, "needs a unit"),
         ({"address": "lake:orders"}, "shop.orders"),
         ({"address": "lake:{kind}.orders"}, "cannot come from a column"),
     ],

@@ -40,7 +40,9 @@ fn held(rule: &Rule, problem: &str) -> Rejection {
              --yes` changes that"
         ),
         Hold::UserMade => {
-            "; change the column's type in the target, and replay this message".to_owned()
+            "; convert the value with `select`, or change the column's type in the target, and \
+             replay this message"
+                .to_owned()
         }
     };
     Rejection::new(format!("column `{name}`: {problem}{remedy}")).in_column(name)

@@ -1,6 +1,6 @@
 //! A table's columns, as both formats can have them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use forebay_rows::types::{Field, Type};
 use serde_json::{Map, Value};
@@ -161,8 +161,55 @@ impl Column {
     }
 
     /// Gives new columns the ids and names by which files will know them.
-    pub(super) fn identify(columns: &mut [Self], flavor: Flavor, last_id: &mut i32) {
+    /// `reserved` are the names of Iceberg's partitions.
+    pub(super) fn identify(
+        columns: &mut [Self],
+        flavor: Flavor,
+        reserved: &[String],
+        last_id: &mut i32,
+    ) {
+        if flavor == Flavor::Iceberg {
+            let mut taken = reserved.iter().map(|it| it.to_lowercase()).collect();
+            columns.iter().for_each(|it| it.note_old_paths("", &mut taken));
+            columns.iter_mut().for_each(|it| it.choose_names("", true, &mut taken));
+        }
         columns.iter_mut().for_each(|it| it.identify_one(flavor, true, last_id));
+    }
+
+    fn note_old_paths(&self, prefix: &str, taken: &mut HashSet<String>) {
+        if self.id.is_some() {
+            let path = prefix.to_owned() + &self.stored_name.to_lowercase();
+            self.parts().iter().for_each(|it| it.note_old_paths(&format!("{path}."), taken));
+            taken.insert(path);
+        }
+    }
+
+    /// Iceberg knows each field by its dotted path, so `a.b` cannot stand beside a `b` in `a`. The
+    /// newer of the two gets a suffix.
+    fn choose_names(&mut self, prefix: &str, is_field: bool, taken: &mut HashSet<String>) {
+        let path_of = |name: &str| prefix.to_owned() + &name.to_lowercase();
+        if is_field && self.id.is_none() {
+            let mut names = std::iter::once(self.name.clone())
+                .chain((2..).map(|it| format!("{}_{it}", self.name)));
+            self.stored_name =
+                names.find(|it| self.is_free(&path_of(it), taken)).expect("they have no end");
+        }
+        let (path, has_fields) = (path_of(&self.stored_name), matches!(self.kind, Kind::Struct(_)));
+        let parts = match &mut self.kind {
+            Kind::Scalar(_) => &mut [],
+            Kind::Array(item) => std::slice::from_mut(&mut **item),
+            Kind::Map(pair) => &mut pair[..],
+            Kind::Struct(fields) => &mut fields[..],
+        };
+        parts.iter_mut().for_each(|it| it.choose_names(&format!("{path}."), has_fields, taken));
+        taken.insert(path);
+    }
+
+    /// The items of lists and maps have fixed names, so their paths must be free too.
+    fn is_free(&self, path: &str, taken: &HashSet<String>) -> bool {
+        let is_part_free = |it: &Self| it.is_free(&format!("{path}.{}", it.name), taken);
+        !taken.contains(path)
+            && (matches!(self.kind, Kind::Struct(_)) || self.parts().iter().all(is_part_free))
     }
 
     fn identify_one(&mut self, flavor: Flavor, is_field: bool, last_id: &mut i32) {
@@ -180,7 +227,9 @@ impl Column {
             Kind::Map(pair) => {
                 pair.iter_mut().for_each(|it| it.identify_one(flavor, false, last_id))
             }
-            Kind::Struct(fields) => Self::identify(fields, flavor, last_id),
+            Kind::Struct(fields) => {
+                fields.iter_mut().for_each(|it| it.identify_one(flavor, true, last_id))
+            }
         }
     }
 }
@@ -203,7 +252,7 @@ mod tests {
     fn taken(columns: &[Column], kind: &str, last_id: &mut i32) -> Vec<Column> {
         let mut columns = columns.to_vec();
         columns[0].take(&parse_type(kind).unwrap(), true);
-        Column::identify(&mut columns, Flavor::Iceberg, last_id);
+        Column::identify(&mut columns, Flavor::Iceberg, &[], last_id);
         columns
     }
 

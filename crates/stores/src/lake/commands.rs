@@ -23,14 +23,19 @@ pub(super) fn lake_table(format: Arc<dyn Format>) -> Arc<dyn LakeTable> {
 impl LakeTable for OpenTable {
     async fn describe(&self) -> Result<Description, Fault> {
         let (view, files) = self.files().await?;
-        let layout = &view.layout;
+        let (layout, is_iceberg) = (&view.layout, view.layout.flavor == Flavor::Iceberg);
         Ok(Description {
-            format: if layout.flavor == Flavor::Iceberg { "iceberg" } else { "delta" },
+            format: if is_iceberg { "iceberg" } else { "delta" },
             location: view.folder.location(),
             columns: layout
                 .columns
                 .iter()
-                .map(|it| (it.name.clone(), it.row_type().to_string()))
+                .map(|it| {
+                    (
+                        if is_iceberg { &it.stored_name } else { &it.name }.clone(),
+                        it.row_type().to_string(),
+                    )
+                })
                 .collect(),
             partition_by: layout.partitioning.entries(),
             rows: files.iter().map(|it| it.rows).sum(),

@@ -78,6 +78,8 @@ pub(super) struct Layout {
     /// The highest id that a column has ever had.
     pub(super) last_id: i32,
     pub(super) partitioning: Partitioning,
+    /// The names of Iceberg's partitions, which no new column may have.
+    pub(super) reserved_names: Vec<String>,
     /// The value of [`RECORD_PROPERTY`].
     pub(super) record: Option<String>,
     pub(super) keep_snapshots: Duration,

@@ -118,12 +118,21 @@ pub(super) async fn footer_of(view: &View, file: &DataFile) -> Result<Footer, Fa
     Ok(footer)
 }
 
+fn names_in(footer: &Footer) -> Vec<&String> {
+    footer.schema.fields().iter().map(|it| it.name()).collect()
+}
+
 /// Puts the rows of files of one partition into one. It does nothing if another writer has changed
 /// any of them meanwhile.
 pub(super) async fn merge(table: &OpenTable, view: &View, files: &[DataFile]) -> Result<(), Fault> {
     let mut staged =
         StagedFiles::new(view.layout.clone(), view.folder.clone(), table.names_after(view));
     let written = async {
+        for file in files {
+            if !staged.has_all_columns() {
+                staged.include(names_in(&footer_of(view, file).await?).into_iter()).await?;
+            }
+        }
         for file in files {
             let mut reader = FileReader::open(view, file).await?;
             while let Some((rows, originals)) = reader.next_chunk().await? {
@@ -218,6 +227,7 @@ impl Retyping<'_> {
         let mut recast = Recast::new(&schema, false, self.before, self.wider);
         let mut staged =
             StagedFiles::new(self.layout.clone(), view.folder.clone(), table.names_after(view));
+        staged.include(names_in(&footer).into_iter()).await?;
         let mut reader = FileReader::open(view, file).await?;
         while let Some((rows, mut originals)) = reader.next_chunk().await? {
             let mut rows = Naming::Files.conform(&rows, (&columns, &schema))?;

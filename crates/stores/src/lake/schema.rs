@@ -24,7 +24,7 @@ const RESCUED: &str = "_rescued";
 const PARTITIONED: &str =
     "the table is partitioned by it; correct the sender, or convert the value with `select`";
 const USERS: &str =
-    "Forebay did not make it; change its type in the table, and replay this message";
+    "another program made or altered it; change its type in the table, and replay this message";
 
 /// It is a stored format.
 #[derive(Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Wanted {
         layout: Option<&Layout>,
         lane: &StoredSchema,
     ) -> Result<TableSchema, Fault> {
-        let mut schema: TableSchema = match layout {
+        let mut shapes: Vec<_> = match layout {
             Some(layout) => {
                 self.check_partitioning(layout)?;
                 let own = self.own_columns(layout)?;
@@ -86,6 +86,14 @@ impl Wanted {
             }
             None => self.time_columns().iter().map(|it| self.users_column(it)).collect(),
         };
+        // Inference gives a field another name where a column that is not the payload's has its own.
+        let derived =
+            self.derived_names(layout).into_iter().map(|it| Shape::new(&it, &Type::String));
+        shapes.extend(derived.map(|mut shape| {
+            shape.role = Role::Other;
+            shape
+        }));
+        let mut schema: TableSchema = shapes.into_iter().collect();
         if let Some(remembered) = lane.table().filter(|_| layout.is_some()) {
             schema.recall(remembered);
         }
@@ -102,6 +110,24 @@ impl Wanted {
             ..TableLimits::default()
         };
         Ok(schema)
+    }
+
+    /// Those of Delta's columns that only hold a partition's value.
+    fn derived_names(&self, layout: Option<&Layout>) -> Vec<String> {
+        let fields = &layout.map_or(&self.partitioning, |it| &it.partitioning).fields;
+        let derived = fields.iter().filter(|it| self.flavor != Flavor::Iceberg && !it.is_plain());
+        derived.map(|it| it.column.clone().unwrap_or_else(|| it.label())).collect()
+    }
+
+    /// A column of `partition_by` whose type these fields do not show, so that no table can be made.
+    pub(super) fn unknown_partition(&self, fields: &[Field]) -> Option<&str> {
+        let columns =
+            [self.time_columns(), fields.iter().map(|it| Column::of(&it.name, &it.kind)).collect()]
+                .concat();
+        let sources = self.partitioning.fields.iter().map(|it| &it.source);
+        let mut unknown =
+            sources.filter(|it| !is_reserved(&it[0]) && Column::at(&columns, it).is_none());
+        unknown.next()?.last().map(String::as_str)
     }
 
     fn users_column(&self, column: &Column) -> Shape {
@@ -147,23 +173,20 @@ impl Wanted {
         fields: &[Field],
     ) -> Result<Layout, Fault> {
         let (mut columns, mut partitioning) = (self.time_columns(), self.partitioning.clone());
-        let users: Vec<_> = columns.iter().map(|it| it.name.clone()).collect();
+        let mut users: Vec<_> = columns.iter().map(|it| it.name.clone()).collect();
+        users.extend(self.derived_names(None));
         columns.retain(|own| fields.iter().all(|it| it.name != own.name));
         columns.splice(0..0, fields.iter().map(|it| Column::of(&it.name, &it.kind)));
-        for field in
-            partitioning.fields.iter().filter(|it| it.source.len() == 1 && !it.is_of_time())
-        {
-            if Column::at(&columns, &field.source).is_none() {
-                columns.push(Column::of(&field.source[0], &Type::String));
-            }
-        }
         if let Some((field, kind)) = partitioning.misfit(&columns) {
-            let found = kind.map_or("the rows lack that column".into(), |it| {
-                format!("that column is {}", it.brief())
-            });
+            let why = match kind {
+                Some(kind) => format!(
+                    "that column is {}; give it another type with `schema` or `select`",
+                    kind.brief()
+                ),
+                None => "the rows lack that column; add it with `metadata`".to_owned(),
+            };
             return Err(Fault::halt(format!(
-                "{} cannot be partitioned by `{field}`, since {found}; give it another type with \
-                 `schema` or `select`, or change `partition_by`",
+                "{} cannot be partitioned by `{field}`, since {why}, or change `partition_by`",
                 self.label
             )));
         }
@@ -182,13 +205,14 @@ impl Wanted {
             field.column = Some(name);
         }
         let mut last_id = 0;
-        Column::identify(&mut columns, self.flavor, &mut last_id);
+        Column::identify(&mut columns, self.flavor, &[], &mut last_id);
         Ok(Layout {
             table_id: uuid::Uuid::new_v4().to_string(),
             flavor: self.flavor,
             columns,
             last_id,
             partitioning,
+            reserved_names: Vec::new(),
             record: Some(record(needed, |name| !users.iter().any(|it| it == name))),
             keep_snapshots: self.keep_snapshots.unwrap_or(DEFAULT_KEEP),
         })
@@ -222,7 +246,7 @@ impl Wanted {
                     let why = if is_source {
                         "a table is never partitioned anew"
                     } else {
-                        "Forebay did not make it"
+                        "another program made or altered it"
                     };
                     return Err(Fault::halt(format!(
                         "column `{name}` of {} is {}, the rows have {}, and {why}; give the rows that \
@@ -234,7 +258,12 @@ impl Wanted {
                 }
             }
         }
-        Column::identify(&mut layout.columns, base.flavor, &mut layout.last_id);
+        Column::identify(
+            &mut layout.columns,
+            base.flavor,
+            &base.reserved_names,
+            &mut layout.last_id,
+        );
         let is_ours =
             |name: &str| own.column(name).is_some() || place_of(&base.columns, name).is_none();
         let has_own = needed.columns().iter().any(|it| is_ours(&it.name));

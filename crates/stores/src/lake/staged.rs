@@ -1,6 +1,6 @@
 //! Data files that are being written, and that no commit names yet.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::{RecordBatch, StringArray};
@@ -18,13 +18,21 @@ use crate::Folder;
 use crate::parquet_file::{MAX_OPEN_FILES, ParquetFile, WaitingRows};
 
 const MAX_FILE_BYTES: u64 = 512 << 20;
+/// In a table with more columns, a file has only those that its rows use. So one message with
+/// thousands of keys does not make every later one dear.
+const WIDE_COLUMNS: usize = 100;
+/// How often files are ended for a further column, before they take them all.
+const MAX_RESTARTS: usize = 3;
 
 pub(super) struct StagedFiles {
     pub(super) layout: Arc<Layout>,
     pub(super) names: FileNames,
     folder: Arc<dyn Folder>,
+    /// Those of the open files.
     columns: Vec<Column>,
     schema: SchemaRef,
+    has_all_columns: bool,
+    restarts: usize,
     open: HashMap<Partition, (String, ParquetFile)>,
     waiting: WaitingRows<Partition>,
     begun: Vec<String>,
@@ -34,15 +42,64 @@ pub(super) struct StagedFiles {
 
 impl StagedFiles {
     pub(super) fn new(layout: Arc<Layout>, folder: Arc<dyn Folder>, names: FileNames) -> Self {
-        let columns = layout.stored_columns();
+        let has_all_columns = layout.columns.len() <= WIDE_COLUMNS;
+        let columns = if has_all_columns { layout.stored_columns() } else { Vec::new() };
         let schema = Naming::Files.schema(&columns);
-        let (open, waiting, begun, finished, rejections) = Default::default();
-        Self { layout, names, folder, columns, schema, open, waiting, begun, finished, rejections }
+        let (open, waiting, begun, finished, rejections, restarts) = Default::default();
+        Self {
+            layout,
+            names,
+            folder,
+            columns,
+            schema,
+            has_all_columns,
+            restarts,
+            open,
+            waiting,
+            begun,
+            finished,
+            rejections,
+        }
+    }
+
+    pub(super) fn has_all_columns(&self) -> bool {
+        self.has_all_columns
+    }
+
+    /// Makes sure that the next rows' files have the columns with these names.
+    pub(super) async fn include(
+        &mut self,
+        names: impl Iterator<Item = &String> + Send,
+    ) -> Result<(), Fault> {
+        if self.has_all_columns {
+            return Ok(());
+        }
+        let mut wanted: HashSet<_> = names.map(|it| it.to_lowercase()).collect();
+        wanted.extend(self.columns.iter().map(|it| it.name.to_lowercase()));
+        let is_wanted = |it: &&Column| {
+            wanted.contains(&it.name.to_lowercase())
+                && self.layout.partitioning.field_of(&it.name).is_none()
+        };
+        let columns: Vec<_> = self.layout.columns.iter().filter(is_wanted).cloned().collect();
+        if columns.len() > self.columns.len() || columns.is_empty() {
+            self.finish().await?;
+            self.restarts += usize::from(!self.finished.is_empty());
+            self.has_all_columns = self.restarts == MAX_RESTARTS || columns.is_empty();
+            self.columns =
+                if self.has_all_columns { self.layout.stored_columns() } else { columns };
+            self.schema = Naming::Files.schema(&self.columns);
+        }
+        Ok(())
     }
 
     /// Takes the rows of a batch, except for the messages that the table cannot take.
     pub(super) async fn add(&mut self, rows: Rows) -> Result<(), Fault> {
         let Some((rows, partitions)) = blocking(|| self.admit(rows)) else { return Ok(()) };
+        let (fields, idle) =
+            (rows.batch.schema_ref().fields().iter().enumerate(), rows.idle_columns());
+        let used: Vec<_> =
+            fields.filter(|it| idle.binary_search(&it.0).is_err()).map(|it| it.1.name()).collect();
+        self.include(used.into_iter()).await?;
         if self.layout.partitioning.fields.is_empty() {
             let partition =
                 Partition { spec_id: self.layout.partitioning.spec_id, values: Vec::new() };

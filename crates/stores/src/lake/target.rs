@@ -38,6 +38,15 @@ impl LakeTarget {
     ) -> Result<Arc<Self>, SettingError> {
         let TableOptions { partition_by, keep_snapshots, compact, max_rewrite } =
             options.parse()?;
+        let is_bare = |it: &serde_json::Value| {
+            it.is_number() || it.as_str().is_some_and(|it| it.trim().parse::<f64>().is_ok())
+        };
+        // Elsewhere a bare number is seconds. Here it may be meant as a count, and would erase history.
+        if options.table.get("keep_snapshots").is_some_and(is_bare) {
+            return Err(SettingError::new("this is a time, and needs a unit")
+                .help("write it like \"7d\"")
+                .at("keep_snapshots"));
+        }
         let (flavor, max_rewrite) = (format.flavor(), max_rewrite.unwrap_or(MAX_REWRITE));
         let wanted = Wanted {
             label: format.label(),
@@ -112,8 +121,9 @@ impl Table for LakeTarget {
             let found = wanted.adopt(Some(&view.layout), lane)?;
             let mut needed = found.clone();
             needed.take_widenings(before, wider, wanted.spec.is_xml());
-            let fields: Vec<_> =
-                needed.columns().iter().map(|it| Field::new(&it.name, it.kind())).collect();
+            let widened =
+                found.widenings(&needed).into_iter().filter_map(|it| needed.column(&it.column));
+            let fields: Vec<_> = widened.map(|it| Field::new(&it.name, it.kind())).collect();
             if self.evolution.bring(&table, view, (&found, &needed), &fields).await?.is_some() {
                 return Ok(());
             }

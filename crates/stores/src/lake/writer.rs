@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_schema::Schema;
 use async_trait::async_trait;
-use forebay_core::{Batch, Fault, Mark, Outcome, Pending, Writer};
+use forebay_core::{Batch, Fault, Mark, Outcome, Pending, Rejection, Writer};
 use forebay_rows::types::{Field, Type};
 use forebay_rows::{Step, StoredSchema, TableSchema};
 
@@ -105,11 +105,18 @@ impl LakeWriter {
         let (evolution, table) = (&self.evolution, &*self.table);
         let mut pipeline = evolution.wanted.spec.pipeline(batch).for_table(found.clone());
         let mut known = found.clone();
+        // While no table can be made, the reason, and the messages that have had rows.
+        let mut unplaced: Option<(Rejection, Vec<u64>)> = None;
         let mut outcome = loop {
             let rows = match pipeline.next().await? {
                 Step::Start(rows) => rows,
                 Step::Rows(rows) => {
-                    self.prepared.as_mut().expect("rows follow a start").1.add(rows).await?;
+                    match &mut unplaced {
+                        Some((_, seqs)) => seqs.extend(rows.seqs.chunk_by(u64::eq).map(|it| it[0])),
+                        None => {
+                            self.prepared.as_mut().expect("rows follow a start").1.add(rows).await?
+                        }
+                    }
                     continue;
                 }
                 Step::Done(outcome) => break outcome,
@@ -118,7 +125,11 @@ impl LakeWriter {
                 staged.discard().await;
             }
             let (needed, fields) = (pipeline.table(), fields_of(&rows));
-            let Some(base) = view else {
+            let Some(base) = view.take() else {
+                if let Some(column) = evolution.wanted.unknown_partition(&fields) {
+                    unplaced = Some((no_table_yet(column), Vec::new()));
+                    continue;
+                }
                 table.format.create(&evolution.wanted.first_layout(needed, &fields)?).await?;
                 return Ok(Attempt::Changed);
             };
@@ -134,6 +145,10 @@ impl LakeWriter {
                 (needed.clone(), Some((batch.mark(), StagedFiles::new(layout, folder, names))));
         };
         outcome.leaves_no_mark = true;
+        if let Some((rejection, seqs)) = unplaced {
+            outcome.rejections.extend(seqs.into_iter().map(|seq| (seq, rejection.clone())));
+            outcome.rows = 0;
+        }
         let Some(((_, staged), view)) = self.prepared.as_mut().zip(view) else {
             return Ok(Attempt::Done(outcome));
         };
@@ -151,6 +166,14 @@ impl LakeWriter {
         outcome.leaves_no_mark = outcome.rows == 0;
         Ok(Attempt::Done(outcome))
     }
+}
+
+/// A guess at the column's type would hold for ever, and so would a misspelt name.
+fn no_table_yet(column: &str) -> Rejection {
+    Rejection::new(format!(
+        "the table is to be partitioned by `{column}`, and cannot be made until a row has that; check \
+         `partition_by` or declare a `schema`, and replay this message"
+    ))
 }
 
 fn fields_of(rows: &Schema) -> Vec<Field> {

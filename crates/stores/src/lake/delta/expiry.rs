@@ -7,7 +7,7 @@ use delta_kernel::SnapshotRef;
 use forebay_core::{Fault, Timestamp};
 
 use super::kernel::Kernel;
-use super::log::{LOG, commit_name, version_of};
+use super::paths::{LOG, commit_name, version_of};
 use crate::Folder;
 use crate::lake::names::{base_name, is_inside};
 

@@ -13,24 +13,14 @@ use serde_json::json;
 use super::actions::{self, Action, name_of, partition_of};
 use super::expiry::Expiry;
 use super::kernel::Kernel;
+use super::paths::{LOG, commit_name, version_of};
 use super::schema::{Metadata, Protocol};
 use crate::Folder;
 use crate::lake::format::{Change, DataFile, Layout, Log, View, refusal};
 use crate::lake::names::base_name;
 
-pub(super) const LOG: &str = "_delta_log";
 /// Past so many commits of other writers, a checkpoint is the quicker way.
 const MOST_TO_FOLLOW: u64 = 200;
-
-pub(super) fn commit_name(version: u64) -> String {
-    format!("{LOG}/{version:020}.json")
-}
-
-/// Of a commit, a checkpoint or the like.
-pub(super) fn version_of(name: &str) -> Option<u64> {
-    let (version, _) = name.strip_prefix(LOG)?.strip_prefix('/')?.split_once('.')?;
-    version.parse().ok().filter(|_| version.len() == 20)
-}
 
 pub(super) struct DeltaLog {
     folder: Arc<dyn Folder>,

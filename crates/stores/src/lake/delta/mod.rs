@@ -7,6 +7,7 @@ mod actions;
 mod expiry;
 mod kernel;
 mod log;
+mod paths;
 mod schema;
 
 use std::path::PathBuf;
@@ -87,7 +88,7 @@ impl Delta {
     /// A new table would hide the rows of such files, and upkeep elsewhere might delete them.
     async fn require_no_data(&self) -> Result<(), Fault> {
         let files = self.folder.list("").await?;
-        let has_log = files.iter().any(|it| log::version_of(&it.name).is_some());
+        let has_log = files.iter().any(|it| paths::version_of(&it.name).is_some());
         match files.iter().find(|it| it.name.ends_with(".parquet") && !has_log) {
             Some(file) => Err(Fault::halt(format!(
                 "{} has Parquet files such as {}, and no `_delta_log`; give the table a folder of its own",
@@ -120,7 +121,7 @@ impl Format for Delta {
 
     async fn create(&self, layout: &Layout) -> Result<(), Fault> {
         self.require_no_data().await?;
-        self.folder.put_new(&log::commit_name(0), actions::creation(layout)).await.map(drop)
+        self.folder.put_new(&paths::commit_name(0), actions::creation(layout)).await.map(drop)
     }
 
     async fn test(&self) -> Result<(), Fault> {

@@ -201,6 +201,7 @@ impl Metadata {
             columns,
             last_id: property(LAST_ID).and_then(|it| it.parse().ok()).unwrap_or(0),
             partitioning,
+            reserved_names: Vec::new(),
             record: property(RECORD_PROPERTY).map(str::to_owned),
             keep_snapshots: keep.unwrap_or(DEFAULT_KEEP),
         })

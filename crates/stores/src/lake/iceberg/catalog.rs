@@ -15,11 +15,11 @@ use reqwest::{Client, Method, StatusCode};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use url::{Host, Url};
 
+use super::replies::{ConfigReply, TableReply};
 use super::storage::Storage;
 use crate::folder::STORE_OPTIONS;
 
@@ -94,28 +94,6 @@ impl fmt::Display for TableName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}.{}", self.namespace.join("."), self.table)
     }
-}
-
-/// The reply to a load or a commit.
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(super) struct TableReply {
-    pub(super) metadata: Box<RawValue>,
-    pub(super) config: Option<HashMap<String, String>>,
-    pub(super) storage_credentials: Option<Vec<Vended>>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct Vended {
-    pub(super) prefix: String,
-    pub(super) config: HashMap<String, String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ConfigReply {
-    defaults: HashMap<String, String>,
-    overrides: HashMap<String, String>,
 }
 
 pub(super) struct Catalog {

@@ -10,10 +10,11 @@ use iceberg::spec::{ManifestContentType, ManifestFile};
 use iceberg::{TableRequirement, TableUpdate};
 use tokio::time::Instant;
 
-use super::catalog::{Catalog, TableName, TableReply};
+use super::catalog::{Catalog, TableName};
 use super::commit::Commit;
 use super::expiry::{Expired, needed_by};
 use super::manifests::{LiveFile, Manifests};
+use super::replies::TableReply;
 use super::state::State;
 use crate::lake::format::{Change, DataFile, Log, View};
 use crate::lake::names::{base_name, is_inside};

@@ -8,6 +8,7 @@ mod commit;
 mod expiry;
 mod log;
 mod manifests;
+mod replies;
 mod schema;
 mod state;
 mod storage;

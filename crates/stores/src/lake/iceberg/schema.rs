@@ -18,6 +18,8 @@ use crate::lake::partition::{PartitionField, Partitioning};
 use crate::lake::statistics::primitive_type;
 
 const KEEP_PROPERTY: &str = "history.expire.max-snapshot-age-ms";
+/// Starts the comment of a column that could not have its field's name. It is a stored format.
+const FILLED_FROM: &str = "Forebay fills it from the field ";
 const FIRST_PARTITION_ID: i32 = 1000;
 
 pub(super) fn invalid(error: iceberg::Error) -> Fault {
@@ -50,6 +52,7 @@ pub(super) fn layout_of(metadata: &TableMetadata) -> Result<Layout, String> {
         columns,
         last_id: metadata.last_column_id(),
         partitioning,
+        reserved_names: spec.fields().iter().map(|it| it.name.clone()).collect(),
         record: property(RECORD_PROPERTY).cloned(),
         keep_snapshots: property(KEEP_PROPERTY)
             .and_then(|it| it.parse().ok())
@@ -103,12 +106,14 @@ fn column_of(field: &NestedField, name: &str) -> Result<Column, String> {
         Type::Map(_) => return Err(format!("a map whose keys are not strings in `{name}`")),
         Type::Variant(_) => return Err(unknown()),
     };
-    let notes = field.doc.iter().map(|it| ("doc".to_owned(), it.clone().into())).collect();
+    let source = field.doc.as_ref().and_then(|it| it.strip_prefix(FILLED_FROM));
+    let doc = field.doc.iter().filter(|_| source.is_none());
     Ok(Column {
+        stored_name: field.name.clone(),
         id: Some(field.id),
         is_required: field.required,
-        notes,
-        ..Column::new(&field.name, kind)
+        notes: doc.map(|it| ("doc".to_owned(), it.clone().into())).collect(),
+        ..Column::new(source.unwrap_or(&field.name), kind)
     })
 }
 
@@ -123,14 +128,15 @@ fn field_of(column: &Column) -> NestedFieldRef {
     };
     let field = NestedField::new(
         column.id.expect("it has been identified"),
-        &column.name,
+        &column.stored_name,
         kind,
         column.is_required,
     );
-    Arc::new(NestedField {
-        doc: column.notes.get("doc").and_then(Value::as_str).map(str::to_owned),
-        ..field
-    })
+    let doc = match column.name == column.stored_name {
+        true => column.notes.get("doc").and_then(Value::as_str).map(str::to_owned),
+        false => Some(format!("{FILLED_FROM}{}", column.name)),
+    };
+    Arc::new(NestedField { doc, ..field })
 }
 
 pub(super) fn schema_of(columns: &[Column], id: i32, key_ids: Vec<i32>) -> Result<Schema, Fault> {
@@ -155,7 +161,8 @@ pub(super) fn creation(name: &str, layout: &Layout) -> Result<Value, Fault> {
         // Only the partition that is a column's own value may have that column's name.
         let mut name = field.label();
         let is_own = field.transform == Transform::Identity;
-        while layout.columns.iter().any(|it| it.name == name && !(is_own && it.id == source)) {
+        while layout.columns.iter().any(|it| it.stored_name == name && !(is_own && it.id == source))
+        {
             name.push('_');
         }
         json!({"source-id": source, "field-id": id, "name": name, "transform": field.transform})

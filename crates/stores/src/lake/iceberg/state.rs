@@ -8,7 +8,7 @@ use iceberg::TableRequirement;
 use iceberg::spec::{MAIN_BRANCH, SnapshotRef, SnapshotReference, TableMetadata};
 use serde::Deserialize;
 
-use super::catalog::TableReply;
+use super::replies::TableReply;
 use super::schema::layout_of;
 use crate::lake::format::{Layout, refusal};
 

@@ -7,7 +7,7 @@ use forebay_core::Fault;
 use forebay_core::settings::{Secret, Settings};
 use serde_json::json;
 
-use super::catalog::TableReply;
+use super::replies::TableReply;
 use crate::folder::open_store;
 use crate::lake::names::is_inside;
 use crate::{Folder, LocalFolder};
