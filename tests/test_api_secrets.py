@@ -56,6 +56,11 @@ def connections(here, kinds):
     tables = {
         "amqp": {"url": f"amqp://u:{MARK}@{here}"},
         "eventhubs": {"connection_string": azure},
+        "iceberg": {
+            "url": f"http://{here}",
+            "auth": {"type": "token", "token": MARK},
+            "options": aws,
+        },
         "kafka": {"brokers": here, "sasl": sasl, "options": {"ssl.key.password": MARK}},
         "msmq": {"url": f"http://{here}"},
         "postgres": {"url": f"postgres://u:{MARK}@{here}/d"},

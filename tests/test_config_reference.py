@@ -98,7 +98,7 @@ def test_the_keys_that_are_described_by_hand_are_those_that_are_read(
     assert known(projects=[odd]) == set(definitions["Project"]["properties"])
 
     prefixes = {table["type"]: name for name, table in connections.items()}
-    prefixes |= {kind: kind for kind in ["file", "changelog", "inbox", "http"]}
+    prefixes |= {kind: kind for kind in ["file", "changelog", "delta", "inbox", "http"]}
     for kind in (it for it in reply["types"] + reply["built_in"] if it["type"] in prefixes):
         name = "//127.0.0.1" if kind["type"] == "http" else "name"
         entry = {"address": f"{prefixes[kind['type']]}:{name}"} | odd
@@ -116,7 +116,8 @@ def runnable(value, key="", kind=""):
     if list(value) in (["env"], ["file"], ["secret"]):
         scheme = {"rabbitmq": "amqp", "solace": "amqp", "msmq": "http"}.get(kind, kind or "http")
         return {"url": f"{scheme}://127.0.0.1", "connection_string": AZURE}.get(key, f"a-{key}")
-    kept = {k: v for k, v in value.items() if not k.endswith("_file") and k not in ("pgp", "tls")}
+    needless = [k for k in value if k.endswith("_file") and key != "protobuf"] + ["pgp", "tls"]
+    kept = {k: v for k, v in value.items() if k not in needless}
     return {k: runnable(v, k, value.get("type", kind)) for k, v in kept.items()}
 
 

@@ -1,7 +1,7 @@
 //! The keys beside a table's address.
 
 use forebay_core::access::Access;
-use forebay_core::settings::{self, SettingError, Settings};
+use forebay_core::settings::{self, SettingError, Settings, refuse_unknown_keys};
 use forebay_core::units::{ByteSize, Span};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -49,8 +49,17 @@ enum TableFormat {
 
 /// The other keys, if a store's target has `table`.
 pub(crate) fn delta_options(options: &Settings) -> Result<Option<Settings>, SettingError> {
+    let schema = schemars::schema_for!(StoreOptions);
+    let keys = schema.get("properties").and_then(|it| it.as_object()).into_iter().flatten();
+    refuse_unknown_keys(&options.table, &keys.map(|it| it.0.as_str()).collect::<Vec<_>>())?;
     let mut others = options.clone();
-    let Some(format) = others.table.shift_remove("table") else { return Ok(None) };
+    let Some(format) = others.table.shift_remove("table") else {
+        let needless =
+            ["keep_snapshots", "compact"].into_iter().find(|it| others.table.contains_key(*it));
+        let error =
+            SettingError::new("a change log has no such option").help("add table = \"delta\"");
+        return needless.map_or(Ok(None), |key| Err(error.at(key)));
+    };
     let TableFormat::Delta = settings::parse(&format).map_err(|it| it.at("table"))?;
     Ok(Some(others))
 }
