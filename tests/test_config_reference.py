@@ -100,7 +100,7 @@ def test_the_keys_that_are_described_by_hand_are_those_that_are_read(
     prefixes = {table["type"]: name for name, table in connections.items()}
     prefixes |= {kind: kind for kind in ["file", "changelog", "delta", "inbox", "http"]}
     for kind in (it for it in reply["types"] + reply["built_in"] if it["type"] in prefixes):
-        name = "//127.0.0.1" if kind["type"] == "http" else "name"
+        name = {"http": "//127.0.0.1", "iceberg": "a.b"}.get(kind["type"], "name")
         entry = {"address": f"{prefixes[kind['type']]}:{name}"} | odd
         for side, keys in [("source", {"from": entry}), ("target", {"to": [entry]})]:
             described = {it["path"] for it in kind[f"{side}_options"] if "." not in it["path"]}

@@ -35,6 +35,9 @@ if __name__ == "__main__":
         "iceberg.kafka.bootstrap.servers": brokers,
         "iceberg.control.topic": control,
         # With the default of five minutes, the wait for the last commit would be most of the time.
-        "iceberg.control.commit.interval-ms": 2000,
+        "iceberg.control.commit.interval-ms": 1000,
+        "iceberg.control.commit.timeout-ms": 3000,
     }
-    connect_worker.run(jars, brokers, sink, Path(folder, "data").exists, has_all_rows)
+    # A task that has read the whole topic hears of a commit only this often.
+    worker = {"offset.flush.interval.ms": 250}
+    connect_worker.run(jars, brokers, sink, Path(folder, "data").exists, has_all_rows, worker)

@@ -24,6 +24,7 @@ def run(
     sink: Mapping[str, object],
     has_begun: Callable[[], bool],
     has_ended: Callable[[], bool],
+    more: Mapping[str, object] | None = None,
 ) -> None:
     """Times it from one to the other, so that the worker's start-up is not counted."""
     worker = {
@@ -34,6 +35,7 @@ def run(
         "offset.storage.file.filename": "offsets",
         "plugin.discovery": "service_load",
         "consumer.max.poll.records": 10_000,
+        **(more or {}),
     }
     command = [
         # The heap of Kafka's own start script.

@@ -3,6 +3,7 @@
 //! Results go to standard output, logs and progress to standard error. Exit 0 is success, 1 a
 //! failure at run time, and 2 a wrong call or config.
 
+mod allocator;
 mod commands;
 mod logging;
 mod output;
@@ -36,6 +37,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    allocator::limit_arenas();
     let Cli { config, log_format, command } = Cli::parse();
     logging::start(command.log_level(), log_format);
     let runtime = match tokio::runtime::Runtime::new() {
