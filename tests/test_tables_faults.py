@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -106,6 +107,20 @@ def test_a_store_or_catalog_that_is_down_pauses_its_lane(forebay, remote_tables)
         proxy.thaw()
         forebay.wait_for("c", index, delivered=2, dead_letters=0)
         assert table.ids() == [1, 2]
+
+
+def test_a_clock_that_is_ahead_leaves_no_snapshot_from_the_future(
+    forebay, tools, catalog, slow_disk
+):
+    table = Table.iceberg(tools, catalog)
+    consume(forebay, table.target, connections=table.connections)
+    slow_disk.step_clock(8 * 24 * 3600)
+    deliver(forebay, [{"id": 1}])
+    slow_disk.step_clock(0)
+    deliver(forebay, [{"id": 2}])
+    times_ms = table.run("[it.timestamp_ms for it in t.load().snapshots()]")
+    assert len(times_ms) == 2
+    assert max(times_ms) <= time.time() * 1000
 
 
 def test_azure_holds_a_delta_table_that_is_compacted(forebay, tools, azure_blob, tmp_path):

@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use chrono::DateTime;
 use forebay_core::access::Access;
 use forebay_core::http::{HttpClient, read_up_to};
 use forebay_core::redact::without_secrets;
 use forebay_core::settings::{Secret, SettingError, Settings};
 use forebay_core::tls::TlsSettings;
-use forebay_core::{Cause, Fault, network};
+use forebay_core::{Cause, Fault, Timestamp, network};
 use iceberg::{TableRequirement, TableUpdate};
+use parking_lot::Mutex;
+use reqwest::header::DATE;
 use reqwest::{Client, Method, StatusCode};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -24,6 +27,7 @@ use super::storage::Storage;
 use crate::folder::STORE_OPTIONS;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_SKEW: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const SHOWN_BYTES: usize = 400;
 
@@ -104,6 +108,8 @@ pub(super) struct Catalog {
     tls: TlsSettings,
     pub(super) storage: Storage,
     session: OnceCell<Session>,
+    /// The date of its last reply, and when that came.
+    clock: Mutex<Option<(Timestamp, Instant)>>,
 }
 
 struct Session {
@@ -154,7 +160,16 @@ impl Catalog {
             tls: tls.checked(settings).map_err(|it| it.at("tls"))?,
             storage: Storage { options, instance_credentials, is_local },
             session: OnceCell::new(),
+            clock: Mutex::default(),
         })
+    }
+
+    /// Our time, unless the catalog's differs. It would take a snapshot from the future, and then
+    /// refuse every commit until that time has come.
+    pub(super) fn now(&self) -> Timestamp {
+        let (ours, clock) = (Timestamp::now(), *self.clock.lock());
+        let theirs = clock.map(|(date, seen)| date.saturating_add(seen.elapsed()));
+        theirs.filter(|it| it.since(ours).max(ours.since(*it)) > MAX_SKEW).unwrap_or(ours)
     }
 
     async fn session(&self) -> Result<&Session, Fault> {
@@ -202,6 +217,12 @@ impl Catalog {
         request = body.into_iter().fold(request, |request, it| request.json(it));
         let unreachable = |error: reqwest::Error| network::fault(&self.label, &error);
         let mut reply = request.send().await.map_err(unreachable)?;
+        let date = reply
+            .headers()
+            .get(DATE)
+            .and_then(|it| DateTime::parse_from_rfc2822(it.to_str().ok()?).ok());
+        *self.clock.lock() =
+            date.map(|it| (Timestamp::from_micros(it.timestamp_micros()), Instant::now()));
         let content = read_up_to(&mut reply, MAX_REPLY_BYTES).await.map_err(unreachable)?;
         match reply.status() {
             StatusCode::NOT_FOUND => Ok(Reply::NotFound),

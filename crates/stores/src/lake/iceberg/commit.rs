@@ -27,6 +27,7 @@ pub(super) struct Commit<'a> {
     /// It has every current manifest if the change removes files.
     pub(super) live: &'a HashMap<String, Vec<LiveFile>>,
     pub(super) stream: &'a str,
+    pub(super) now: Timestamp,
     pub(super) change: &'a Change<'a>,
 }
 
@@ -72,9 +73,7 @@ impl Commit<'_> {
             .with_snapshot_id(id)
             .with_parent_snapshot_id(parent_id)
             .with_sequence_number(sequence_number)
-            .with_timestamp_ms(
-                (Timestamp::now().as_micros() / 1000).max(metadata.last_updated_ms()),
-            )
+            .with_timestamp_ms((self.now.as_micros() / 1000).max(metadata.last_updated_ms()))
             .with_manifest_list(&list.0)
             .with_summary(self.summary())
             .with_schema_id(schema.schema_id())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use forebay_core::{Fault, Notices, TableStatus, Timestamp};
+use forebay_core::{Fault, Notices, TableStatus};
 use iceberg::spec::{ManifestContentType, ManifestFile};
 use iceberg::{TableRequirement, TableUpdate};
 use tokio::time::Instant;
@@ -183,6 +183,7 @@ impl Log for IcebergLog {
             manifests: &self.manifests,
             live: &self.live,
             stream: &self.stream,
+            now: self.table.catalog.now(),
             change,
         };
         let (updates, list) = commit.prepare(current).await?;
@@ -196,7 +197,7 @@ impl Log for IcebergLog {
         if !self.refresh().await? || !self.may_delete_files() {
             return Ok(());
         }
-        let Expired { aged, thinned } = Expired::find(&self.state, Timestamp::now());
+        let Expired { aged, thinned } = Expired::find(&self.state, self.table.catalog.now());
         let snapshot_ids: Vec<_> = aged.iter().chain(&thinned).map(|it| it.snapshot_id()).collect();
         let same_table = TableRequirement::UuidMatch { uuid: self.state.metadata.uuid() };
         if snapshot_ids.is_empty()
