@@ -70,7 +70,11 @@ impl Layout {
             Err(readings) => by_shape(readings, bytes, dialect)?,
         };
         let Sample { range, cells, .. } = &reading.rows[reading.header];
-        if cells.is_empty() {
+        // With too many cells for its own delimiter, it is one cell for any other.
+        let is_endless = |it: &u8| {
+            memchr::memchr_iter(*it, &bytes[range.clone()]).nth(MAX_COLUMNS - 1).is_some()
+        };
+        if cells.is_empty() || (cells.len() == 1 && delimiters.iter().any(is_endless)) {
             return Err(format!(
                 "the header on line {} has bad quoting, or more than {MAX_COLUMNS} cells",
                 line_of(bytes, range.start)

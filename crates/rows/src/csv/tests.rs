@@ -71,6 +71,7 @@ fn a_doubt_names_the_key_that_settles_it() {
         ("", "id,,\n1,x,y\n2,z,w\n", "csv.skip_lines"),
         ("", "Orders, March\nid,total\n1,2\n", "csv.skip_lines"),
         ("", "name,city\nann,rome\n\nbob,oslo,no\ncy,york,gb\ndi,lund,se\n", "csv."),
+        ("", &format!("{}b\n{}2\n", "a,".repeat(4000), "1,".repeat(4000)), "more than 4000 cells"),
         ("", "a,b\n1,2,\n", "csv.trailing_delimiter"),
         (SCHEMA, "order_id,name,total\n1,a,NULL\n", "csv.nulls"),
         ("mask.mail = 'null'", "mail,n,Mail\na,1,b", "twice"),
