@@ -90,7 +90,8 @@ def configure(api, here):
     api.forebay.write("jobs/j.toml", JOB.replace("HERE", here))
     api.forebay.write("in/a.jsonl", '{"n": 1}\n{\n')
     kinds = connections(here, offered_kinds(api))
-    targets = {kind: f"{kind}:private$/q" if kind == "msmq" else f"{kind}:a.out" for kind in kinds}
+    names = {"msmq": "private$/q", "iceberg": "a.out"}
+    targets = {kind: f"{kind}:{names.get(kind, 'out')}" for kind in kinds}
     targets["spark"] = {"address": "spark:lane", "token": MARK}
     targets["http"] = {"address": f"http://{here}/?key={MARK}", "request_headers": {"X-Key": MARK}}
     targets["lake"] = "changelog:lake"

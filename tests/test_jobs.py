@@ -450,11 +450,11 @@ def test_a_request_that_cannot_be_decompressed_gets_a_result_and_stays_among_the
 ):
     write_job(forebay, "Load", 'type = "end_success"')
     listener.configure(decompress="gzip")
-    listener.ask(asking("Load"))
+    listener.ask(gzip.compress(asking("Load").encode())[:20])
     forebay.run_until_idle()
     listener.ask(*[gzip.compress(asking("Load").encode())] * 10)
     forebay.run_until_idle()
-    assert "not gzip" in listener.results(listener.failure, 1)[0]["message"]
+    assert "damaged or cut short" in listener.results(listener.failure, 1)[0]["message"]
     assert len(forebay.json("job", "history", "--failed", "--limit", "2")) == 1
 
 

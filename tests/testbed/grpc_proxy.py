@@ -48,17 +48,12 @@ class GrpcProxy(Proxy):
         super().__init__(upstream)
 
     async def _pump(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        doomed: asyncio.Event,
-        *,
-        upward: bool,
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, upward: bool
     ) -> None:
         if upward:
             self._requests[writer] = _Requests(reader)
             reader = cast(asyncio.StreamReader, self._requests[writer])
-        await super()._pump(reader, writer, doomed, upward=upward)
+        await super()._pump(reader, writer, upward=upward)
 
     def _reset(self, writer: asyncio.StreamWriter) -> None:
         requests = self._requests.pop(writer, None)

@@ -23,6 +23,8 @@ class Proxy:
         self.connections = self.bytes_up = self.bytes_down = 0
         #: Sees what a client sends. If it says so, the connection is reset in place of the reply.
         self.loses_reply: Callable[[bytes], bool] = lambda _: False
+        self._client_of: dict[asyncio.StreamWriter, asyncio.StreamWriter] = {}
+        self._unanswered: set[asyncio.StreamWriter] = set()
         self._refusing = False
         self._writers: set[asyncio.StreamWriter] = set()
         self._requests_flow, self._replies_flow = asyncio.Event(), asyncio.Event()
@@ -108,34 +110,30 @@ class Proxy:
             replies, server = await asyncio.open_connection(LOOPBACK, self.upstream)
             ends.append(server)
             self._writers.add(server)
-            doomed = asyncio.Event()
+            self._client_of[server] = client
             await asyncio.gather(
-                self._pump(requests, server, doomed, upward=True),
-                self._pump(replies, client, doomed, upward=False),
+                self._pump(requests, server, upward=True),
+                self._pump(replies, client, upward=False),
             )
         except (OSError, asyncio.CancelledError):
             for end in ends:
                 self._reset(end)
         for end in ends:
             self._writers.discard(end)
+            self._client_of.pop(end, None)
             end.close()
 
     async def _pump(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        doomed: asyncio.Event,
-        *,
-        upward: bool,
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, upward: bool
     ) -> None:
         flow = self._requests_flow if upward else self._replies_flow
         while True:
             data = await reader.read(65536)
             await flow.wait()
-            if upward and self.loses_reply(data):
-                doomed.set()
-            if writer.is_closing() or (doomed.is_set() and not upward):
+            if writer.is_closing() or writer in self._unanswered:
                 raise ConnectionResetError
+            if upward and self.loses_reply(data):
+                self._unanswered.add(self._client_of[writer])
             if not data:
                 writer.write_eof()
                 return
