@@ -10,8 +10,18 @@ use forebay_rows::{Cells, RowSpec, Scalar};
 /// The field with this name, or else one that differs only by case, since a column has the
 /// spelling that came first.
 pub(crate) fn place_of(fields: &Fields, name: &str) -> Option<usize> {
-    let alike = || fields.iter().position(|it| it.name().to_lowercase() == name.to_lowercase());
-    fields.find(name).map(|(place, _)| place).or_else(alike)
+    place_among(fields.iter().map(|it| it.name()), name)
+}
+
+/// The same among any names.
+pub(crate) fn place_among<'a>(
+    mut names: impl Iterator<Item = &'a String> + Clone,
+    name: &str,
+) -> Option<usize> {
+    names.clone().position(|it| it == name).or_else(|| {
+        let name = name.to_lowercase();
+        names.position(|it| it.to_lowercase() == name)
+    })
 }
 
 /// A column, or a field of a struct, which is null wherever a struct around it is.

@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use forebay_rows::types::{Field, Type};
 use serde_json::{Map, Value};
 
+use crate::columns::place_among;
+
 /// How a table tells its columns apart in files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Flavor {
@@ -92,6 +94,16 @@ impl Column {
             Kind::Array(item) => std::slice::from_ref(item),
             Kind::Map(pair) => &pair[..],
             Kind::Struct(fields) => fields,
+        }
+    }
+
+    /// Its parts, and whether they are fields, which have names of their own.
+    fn parts_mut(&mut self) -> (&mut [Self], bool) {
+        match &mut self.kind {
+            Kind::Scalar(_) => (&mut [], false),
+            Kind::Array(item) => (std::slice::from_mut(item), false),
+            Kind::Map(pair) => (&mut pair[..], false),
+            Kind::Struct(fields) => (fields, true),
         }
     }
 
@@ -194,14 +206,9 @@ impl Column {
             self.stored_name =
                 names.find(|it| self.is_free(&path_of(it), taken)).expect("they have no end");
         }
-        let (path, has_fields) = (path_of(&self.stored_name), matches!(self.kind, Kind::Struct(_)));
-        let parts = match &mut self.kind {
-            Kind::Scalar(_) => &mut [],
-            Kind::Array(item) => std::slice::from_mut(&mut **item),
-            Kind::Map(pair) => &mut pair[..],
-            Kind::Struct(fields) => &mut fields[..],
-        };
-        parts.iter_mut().for_each(|it| it.choose_names(&format!("{path}."), has_fields, taken));
+        let path = path_of(&self.stored_name);
+        let (parts, are_fields) = self.parts_mut();
+        parts.iter_mut().for_each(|it| it.choose_names(&format!("{path}."), are_fields, taken));
         taken.insert(path);
     }
 
@@ -221,26 +228,14 @@ impl Column {
                 self.stored_name = format!("col-{}", uuid::Uuid::new_v4());
             }
         }
-        match &mut self.kind {
-            Kind::Scalar(_) => {}
-            Kind::Array(item) => item.identify_one(flavor, false, last_id),
-            Kind::Map(pair) => {
-                pair.iter_mut().for_each(|it| it.identify_one(flavor, false, last_id))
-            }
-            Kind::Struct(fields) => {
-                fields.iter_mut().for_each(|it| it.identify_one(flavor, true, last_id))
-            }
-        }
+        let (parts, are_fields) = self.parts_mut();
+        parts.iter_mut().for_each(|it| it.identify_one(flavor, are_fields, last_id));
     }
 }
 
 /// The column with this name, or else one that differs only by case.
 pub(super) fn place_of(columns: &[Column], name: &str) -> Option<usize> {
-    let alike = || {
-        let name = name.to_lowercase();
-        columns.iter().position(|it| it.name.to_lowercase() == name)
-    };
-    columns.iter().position(|it| it.name == name).or_else(alike)
+    place_among(columns.iter().map(|it| &it.name), name)
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ const MAX_CONFLICTS: u32 = 30;
 pub(super) struct OpenTable {
     pub(super) format: Arc<dyn Format>,
     pub(super) stream: String,
-    pub(super) writer: u32,
+    writer: u32,
     /// Taken out while it is used, so that a call that is dropped leaves no half-read state.
     log: tokio::sync::Mutex<Option<Box<dyn Log>>>,
     status: Mutex<Option<TableStatus>>,
@@ -83,7 +83,7 @@ impl OpenTable {
         Ok(found)
     }
 
-    pub(super) fn missing(&self) -> Fault {
+    fn missing(&self) -> Fault {
         Fault::retry(format!(
             "{} is no table; the first rows that are delivered make it",
             self.format.label()

@@ -12,13 +12,12 @@ use super::columns::Column;
 use super::evolution::Evolution;
 use super::format::{Change, DataFile, View};
 use super::staged::StagedFiles;
-use super::table::{OpenTable, Verdict};
+use super::table::Verdict;
 use super::upkeep::Upkeep;
 use crate::table::{MAX_ATTEMPTS, Survey, note_file_count, unsettled};
 
 pub(super) struct LakeWriter {
     evolution: Arc<Evolution>,
-    table: Arc<OpenTable>,
     upkeep: Arc<Upkeep>,
     /// The mark that the table should have.
     held: Option<Mark>,
@@ -37,18 +36,19 @@ enum Attempt {
 #[async_trait]
 impl Writer for LakeWriter {
     async fn recover(&mut self, _pending: Option<&Pending>) -> Result<Option<Mark>, Fault> {
-        self.held = self.table.view().await?.and_then(|it| it.mark);
+        self.held = self.upkeep.table.view().await?.and_then(|it| it.mark);
         Ok(self.held)
     }
 
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
         let (lane, mut survey) = (StoredSchema::read(batch.state())?, Survey::Nothing);
         for _ in 0..MAX_ATTEMPTS {
-            let view = self.table.view().await?;
+            let view = self.upkeep.table.view().await?;
             if view.as_ref().and_then(|it| it.mark) != self.held {
                 return Err(self.has_changed());
             }
-            let schema = self.evolution.schema(&self.table, view.as_ref(), &lane, survey).await?;
+            let schema =
+                self.evolution.schema(&self.upkeep.table, view.as_ref(), &lane, survey).await?;
             let attempt = self.stage(batch, view, schema, survey).await;
             let is_kept = matches!(&attempt, Ok(Attempt::Done(outcome)) if !outcome.leaves_no_mark);
             if let Some((_, staged)) = self.prepared.take_if(|_| !is_kept) {
@@ -73,7 +73,7 @@ impl Writer for LakeWriter {
             found if found == self.held => Verdict::Commit,
             _ => Verdict::GiveUp,
         };
-        if !self.table.commit(&change, judge).await? {
+        if !self.upkeep.table.commit(&change, judge).await? {
             return Err(self.has_changed());
         }
         self.held = Some(mark);
@@ -84,7 +84,7 @@ impl Writer for LakeWriter {
 
 impl LakeWriter {
     pub(super) fn new(evolution: Arc<Evolution>, upkeep: Arc<Upkeep>) -> Self {
-        Self { evolution, table: upkeep.table.clone(), upkeep, held: None, prepared: None }
+        Self { evolution, upkeep, held: None, prepared: None }
     }
 
     /// The lane's next writer finds out what has become of the table.
@@ -102,7 +102,7 @@ impl LakeWriter {
         found: TableSchema,
         survey: Survey,
     ) -> Result<Attempt, Fault> {
-        let (evolution, table) = (&self.evolution, &*self.table);
+        let (evolution, table) = (&self.evolution, &*self.upkeep.table);
         let mut pipeline = evolution.wanted.spec.pipeline(batch).for_table(found.clone());
         let mut known = found.clone();
         // While no table can be made, the reason, and the messages that have had rows.
