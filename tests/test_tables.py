@@ -282,6 +282,21 @@ def test_a_delta_folder_that_is_restored_under_a_running_lane_gets_no_gap(foreba
     wait_until(lambda: table.ids() == [1, 2, 3])
 
 
+def test_a_delta_commit_that_another_writer_replaces_is_noticed(forebay, tools, tmp_path):
+    table = Table.delta(tools, tmp_path / "t")
+    use(forebay, table, batch={"ttl": "20ms"})
+    deliver(forebay, numbered([1]))
+    forebay.start()
+    feed(forebay, numbered([2]))
+    forebay.wait_for("c", delivered=2)
+    max(table.folder.glob("_delta_log/*.json")).write_text('{"commitInfo": {"timestamp": 1}}\n')
+
+    feed(forebay, numbered([3]))
+    name = trouble(forebay, "forebay lane rewind")["name"]
+    forebay.cli("lane", "rewind", "c", name, "--yes")
+    wait_until(lambda: table.ids() == [1, 2, 3])
+
+
 def test_a_restored_data_folder_doubles_nothing(forebay, table, tmp_path):
     use(forebay, table)
     deliver(forebay, numbered([1]))
