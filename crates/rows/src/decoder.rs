@@ -290,7 +290,7 @@ impl Decoder {
         let batch =
             RecordBatch::try_new(schema, finished.arrays).expect("columns match their schema");
         let presence = (!self.options.is_reshaped).then_some(finished.presence);
-        let rows = Rows { batch, seqs, indexes, ops: None, records, presence };
+        let rows = Rows { batch, seqs, indexes, ops: None, changes: None, records, presence };
         Some(Decoded::Rows(Box::new(rows), fields))
     }
 

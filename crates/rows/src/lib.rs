@@ -21,6 +21,7 @@ pub mod fuzz;
 mod infer;
 mod json;
 mod json_rows;
+pub mod keyed;
 mod limits;
 mod logical;
 mod outline;

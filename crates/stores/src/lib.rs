@@ -8,6 +8,7 @@ mod file_source;
 mod file_target;
 mod folder;
 mod http;
+mod key_hash;
 #[cfg(feature = "lake")]
 pub mod lake;
 mod lines;

@@ -8,6 +8,8 @@ use arrow_select::take::take_record_batch;
 use forebay_core::{PartitionId, Record};
 use strum::IntoStaticStr;
 
+use crate::keyed::Changes;
+
 /// What a row asks of its table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr)]
 #[strum(serialize_all = "lowercase", const_into_str)]
@@ -31,6 +33,8 @@ pub struct Rows {
     pub indexes: Vec<u32>,
     /// For each row, its operation. `None` if all are inserts.
     pub ops: Option<Vec<Op>>,
+    /// Set if the target is keyed.
+    pub changes: Option<Changes>,
     /// The messages that were read for these rows, with any that gave none. Derived rows have none.
     pub(crate) records: Vec<Record>,
     /// `None` once a stage has changed the columns.
@@ -71,6 +75,7 @@ impl Rows {
             seqs,
             indexes: vec![0; count],
             ops: None,
+            changes: None,
             records: Vec::new(),
             presence: None,
         }
@@ -124,6 +129,7 @@ impl Rows {
             seqs: pick(&self.seqs, &kept),
             indexes: pick(&self.indexes, &kept),
             ops: self.ops.map(|ops| pick(&ops, &kept)),
+            changes: self.changes.map(|changes| changes.take(&kept)),
             presence: self.presence.map(|presence| presence.take(&kept)),
             batch: take_record_batch(&self.batch, &UInt32Array::from(kept))
                 .expect("these are its rows"),
