@@ -183,6 +183,8 @@ pub struct Outcome {
     pub no_rows: u64,
     /// How many of them had rows, and `where` passed none.
     pub filtered: u64,
+    /// How many changes a keyed target passed over, since it had a newer one for their key.
+    pub stale: u64,
     /// How many messages the target has ever held for a reader, this batch included.
     pub held: u64,
     /// Each replaces its [`Batch::stage_state`] once the batch is committed. A stage's name is a

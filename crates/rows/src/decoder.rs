@@ -17,6 +17,7 @@ use crate::advice::Findings;
 use crate::columns::Columns;
 use crate::envelope::reserved_names;
 use crate::infer::{Hold, Learner, Role, Seen, Shape, Terms};
+use crate::keyed::{BrokerPosition, Draft, broker_position};
 use crate::limits::CHUNK_BYTES;
 use crate::payload::Payload;
 use crate::reader::Stop;
@@ -66,7 +67,9 @@ struct Reading {
     chunks: Option<Chunks>,
     /// Read, and not yet made rows.
     records: Vec<Record>,
-    /// Whether the schema covers those.
+    /// For a keyed target, where the broker had each of the last chunk's records.
+    positions: Vec<Option<BrokerPosition>>,
+    /// Whether the schema covers the records.
     is_learnt: bool,
     /// Set once rows have been given.
     schema: Option<SchemaRef>,
@@ -81,6 +84,7 @@ struct Chunk {
     records: usize,
     seqs: Vec<u64>,
     indexes: Vec<u32>,
+    drafts: Vec<Draft>,
     rescued: usize,
     no_rows: u64,
     filtered: u64,
@@ -156,6 +160,10 @@ impl Decoder {
             })
         });
         let Some(mut records) = chunks.next().transpose()? else { return Ok(false) };
+        if decoding.keying.is_some() {
+            let positions = records.iter().map(|it| broker_position(it, &decoding.source));
+            self.reading.positions = positions.collect();
+        }
         if let Some(shaper) = &mut self.shaper {
             shaper.shape(&mut records).await?;
             chunks.restore(&mut records);
@@ -239,6 +247,10 @@ impl Decoder {
                 Ok(written) => {
                     chunk.seqs.extend(std::iter::repeat_n(record.seq, written.rows));
                     chunk.indexes.extend(0..written.rows as u32);
+                    if self.spec.decoding.keying.is_some() {
+                        let draft = self.draft(record, self.reading.records.len() - chunk.records);
+                        chunk.drafts.extend(std::iter::repeat_n(draft, written.rows));
+                    }
                     chunk.rescued += written.rescued;
                     chunk.no_rows += u64::from(written.rows == 0);
                     size_bytes += written.size_bytes;
@@ -261,8 +273,16 @@ impl Decoder {
         Some(chunk)
     }
 
+    /// Of the message that is this many from the end of the records; 1 is the last.
+    fn draft(&self, record: &Record, from_end: usize) -> Draft {
+        let mut draft = Draft::upsert(self.batch.mark().spool, record.seq, record.received_at);
+        draft.version.broker = self.reading.positions[self.reading.positions.len() - from_end];
+        draft
+    }
+
     fn hand_over(&mut self, chunk: Chunk) -> Option<Decoded> {
-        let Chunk { records, seqs, indexes, rescued, no_rows, filtered, rejections } = chunk;
+        let Chunk { records, seqs, indexes, drafts, rescued, no_rows, filtered, rejections } =
+            chunk;
         let rest = self.reading.records.split_off(records);
         let records = std::mem::replace(&mut self.reading.records, rest);
         let (outcome, filled) = (&mut self.reading.outcome, &mut self.reading.filled);
@@ -290,7 +310,8 @@ impl Decoder {
         let batch =
             RecordBatch::try_new(schema, finished.arrays).expect("columns match their schema");
         let presence = (!self.options.is_reshaped).then_some(finished.presence);
-        let rows = Rows { batch, seqs, indexes, ops: None, changes: None, records, presence };
+        let drafts = self.spec.decoding.keying.is_some().then_some(drafts);
+        let rows = Rows { batch, seqs, indexes, drafts, changes: None, records, presence };
         Some(Decoded::Rows(Box::new(rows), fields))
     }
 

@@ -235,7 +235,7 @@ impl Part {
     }
 }
 
-fn number(message: &Message, property: &str) -> Option<i64> {
+pub(crate) fn number(message: &Message, property: &str) -> Option<i64> {
     match *message.property(property)? {
         Value::I32(number) => Some(number.into()),
         Value::I64(number) => Some(number),

@@ -215,6 +215,8 @@ pub(super) struct Counts {
     pub(super) no_rows: u64,
     #[serde(default)]
     pub(super) filtered: u64,
+    #[serde(default)]
+    pub(super) stale: u64,
     #[serde(rename = "late_rows")]
     pub(super) set_aside: u64,
 }
@@ -262,6 +264,7 @@ impl LaneState {
         self.counts.rescued += prepared.counts.rescued;
         self.counts.no_rows += prepared.counts.no_rows;
         self.counts.filtered += prepared.counts.filtered;
+        self.counts.stale += prepared.counts.stale;
         self.counts.set_aside += prepared.counts.set_aside;
         self.held.given = self.held.given.max(prepared.held);
         self.wake_at = prepared.wake_at;

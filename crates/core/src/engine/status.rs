@@ -96,6 +96,9 @@ pub struct LaneStatus<S = StageStatus> {
     /// Those of `delivered` that `where` held back.
     #[serde(default)]
     pub filtered: u64,
+    /// Changes that a keyed target passed over, since it had a newer one for their key.
+    #[serde(default)]
+    pub stale: u64,
     pub rows: u64,
     pub rescued: u64,
     #[serde(flatten)]
@@ -204,6 +207,7 @@ impl LaneStatus {
             held: self.held,
             no_rows: self.no_rows,
             filtered: self.filtered,
+            stale: self.stale,
             rows: self.rows,
             rescued: self.rescued,
             stages: self.stages.into(),
@@ -233,6 +237,7 @@ impl LaneStatus {
             held: state.untaken(),
             no_rows: state.counts.no_rows,
             filtered: state.counts.filtered,
+            stale: state.counts.stale,
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             stages: StageStatus {

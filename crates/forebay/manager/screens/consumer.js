@@ -89,6 +89,7 @@ function lanes({ name, status }, guarantees, logs) {
       ...ifAny("Lost", "lost"),
       ...ifAny("Rows", "rows"),
       ...ifAny("Filtered", "filtered"),
+      ...ifAny("Stale changes", "stale"),
       ...ifAny("With no row", "no_rows"),
       ...ifAny("Rescued values", "rescued"),
       ...ifAny("Late rows", "late_rows", lateRows),

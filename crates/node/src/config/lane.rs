@@ -19,6 +19,8 @@ use super::keys::{BatchKeys, TargetKeys};
 pub(super) const PAYLOAD_KEYS: [&str; 9] =
     ["rows", "missing_rows", "schema", "unknown", "json", "xml", "csv", "avro", "protobuf"];
 const SHAPING_KEYS: [&str; 3] = ["where", "mask", "select"];
+/// The keys of a keyed target. The others have an effect only beside the first.
+const KEYED_KEYS: [&str; 4] = ["key", "version", "delete_when", "partial"];
 pub(super) const WINDOW_KEYS: [&str; 2] = ["window", "watermark"];
 
 #[derive(Clone)]
@@ -129,7 +131,7 @@ impl LaneConfig {
     pub fn unshaped(&self, without: &[&str]) -> Self {
         let (mut lane, keys) = (
             Self { mode: Mode::Payload, ..self.clone() },
-            [without, &SHAPING_KEYS, &WINDOW_KEYS].concat(),
+            [without, &SHAPING_KEYS, &WINDOW_KEYS, &KEYED_KEYS].concat(),
         );
         lane.rows.table.retain(|key, _| !keys.contains(&key.as_str()));
         lane.address.name = lane.address.name.replace(['{', '}'], "");

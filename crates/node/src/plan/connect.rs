@@ -93,6 +93,24 @@ pub(super) fn target(
     routing.target(Arc::new(make)).map_err(|error| to.locate(error))
 }
 
+/// Refuses a `key` on a target that can only append.
+pub(super) fn check_key(
+    config: &Config,
+    lane: &LaneConfig,
+    rows: &RowSpec,
+) -> Result<(), SettingError> {
+    // An unknown connection has an error of its own.
+    let Ok(connector) = config.connector(&lane.address.prefix) else { return Ok(()) };
+    let is_table =
+        matches!(connector.role, Role::Database(_)) || config.is_lake_table(&lane.address);
+    if rows.key().is_none() || is_table {
+        return Ok(());
+    }
+    let problem = format!("`{}` can only append, so it cannot have a `key`", lane.name);
+    let remedy = "give `key` only to Postgres, Delta and Iceberg targets";
+    Err(lane.locate(SettingError::new(problem).help(remedy).at("key")))
+}
+
 /// The `{columns}` of a change log's, a table's or a file's address, if it has any.
 pub fn template(config: &Config, lane: &LaneConfig) -> Result<Option<Template>, SettingError> {
     let (to, connector) = (&lane.address, config.connector(&lane.address.prefix).ok());

@@ -122,6 +122,7 @@ fn targets(
     let engine = engine::SparkEngine::of(config, consumer)?;
     let target = |lane| {
         let rows = row_spec(config, consumer, lane)?;
+        connect::check_key(config, lane, &rows)?;
         let target = match engine.as_ref().filter(|_| engine::runs(lane)) {
             Some(engine) => engine.target(consumer, lane, rows)?,
             None => connect::target(config, consumer, lane, rows)?,

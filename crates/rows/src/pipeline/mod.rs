@@ -2,8 +2,6 @@
 //!
 //! - When the decoder starts over with a wider schema, so does every stage, and then the target.
 //! - A rejected message gives the target no row.
-//! - A stage or target gets a row that is not an insert only if it has said that it reads
-//!   operations. Otherwise the row's message is rejected.
 
 mod rows;
 mod schemas;
@@ -16,14 +14,15 @@ use std::sync::Arc;
 
 use arrow_array::{Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{Schema, SchemaRef};
-use forebay_core::{Batch, FIRST_DERIVED_SEQ, Fault, Outcome, Rejection, SpoolId, blocking};
+use forebay_core::{Batch, FIRST_DERIVED_SEQ, Fault, Outcome, SpoolId, blocking};
 
 pub(crate) use self::rows::Presence;
-pub use self::rows::{Op, Rows};
+pub use self::rows::Rows;
 use self::schemas::BatchSchemas;
 pub use self::stage::{Effects, Input, Pass, Stage, StageKind};
 use crate::decoder::{Decoded, Decoder, Options};
 use crate::envelope::ORIGIN_NAMES;
+use crate::keyed::Keyer;
 use crate::types::{Field, Type};
 use crate::{RowSpec, TableSchema};
 
@@ -45,7 +44,6 @@ pub struct Pipeline {
     /// The schema of the target, if it keeps one.
     table: Option<TableSchema>,
     with_origin: bool,
-    with_ops: bool,
     /// An error waits for the end of the batch, since a later message may bring a missing column.
     reading: Option<Result<Reading, Fault>>,
     /// The schema of the last [`Step::Start`], and the count of the rows of this reading.
@@ -56,8 +54,9 @@ pub struct Pipeline {
 
 /// One reading of the batch.
 struct Reading {
-    /// Those that have not finished, each with whether its stage reads operations.
-    passes: VecDeque<(Box<dyn Pass>, bool)>,
+    /// Those that have not finished.
+    passes: VecDeque<Box<dyn Pass>>,
+    keyer: Option<Keyer>,
     effects: Effects,
 }
 
@@ -73,7 +72,6 @@ impl Pipeline {
             batch: batch.clone(),
             table: None,
             with_origin: false,
-            with_ops: false,
             reading: None,
             announced: None,
             row_count: 0,
@@ -101,12 +99,6 @@ impl Pipeline {
     #[must_use]
     pub fn with_origin(self) -> Self {
         Self { with_origin: true, ..self }
-    }
-
-    /// For a target that reads [`Rows::ops`].
-    #[must_use]
-    pub fn with_ops(self) -> Self {
-        Self { with_ops: true, ..self }
     }
 
     /// Never starts over once it has given rows. An inferred schema then costs a reading of its
@@ -167,7 +159,7 @@ impl Pipeline {
             self.reading = Some(self.begin(fields));
         }
         if let Some(Ok(reading)) = &mut self.reading
-            && let Some(rows) = reading.process(rows, self.with_ops)?
+            && let Some(rows) = reading.process(rows)?
         {
             self.give(rows)?;
         }
@@ -182,13 +174,14 @@ impl Pipeline {
                  declare them"
             ))
         };
-        let mut reading = Reading { passes: VecDeque::new(), effects: Effects::new(batch) };
+        let keyer = self.spec.decoding.keying.as_ref().map(|it| Keyer::new(it, batch));
+        let mut reading = Reading { passes: VecDeque::new(), keyer, effects: Effects::new(batch) };
         for stage in &self.stages {
             let output =
                 fields.as_ref().map(|it| stage.output(it)).transpose().map_err(unusable)?;
             let input = Input { batch, fields: fields.as_deref() };
             let pass = stage.clone().begin(&input, &mut reading.effects)?;
-            reading.passes.push_back((pass, stage.reads_ops()));
+            reading.passes.push_back(pass);
             fields = output;
         }
         Ok(reading)
@@ -197,9 +190,9 @@ impl Pipeline {
     fn finish(&mut self, decoded: Outcome) -> Result<(), Fault> {
         let reading = self.reading.take();
         let mut reading = reading.unwrap_or_else(|| self.begin(self.spec.known_fields()))?;
-        while let Some((pass, _)) = reading.passes.pop_front() {
+        while let Some(pass) = reading.passes.pop_front() {
             for derived in pass.finish(&mut reading.effects)? {
-                if let Some(rows) = reading.process(derived, self.with_ops)? {
+                if let Some(rows) = reading.process(derived)? {
                     self.give(rows)?;
                 }
             }
@@ -238,38 +231,27 @@ impl Pipeline {
 
 impl Reading {
     /// Takes a chunk through the passes that are left, and gives what reaches the target.
-    fn process(&mut self, mut rows: Rows, target_reads_ops: bool) -> Result<Option<Rows>, Fault> {
+    fn process(&mut self, mut rows: Rows) -> Result<Option<Rows>, Fault> {
         let effects = &mut self.effects;
-        let mut rejected_before = effects.rejections.len();
-        for (pass, reads_ops) in &mut self.passes {
-            let Some(input) = admit(rows, *reads_ops, effects, rejected_before) else {
+        for pass in &mut self.passes {
+            let rejected_before = effects.rejections.len();
+            let output = pass.process(rows, effects)?;
+            let Some(output) = output.and_then(|it| admit(it, effects, rejected_before)) else {
                 return Ok(None);
             };
-            rejected_before = effects.rejections.len();
-            let Some(output) = pass.process(input, effects)? else { return Ok(None) };
             rows = output;
         }
-        Ok(admit(rows, target_reads_ops, effects, rejected_before))
+        let rejected_before = effects.rejections.len();
+        if let Some(keyer) = &self.keyer {
+            keyer.apply(&mut rows, effects);
+        }
+        Ok(admit(rows, effects, rejected_before))
     }
 }
 
 /// The rows that the next stage or the target may have. `rejected_before` is the count of
 /// rejections when these rows were last looked at.
-fn admit(
-    rows: Rows,
-    reads_ops: bool,
-    effects: &mut Effects,
-    rejected_before: usize,
-) -> Option<Rows> {
-    if !reads_ops && let Some(ops) = &rows.ops {
-        for (seq, op) in rows.seqs.iter().zip(ops).filter(|(_, op)| **op != Op::Insert) {
-            let reason = format!(
-                "a row's operation is `{}`, and this target or a stage before it takes only inserts",
-                op.into_str()
-            );
-            effects.reject(*seq, Rejection::new(reason));
-        }
-    }
+fn admit(rows: Rows, effects: &Effects, rejected_before: usize) -> Option<Rows> {
     if effects.rejections.len() == rejected_before {
         return Some(rows);
     }

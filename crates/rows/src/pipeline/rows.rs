@@ -6,22 +6,8 @@ use arrow_array::{Array, RecordBatch, StringArray, UInt32Array};
 use arrow_buffer::BooleanBuffer;
 use arrow_select::take::take_record_batch;
 use forebay_core::{PartitionId, Record};
-use strum::IntoStaticStr;
 
-use crate::keyed::Changes;
-
-/// What a row asks of its table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr)]
-#[strum(serialize_all = "lowercase", const_into_str)]
-pub enum Op {
-    Insert,
-    /// Replaces the row with the same key, or adds one.
-    Upsert,
-    /// Removes the row with the same key.
-    Delete,
-    /// Removes every row. Its own columns mean nothing.
-    Truncate,
-}
+use crate::keyed::{Changes, Draft};
 
 /// The rows of whole messages, in order. There is at least one.
 #[non_exhaustive]
@@ -31,10 +17,10 @@ pub struct Rows {
     pub seqs: Vec<u64>,
     /// For each row, its index among its message's rows.
     pub indexes: Vec<u32>,
-    /// For each row, its operation. `None` if all are inserts.
-    pub ops: Option<Vec<Op>>,
     /// Set if the target is keyed.
     pub changes: Option<Changes>,
+    /// What `changes` is made of, after the last stage. Derived rows have none.
+    pub(crate) drafts: Option<Vec<Draft>>,
     /// The messages that were read for these rows, with any that gave none. Derived rows have none.
     pub(crate) records: Vec<Record>,
     /// `None` once a stage has changed the columns.
@@ -74,7 +60,7 @@ impl Rows {
             batch,
             seqs,
             indexes: vec![0; count],
-            ops: None,
+            drafts: None,
             changes: None,
             records: Vec::new(),
             presence: None,
@@ -116,8 +102,8 @@ impl Rows {
 
     /// The rows at these positions, which must ascend, if there are any.
     pub fn take(self, kept: Vec<u32>) -> Option<Self> {
-        fn pick<T: Copy>(values: &[T], kept: &[u32]) -> Vec<T> {
-            kept.iter().map(|row| values[*row as usize]).collect()
+        fn pick<T: Clone>(values: &[T], kept: &[u32]) -> Vec<T> {
+            kept.iter().map(|row| values[*row as usize].clone()).collect()
         }
         if kept.is_empty() {
             return None;
@@ -128,7 +114,7 @@ impl Rows {
         Some(Self {
             seqs: pick(&self.seqs, &kept),
             indexes: pick(&self.indexes, &kept),
-            ops: self.ops.map(|ops| pick(&ops, &kept)),
+            drafts: self.drafts.map(|drafts| pick(&drafts, &kept)),
             changes: self.changes.map(|changes| changes.take(&kept)),
             presence: self.presence.map(|presence| presence.take(&kept)),
             batch: take_record_batch(&self.batch, &UInt32Array::from(kept))

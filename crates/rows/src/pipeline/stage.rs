@@ -31,12 +31,6 @@ pub trait Stage: Send + Sync {
         None
     }
 
-    /// Whether it heeds or passes on [`Rows::ops`]. If not, it is given only inserts, and a message
-    /// with any other operation is rejected.
-    fn reads_ops(&self) -> bool {
-        false
-    }
-
     /// The inferred columns that must not follow the data freely in this batch.
     fn holds(&self, _batch: &Batch) -> Vec<(String, Hold)> {
         Vec::new()

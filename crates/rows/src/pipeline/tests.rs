@@ -11,7 +11,7 @@ use forebay_core::settings::SettingError;
 use forebay_core::{Fault, Rejection, StageState, StageUpdate, Timestamp};
 use serde_json::{Value, json};
 
-use super::{Effects, Input, Op, Pass, Rows, Stage, StageKind, Step};
+use super::{Effects, Input, Pass, Rows, Stage, StageKind};
 use crate::RowSpec;
 use crate::fuzz::at_once;
 use crate::testing::{Decoded, batch, decode, drain, spec};
@@ -72,31 +72,6 @@ impl Pass for Adding {
         let changes = self.total.to_le_bytes().to_vec().into();
         effects.save("total", StageUpdate { changes, ..StageUpdate::default() });
         Ok(Vec::new())
-    }
-}
-
-/// Gives each row the operation at its `n`, and then drops those whose `n` is 4.
-struct SetOps;
-
-impl Stage for SetOps {
-    fn kind(&self) -> StageKind {
-        StageKind::Filter
-    }
-
-    fn output(&self, input: &[Field]) -> Result<Vec<Field>, SettingError> {
-        Ok(input.to_vec())
-    }
-
-    fn begin(self: Arc<Self>, _: &Input<'_>, _: &mut Effects) -> Result<Box<dyn Pass>, Fault> {
-        Ok(Box::new(Self))
-    }
-}
-
-impl Pass for SetOps {
-    fn process(&mut self, mut rows: Rows, _: &mut Effects) -> Result<Option<Rows>, Fault> {
-        let (numbers, ops) = (numbers(&rows), [Op::Insert, Op::Upsert, Op::Delete, Op::Truncate]);
-        rows.ops = Some(numbers.iter().map(|n| ops[*n as usize % 4]).collect());
-        Ok(rows.filter(|_, row| numbers[row] != 4))
     }
 }
 
@@ -174,27 +149,4 @@ fn a_stage_starts_over_with_the_decoder_and_may_wait_for_a_column() {
     assert_eq!((late.starts, column(&late, "total")), (1, json!([2])));
     let fault = at_once(drain(spec.pipeline(&batch(&[r#"{"m":1}"#])))).err().unwrap();
     assert!(fault.message.contains("there is no `n`"), "{fault}");
-}
-
-#[test]
-fn only_what_reads_operations_is_given_any_but_inserts() {
-    let bodies = [r#"{"n":4}"#, r#"{"n":8}"#, r#"{"n":1}"#, r#"[{"n":8},{"n":2}]"#, r#"{"n":3}"#];
-    let changes = spec(SCHEMA).with_stage(Arc::new(SetOps));
-    let first_rows = |spec: &RowSpec| {
-        let mut pipeline = spec.pipeline(&batch(&bodies)).with_ops();
-        assert!(matches!(at_once(pipeline.next()), Ok(Step::Start(_))));
-        let Ok(Step::Rows(rows)) = at_once(pipeline.next()) else { panic!("no rows") };
-        rows
-    };
-    assert_eq!(first_rows(&spec(SCHEMA)).ops, None);
-    let rows = first_rows(&changes);
-    assert_eq!(rows.seqs, [1, 2, 3, 3, 4]);
-    assert_eq!(rows.ops.unwrap(), [Op::Insert, Op::Upsert, Op::Insert, Op::Delete, Op::Truncate]);
-
-    let plain = decode(&changes, &bodies);
-    assert_eq!((column(&plain, "n"), plain.reasons().len()), (json!([8]), 3));
-    for (reason, op) in plain.reasons().into_iter().zip(["`upsert`", "`delete`", "`truncate`"]) {
-        assert!(reason.contains(op), "{reason}");
-    }
-    assert_eq!(first_rows(&changes.with_stage(Arc::new(RunningTotal))).seqs, [1]);
 }

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use strum::IntoStaticStr;
 
+use crate::keyed::KeyedKeys;
 use crate::schema::SchemaSettings;
 use crate::shaping::ShapingKeys;
 use crate::window::{WatermarkSettings, WindowSettings};
@@ -142,6 +143,8 @@ pub struct RowSettings {
     pub(super) unwrap: Option<Value>,
     #[serde(flatten)]
     pub(super) shaping: ShapingKeys,
+    #[serde(flatten)]
+    pub(super) keyed: KeyedKeys,
     pub(super) watermark: Option<WatermarkSettings>,
     pub(super) window: Option<WindowSettings>,
 }

@@ -18,6 +18,7 @@ use crate::csv::Dialect;
 use crate::envelope::Part;
 use crate::format::{Format, Grammar};
 use crate::infer::{Role, Shape};
+use crate::keyed::{Key, KeyedKeys, Keying};
 use crate::pipeline::{Pipeline, Stage, StageKind};
 use crate::schema::{Admit, Conflict, Declared, SchemaSettings, Schemas, TableSchema};
 use crate::shaping::{Filtered, Route, Router, Shaping, ShapingKeys};
@@ -48,6 +49,7 @@ pub(crate) struct Spec {
     /// The payload's columns, as they are after any shaping.
     pub(crate) payload: Option<Arc<PayloadSpec>>,
     pub(crate) shaping: Option<Arc<Shaping>>,
+    pub(crate) keying: Option<Keying>,
     pub(crate) properties: Vec<String>,
     pub(crate) has_row_path: bool,
     /// Whether messages may be a change log's rows, which bring their types.
@@ -71,10 +73,13 @@ impl RowSpec {
     ) -> Result<Self, SettingError> {
         // A flattened key's error would not say where it is.
         table.parse::<ShapingKeys>()?;
+        table.parse::<KeyedKeys>()?;
         let keys: RowSettings = table.parse()?;
+        let keying = Keying::new(&keys.keyed)?;
         // Checked in every mode, since another target of the consumer may come to use them.
         let payload = Arc::new(PayloadSpec::new(&keys, table, schemas)?);
         let mut decoding = Spec::new(&keys, keys.mode, &payload, source);
+        decoding.keying = keying;
         decoding.check_part_names()?;
         if !(keys.shaping.is_empty() && route_columns.is_empty()) {
             let unshaped = Self::new(Spec::new(&keys, Mode::Payload, &payload, source), None);
@@ -249,6 +254,11 @@ impl RowSpec {
         self.stages().iter().try_fold(fields, |fields, stage| stage.output(&fields))
     }
 
+    /// Set for a keyed target, whose rows all have their [`changes`](crate::Rows::changes).
+    pub fn key(&self) -> Option<&Key> {
+        self.decoding.keying.as_ref().map(|it| &it.key)
+    }
+
     pub fn mode(&self) -> Mode {
         self.decoding.mode
     }
@@ -364,6 +374,7 @@ impl Spec {
             encoding: payload.encoding,
             payload: (mode == Mode::Payload).then(|| payload.clone()),
             shaping: None,
+            keying: None,
             properties: if keys.properties.is_empty() {
                 vec!["*".to_owned()]
             } else {
@@ -401,10 +412,11 @@ impl Spec {
         payload.map(|it| &it.format)
     }
 
-    /// Whether reading a body takes more of its message, such as any of its headers.
+    /// Whether making rows takes more of a message than its body, such as any of its headers.
     pub(crate) fn reads_whole(&self) -> bool {
         let has_events = |it: &Unwrapper| it.wrappers.contains(&Wrapper::CloudEvents);
-        self.format().is_some_and(Format::reads_whole)
+        self.keying.is_some()
+            || self.format().is_some_and(Format::reads_whole)
             || self.unwrapper.as_deref().is_some_and(has_events)
     }
 

@@ -49,6 +49,7 @@ const OF_TARGET: &[Metric<LaneStatus>] = &[
     ("rows", "Rows delivered", Total(|it| it.rows)),
     ("no_rows", "Delivered messages that gave no row", Total(|it| it.no_rows)),
     ("filtered", "Delivered messages that `where` held back", Total(|it| it.filtered)),
+    ("stale", "Changes passed over for a newer one of their key", Total(|it| it.stale)),
     ("rescued", "Values kept in _rescued", Total(|it| it.rescued)),
     ("late_rows", "Rows that came after the watermark", Total(|it| it.stages.late_rows)),
     ("pending", "Messages not yet delivered", Level(|it| it.pending)),

@@ -32,6 +32,8 @@ struct RouteOutcome {
     rejections: Vec<(u64, Rejection)>,
     rows: u64,
     rescued: u64,
+    #[serde(default)]
+    stale: u64,
     state: Option<String>,
     intent: Vec<u8>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -98,6 +100,7 @@ impl Writer for RoutedWriter {
         for (name, own) in &intent.routes {
             outcome.rows += own.rows;
             outcome.rescued += own.rescued;
+            outcome.stale += own.stale;
             if own.leaves_no_mark {
                 continue;
             }
@@ -177,7 +180,7 @@ impl RoutedWriter {
         let records = part.records.iter().filter(|it| !rejected.contains_key(&it.seq)).cloned();
         let state = known.map(|it| it.schema.clone()).unwrap_or_default();
         let own = batch.part(mark, records.collect::<Arc<_>>()).with_state(state);
-        let Outcome { rejections, rows, rescued, state, intent, leaves_no_mark, .. } =
+        let Outcome { rejections, rows, rescued, stale, state, intent, leaves_no_mark, .. } =
             open.writer.prepare(&own).await?;
         if !self.is_crowded() {
             self.open.insert(name.clone(), open);
@@ -186,7 +189,7 @@ impl RoutedWriter {
             Prepared { route: part.route.clone(), batch: own, rejections: rejections.clone() };
         self.prepared.insert(name.clone(), prepared);
         let state = state.map(|it| String::from_utf8_lossy(&it).into_owned());
-        Ok(RouteOutcome { rejections, rows, rescued, state, intent, leaves_no_mark })
+        Ok(RouteOutcome { rejections, rows, rescued, stale, state, intent, leaves_no_mark })
     }
 
     fn pending_in(&self, name: &str) -> Option<&RouteOutcome> {

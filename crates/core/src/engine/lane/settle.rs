@@ -147,6 +147,7 @@ impl Lane {
             rescued: outcome.rescued,
             no_rows: outcome.no_rows,
             filtered: outcome.filtered,
+            stale: outcome.stale,
             set_aside: set_aside.len(),
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));

@@ -125,6 +125,7 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
             (lane.discarded, "message", "dropped or skipped"),
             (lane.no_rows, "message", "delivered with no row"),
             (lane.filtered, "message", "filtered"),
+            (lane.stale, "change", "passed over as stale"),
             (lane.rescued, "value", "kept in `_rescued`"),
         ] {
             if count > 0 {
