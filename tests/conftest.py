@@ -38,7 +38,8 @@ def pytest_configure():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.failed:
+    # By then the nodes' folders may be gone, and a failure to close one quotes its log.
+    if report.failed and report.when != "teardown":
         for node in item.stash.get(NODES, []):
             report.sections.append(("forebay", node.report()))
     return report

@@ -1,7 +1,7 @@
 //! Calls to `delta_kernel`, which is synchronous and reaches the store by itself.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
@@ -22,6 +22,10 @@ use crate::lake::format::refusal;
 /// it does not rely on the order of a listing.
 const ROOT: &str = "file:///";
 
+/// The kernel panics if its runtime shuts down during a call, so it has one that never does.
+static EXECUTOR: LazyLock<KernelResult<Arc<TokioMultiThreadExecutor>>> =
+    LazyLock::new(|| TokioMultiThreadExecutor::new_owned_runtime(Some(1), None).map(Arc::new));
+
 pub(super) struct Kernel {
     engine: Arc<dyn Engine>,
     label: String,
@@ -31,9 +35,9 @@ pub(super) struct Kernel {
 impl Kernel {
     pub(super) fn new(folder: &dyn Folder) -> Result<Self, Fault> {
         let client = folder.client()?;
-        let executor = TokioMultiThreadExecutor::new(tokio::runtime::Handle::current());
+        let executor = EXECUTOR.as_ref().map_err(|it| Fault::halt(it.to_string()))?;
         let engine =
-            DefaultEngineBuilder::new(client.store).with_task_executor(Arc::new(executor)).build();
+            DefaultEngineBuilder::new(client.store).with_task_executor(executor.clone()).build();
         Ok(Self { engine: Arc::new(engine), label: folder.location(), secrets: client.secrets })
     }
 
