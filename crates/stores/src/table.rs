@@ -50,7 +50,7 @@ pub trait LakeTable: Send + Sync {
     /// Merges its small files and removes what has expired, beside any writers.
     async fn compact(&self) -> Result<(), Fault>;
 
-    /// Shows the rows of a table that has neither partitions nor deletes.
+    /// Shows the rows of a table that has no partitions.
     async fn read(&self, on_rows: &mut (dyn FnMut(RecordBatch) + Send)) -> Result<(), Fault>;
 }
 
@@ -61,7 +61,7 @@ pub struct Description {
     /// Each with its type.
     pub columns: Vec<(String, String)>,
     pub partition_by: Vec<String>,
-    /// Those in its files, with any that another writer has marked as deleted.
+    /// Deleted rows count only where another writer has not said which file they are in.
     pub rows: u64,
     #[serde(flatten)]
     pub status: TableStatus,

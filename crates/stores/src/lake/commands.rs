@@ -7,12 +7,14 @@ use async_trait::async_trait;
 use forebay_core::Fault;
 
 use super::columns::Flavor;
+use super::compaction::compact;
 use super::conform::Naming;
-use super::format::Format;
+use super::deletes::deleted_rows;
+use super::format::{DataFile, Format};
 use super::names::FileNames;
-use super::rewrite::FileReader;
+use super::reader::{FileReader, Selection};
 use super::table::OpenTable;
-use super::upkeep::{compact, tidy};
+use super::upkeep::tidy;
 use crate::{Description, LakeTable};
 
 pub(super) fn lake_table(format: Arc<dyn Format>) -> Arc<dyn LakeTable> {
@@ -38,13 +40,13 @@ impl LakeTable for OpenTable {
                 })
                 .collect(),
             partition_by: layout.partitioning.entries(),
-            rows: files.iter().map(|it| it.rows).sum(),
+            rows: files.iter().map(DataFile::live_rows).sum(),
             status: self.status().unwrap_or_default(),
         })
     }
 
     async fn compact(&self) -> Result<(), Fault> {
-        compact(self, true).await?;
+        compact(self, true, None).await?;
         tidy(self, true, false).await
     }
 
@@ -53,9 +55,9 @@ impl LakeTable for OpenTable {
         files.sort_by_cached_key(|it| FileNames::parse(&it.name).map(|it| it.batch));
         let columns = view.layout.stored_columns();
         let schema = Naming::Rows.schema(&columns);
-        for file in &files {
-            let mut reader = FileReader::open(&view, file).await?;
-            while let Some((rows, _)) = reader.next_chunk().await? {
+        for (file, deleted) in files.iter().zip(deleted_rows(&view, &files).await?) {
+            let mut reader = FileReader::open(&view, &file.name, Selection::default()).await?;
+            while let Some((rows, _)) = reader.next_live(&deleted).await? {
                 on_rows(Naming::Files.conform(&rows, (&columns, &schema))?);
             }
         }

@@ -157,15 +157,17 @@ pub(super) fn with_row_names(fields: &Fields, columns: &[Column]) -> Fields {
     named.into()
 }
 
-/// Calls `reject` for each row that has a null or a value that its column forbids.
+/// Calls `reject` for each row that has a null or a value that its column forbids. `counts` is
+/// given the places of a column and a row, and says whether that cell will be written.
 pub(super) fn find_forbidden(
     rows: &RecordBatch,
     columns: &[Column],
+    counts: impl Fn(usize, usize) -> bool,
     mut reject: impl FnMut(usize, Rejection),
 ) {
-    for column in columns.iter().filter(|it| is_constrained(it)) {
+    for (place, column) in columns.iter().enumerate().filter(|it| is_constrained(it.1)) {
         let array = place_of(rows.schema_ref().fields(), &column.name).map(|it| rows.column(it));
-        for row in 0..rows.num_rows() {
+        for row in (0..rows.num_rows()).filter(|row| counts(place, *row)) {
             if let Some((part, problem)) = forbidden(array, row, column) {
                 let inside =
                     if part.name == column.name { "" } else { &format!(" in `{}`", column.name) };

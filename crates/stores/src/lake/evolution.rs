@@ -7,9 +7,11 @@ use forebay_core::units::ByteSize;
 use forebay_rows::types::Field;
 use forebay_rows::{StoredSchema, TableSchema};
 
-use super::format::{Change, DataFile, View};
+use super::deletes::HAS_EQUALITY_DELETES;
+use super::format::{Change, DataFile, Layout, View};
 use super::names::is_inside;
-use super::rewrite::{HAS_DELETES, Retyping, footer_of};
+use super::reader::footer_of;
+use super::rewrite::Retyping;
 use super::schema::Wanted;
 use super::table::{OpenTable, Verdict};
 use crate::table::{Survey, too_large_to_rewrite_files};
@@ -53,8 +55,8 @@ impl Evolution {
 
     /// Why these files must not be rewritten.
     fn obstacle(&self, files: &[DataFile], survey: Survey) -> Option<String> {
-        if files.iter().any(|it| it.has_deletes) {
-            return Some(HAS_DELETES.to_owned());
+        if files.iter().any(DataFile::has_equality_deletes) {
+            return Some(HAS_EQUALITY_DELETES.to_owned());
         }
         if files.iter().any(|it| !is_inside(&it.name)) {
             return Some("the table has files outside its folder; deliver to a new one".to_owned());
@@ -78,16 +80,7 @@ impl Evolution {
         }
         let layout = Arc::new(layout);
         let is_committed = if retyped.is_empty() {
-            let names = &table.names_after(&view);
-            let change = Change {
-                base,
-                new_layout: Some(&layout),
-                added: &[],
-                removed: &[],
-                mark: None,
-                names,
-            };
-            table.commit(&change, |_, _| Verdict::Commit).await?
+            extend(table, &view, &layout).await?
         } else {
             Retyping { base, layout: layout.clone(), columns: &retyped, before, wider: needed }
                 .carry_out(table)
@@ -97,4 +90,11 @@ impl Evolution {
             |it: &View| it.layout.record == layout.record && it.layout.takes_files_of(&layout);
         Ok(table.view().await?.filter(|it| is_committed && is_ours(it)))
     }
+}
+
+/// Commits a layout that no file has to be rewritten for.
+pub(super) async fn extend(table: &OpenTable, view: &View, layout: &Layout) -> Result<bool, Fault> {
+    let names = table.names_after(view);
+    let change = Change { new_layout: Some(layout), ..Change::of(&view.layout, &names) };
+    table.commit(&change, |_, _| Verdict::Commit).await
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::{Fault, Mark, Notices, TableStatus};
+use forebay_rows::types::Type;
 
 use super::columns::{Column, Flavor};
+use super::deletes::{Deletes, Deletion};
 use super::names::FileNames;
 use super::partition::{Partition, Partitioning};
 use super::statistics::ColumnStatistics;
@@ -15,6 +17,10 @@ use crate::Folder;
 
 /// The table property that says which field of a message fills each column.
 pub(super) const RECORD_PROPERTY: &str = "forebay.schema";
+/// The one that has a keyed table's key, as a JSON list of names.
+pub(super) const KEY_PROPERTY: &str = "forebay.key";
+/// The column of a keyed table that has each row's [version](forebay_rows::keyed::Version).
+pub(super) const VERSION_COLUMN: &str = "_forebay_version";
 pub(super) const DEFAULT_KEEP: Duration = Duration::from_hours(7 * 24);
 
 /// The place of a table, which need not exist.
@@ -45,6 +51,9 @@ pub(super) trait Log: Send + Sync {
 
     fn status(&self) -> TableStatus;
 
+    /// It is another after any commit that has a mark or changes a file.
+    fn revision(&self) -> u64;
+
     /// Moves on to the newest state. `false` if the table has to be opened again for that.
     async fn refresh(&mut self) -> Result<bool, Fault>;
 
@@ -65,6 +74,8 @@ pub(super) trait Log: Send + Sync {
 pub(super) struct View {
     pub(super) layout: Arc<Layout>,
     pub(super) folder: Arc<dyn Folder>,
+    /// The folder as the table's own paths spell it. Delta's are relative.
+    pub(super) location: Arc<str>,
     pub(super) mark: Option<Mark>,
 }
 
@@ -82,6 +93,10 @@ pub(super) struct Layout {
     pub(super) reserved_names: Vec<String>,
     /// The value of [`RECORD_PROPERTY`].
     pub(super) record: Option<String>,
+    /// The value of [`KEY_PROPERTY`]. It is empty until a change has shown the key.
+    pub(super) key: Option<Vec<String>>,
+    /// The table's setting that lets no row be marked as deleted, if it has one.
+    pub(super) forbids_deletes: Option<&'static str>,
     pub(super) keep_snapshots: Duration,
 }
 
@@ -92,6 +107,19 @@ impl Layout {
         self.columns.iter().filter(is_stored).cloned().collect()
     }
 
+    /// The columns that a lane's rows fill.
+    pub(super) fn row_columns(&self) -> impl Iterator<Item = &Column> {
+        let version = self.version_column().map(|it| &it.name);
+        let is_filled =
+            move |it: &&Column| Some(&it.name) != version && !self.partitioning.derives(&it.name);
+        self.columns.iter().filter(is_filled)
+    }
+
+    pub(super) fn version_column(&self) -> Option<&Column> {
+        let is_it = |it: &&Column| it.name == VERSION_COLUMN && it.row_type() == Type::Binary;
+        self.columns.iter().find(is_it)
+    }
+
     /// Whether files that were written for `earlier` mean the same in it.
     pub(super) fn takes_files_of(&self, earlier: &Self) -> bool {
         (&self.table_id, &self.partitioning) == (&earlier.table_id, &earlier.partitioning)
@@ -99,15 +127,14 @@ impl Layout {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct DataFile {
     /// Below the table's folder, or else a URL.
     pub(super) name: String,
     pub(super) size_bytes: u64,
     pub(super) rows: u64,
     pub(super) partition: Partition,
-    /// Whether another writer may have marked some of its rows as deleted.
-    pub(super) has_deletes: bool,
+    pub(super) deletes: Option<Deletes>,
 }
 
 #[derive(Clone)]
@@ -122,9 +149,22 @@ pub(super) struct Change<'a> {
     pub(super) new_layout: Option<&'a Layout>,
     pub(super) added: &'a [NewFile],
     pub(super) removed: &'a [DataFile],
-    /// Set if it brings new rows.
+    /// Of files that the table has or that are added.
+    pub(super) deleted: &'a [Deletion],
+    /// Set if it is a batch's.
     pub(super) mark: Option<Mark>,
     pub(super) names: &'a FileNames,
+}
+
+impl<'a> Change<'a> {
+    /// One that does nothing.
+    pub(super) fn of(base: &'a Layout, names: &'a FileNames) -> Self {
+        Self { base, new_layout: None, added: &[], removed: &[], deleted: &[], mark: None, names }
+    }
+
+    pub(super) fn is_append(&self) -> bool {
+        self.mark.is_some() && self.removed.is_empty() && self.deleted.is_empty()
+    }
 }
 
 /// For a table with a feature that we cannot honour.

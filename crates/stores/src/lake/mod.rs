@@ -9,14 +9,18 @@
 
 mod columns;
 mod commands;
+mod compaction;
 mod conform;
+mod deletes;
 mod delta;
 mod evolution;
 mod format;
 mod iceberg;
+mod keyed;
 mod names;
 mod options;
 mod partition;
+mod reader;
 mod rewrite;
 mod schema;
 mod staged;

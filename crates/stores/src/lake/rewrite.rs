@@ -1,122 +1,19 @@
-//! Reads a table's files, to write their rows again in fewer files or with wider types.
+//! Writes a table's rows again, in fewer files or with wider types, and without the deleted ones.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow_array::{RecordBatch, StringArray};
-use arrow_schema::{DataType, Field, FieldRef, Schema, TimeUnit};
 use forebay_core::{Fault, blocking};
 use forebay_rows::{Recast, TableSchema};
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
-    ParquetRecordBatchReaderBuilder,
-};
-use parquet::errors::ParquetError;
-use parquet::file::reader::ChunkReader;
 
-use super::conform::{Naming, with_row_names};
+use super::conform::Naming;
+use super::deletes::deleted_rows;
 use super::format::{Change, DataFile, Layout, NewFile, View};
-use super::names::is_inside;
+use super::reader::{FileReader, Selection, footer_of};
 use super::staged::StagedFiles;
 use super::table::{OpenTable, Verdict};
-use crate::folder::disk_fault;
-use crate::parquet_file::{Footer, OriginalsReader};
+use crate::parquet_file::Footer;
 use crate::table::MAX_ATTEMPTS;
-
-/// About what a chunk may take in memory.
-const CHUNK_BYTES: i64 = 4 << 20;
-const MAX_CHUNK_ROWS: i64 = 8192;
-
-pub(super) struct FileReader {
-    place: String,
-    chunks: ParquetRecordBatchReader,
-    originals: Option<OriginalsReader>,
-}
-
-fn damaged(place: &str, error: impl std::fmt::Display) -> Fault {
-    Fault::halt(format!("the table's file {place} cannot be read: {error}"))
-}
-
-impl FileReader {
-    pub(super) async fn open(view: &View, file: &DataFile) -> Result<Self, Fault> {
-        let place = format!("{}/{}", view.folder.location(), file.name);
-        let opened = match view.folder.local_path(&file.name) {
-            Some(path) => {
-                let file =
-                    std::fs::File::open(&path).map_err(|it| disk_fault("read", &path, &it))?;
-                blocking(|| Self::start(&place, file))
-            }
-            None => {
-                let content = view.folder.read(&file.name).await?;
-                Self::start(&place, content.ok_or_else(|| damaged(&place, "it is gone"))?.0)
-            }
-        };
-        opened.map_err(|error| damaged(&place, error))
-    }
-
-    fn start(place: &str, content: impl ChunkReader + 'static) -> Result<Self, ParquetError> {
-        let found = ArrowReaderMetadata::load(
-            &content,
-            ArrowReaderOptions::new().with_skip_arrow_metadata(true),
-        )?;
-        let schema = Schema::new(found.schema().fields().iter().map(in_micros).collect::<Vec<_>>());
-        let options = ArrowReaderOptions::new().with_schema(schema.into());
-        let footer = found.metadata();
-        let rows_a_chunk = footer
-            .row_groups()
-            .iter()
-            .map(|it| it.num_rows() * CHUNK_BYTES / it.total_byte_size().max(1));
-        let rows_a_chunk = rows_a_chunk.min().unwrap_or(1).clamp(1, MAX_CHUNK_ROWS);
-        let metadata = ArrowReaderMetadata::try_new(footer.clone(), options)?;
-        let chunks = ParquetRecordBatchReaderBuilder::new_with_metadata(content, metadata);
-        let chunks = chunks.with_batch_size(rows_a_chunk as usize).build()?;
-        Ok(Self {
-            place: place.to_owned(),
-            chunks,
-            originals: OriginalsReader::of(footer.file_metadata()),
-        })
-    }
-
-    pub(super) async fn next_chunk(
-        &mut self,
-    ) -> Result<Option<(RecordBatch, Option<StringArray>)>, Fault> {
-        // A disk never waits, and a task can be stopped only where it does.
-        tokio::task::yield_now().await;
-        let rows =
-            blocking(|| self.chunks.next()).transpose().map_err(|it| damaged(&self.place, it))?;
-        let originals =
-            self.originals.as_mut().zip(rows.as_ref()).map(|(it, rows)| it.take(rows.num_rows()));
-        Ok(rows.map(|rows| (rows, originals)))
-    }
-}
-
-/// Spark's INT96 would be read as nanoseconds, which reach only from 1677 to 2262.
-fn in_micros(field: &FieldRef) -> FieldRef {
-    let kind = match field.data_type() {
-        DataType::Timestamp(TimeUnit::Nanosecond, None) => {
-            DataType::Timestamp(TimeUnit::Microsecond, None)
-        }
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(in_micros).collect()),
-        DataType::List(item) => DataType::List(in_micros(item)),
-        DataType::Map(entry, is_sorted) => DataType::Map(in_micros(entry), *is_sorted),
-        other => other.clone(),
-    };
-    Arc::new(Field::clone(field).with_data_type(kind))
-}
-
-/// A file's footer, with the names of the table's columns.
-pub(super) async fn footer_of(view: &View, file: &DataFile) -> Result<Footer, Fault> {
-    let place = format!("{}/{}", view.folder.location(), file.name);
-    if !is_inside(&file.name) {
-        return Err(damaged(&file.name, "it is outside the table's folder"));
-    }
-    let footer = Footer::read(&*view.folder, &file.name)
-        .await?
-        .ok_or_else(|| damaged(&place, "it is gone"))?;
-    let mut footer = footer.map_err(|error| damaged(&place, error))?;
-    footer.schema = Schema::new(with_row_names(footer.schema.fields(), &view.layout.columns));
-    Ok(footer)
-}
 
 fn names_in(footer: &Footer) -> Vec<&String> {
     footer.schema.fields().iter().map(|it| it.name()).collect()
@@ -133,9 +30,9 @@ pub(super) async fn merge(table: &OpenTable, view: &View, files: &[DataFile]) ->
                 staged.include(names_in(&footer_of(view, file).await?).into_iter()).await?;
             }
         }
-        for file in files {
-            let mut reader = FileReader::open(view, file).await?;
-            while let Some((rows, originals)) = reader.next_chunk().await? {
+        for (file, deleted) in files.iter().zip(deleted_rows(view, files).await?) {
+            let mut reader = FileReader::open(view, &file.name, Selection::default()).await?;
+            while let Some((rows, originals)) = reader.next_live(&deleted).await? {
                 staged.write(&file.partition, (&rows, Naming::Files), originals.as_ref()).await?;
             }
         }
@@ -145,9 +42,8 @@ pub(super) async fn merge(table: &OpenTable, view: &View, files: &[DataFile]) ->
         staged.discard().await;
         return Err(fault);
     }
-    let (added, names) = (&staged.finished, &staged.names);
-    let change =
-        Change { base: &view.layout, new_layout: None, added, removed: files, mark: None, names };
+    let unchanged = Change::of(&view.layout, &staged.names);
+    let change = Change { added: &staged.finished, removed: files, ..unchanged };
     table.commit(&change, |_, _| Verdict::Commit).await.map(drop)
 }
 
@@ -171,8 +67,9 @@ impl Retyping<'_> {
             if *view.layout != *self.base {
                 break;
             }
-            let live: HashSet<_> = files.iter().map(|it| (&it.name, it.has_deletes)).collect();
-            done.retain(|(it, _)| live.contains(&(&it.name, it.has_deletes)));
+            let live: HashMap<_, _> = files.iter().map(|it| (&it.name, &it.deletes)).collect();
+            let is_live = |it: &DataFile| live.get(&it.name) == Some(&&it.deletes);
+            done.retain(|it| is_live(&it.0));
             let known: HashSet<_> = done.iter().map(|it| it.0.name.clone()).collect();
             for file in files.iter().filter(|it| !known.contains(&it.name)) {
                 done.push((file.clone(), self.rewrite(table, &view, file).await?));
@@ -183,18 +80,9 @@ impl Retyping<'_> {
                 replaced.1.extend(staged.iter().flatten().cloned());
             }
             let ((removed, added), names) = (&replaced, &table.names_after(&view));
-            let change = Change {
-                base: self.base,
-                new_layout: Some(&self.layout),
-                added,
-                removed,
-                mark: None,
-                names,
-            };
-            let judge = |_: &View, now: &[DataFile]| match now
-                .iter()
-                .all(|it| live.contains(&(&it.name, it.has_deletes)))
-            {
+            let new_layout = Some(&*self.layout);
+            let change = Change { new_layout, added, removed, ..Change::of(self.base, names) };
+            let judge = |_: &View, now: &[DataFile]| match now.iter().all(is_live) {
                 true => Verdict::Commit,
                 false => Verdict::GiveUp,
             };
@@ -216,20 +104,15 @@ impl Retyping<'_> {
         if !self.columns.iter().any(|it| footer.schema.index_of(it).is_ok()) {
             return Ok(None);
         }
-        if file.has_deletes {
-            return Err(Fault::halt(format!(
-                "a column of {} must widen, and {HAS_DELETES}",
-                table.format.label()
-            )));
-        }
+        let deleted = deleted_rows(view, std::slice::from_ref(file)).await?.remove(0);
         let columns = self.base.stored_columns();
         let schema = Naming::Rows.schema(&columns);
         let mut recast = Recast::new(&schema, false, self.before, self.wider);
         let mut staged =
             StagedFiles::new(self.layout.clone(), view.folder.clone(), table.names_after(view));
         staged.include(names_in(&footer).into_iter()).await?;
-        let mut reader = FileReader::open(view, file).await?;
-        while let Some((rows, mut originals)) = reader.next_chunk().await? {
+        let mut reader = FileReader::open(view, &file.name, Selection::default()).await?;
+        while let Some((rows, mut originals)) = reader.next_live(&deleted).await? {
             let mut rows = Naming::Files.conform(&rows, (&columns, &schema))?;
             if let Some(recast) = &mut recast {
                 (rows, originals) = blocking(|| recast.apply(&rows, originals))?;
@@ -240,6 +123,3 @@ impl Retyping<'_> {
         Ok(Some(staged.finished))
     }
 }
-
-pub(super) const HAS_DELETES: &str = "another writer has marked rows as deleted without rewriting \
-    their files; have it rewrite them, with `REORG TABLE … APPLY (PURGE)` or `rewrite_data_files`";

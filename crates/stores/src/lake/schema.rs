@@ -16,11 +16,11 @@ use iceberg::spec::Transform;
 use serde::{Deserialize, Serialize};
 
 use super::columns::{Column, Flavor, place_of};
-use super::format::{DEFAULT_KEEP, Layout, RECORD_PROPERTY};
+use super::format::{DEFAULT_KEEP, Layout, RECORD_PROPERTY, VERSION_COLUMN};
 use super::partition::Partitioning;
 
 const RECORD_VERSION: u32 = 1;
-const RESCUED: &str = "_rescued";
+pub(super) const RESCUED: &str = "_rescued";
 const PARTITIONED: &str =
     "the table is partitioned by it; correct the sender, or convert the value with `select`";
 const USERS: &str =
@@ -75,10 +75,7 @@ impl Wanted {
             Some(layout) => {
                 self.check_partitioning(layout)?;
                 let own = self.own_columns(layout)?;
-                let columns = layout
-                    .columns
-                    .iter()
-                    .filter(|it| it.name != RESCUED && !layout.partitioning.derives(&it.name));
+                let columns = layout.row_columns().filter(|it| it.name != RESCUED);
                 let shape = |it: &Column| {
                     own.column(&it.name).cloned().unwrap_or_else(|| self.users_column(it))
                 };
@@ -112,11 +109,12 @@ impl Wanted {
         Ok(schema)
     }
 
-    /// Those of Delta's columns that only hold a partition's value.
+    /// Of the columns that no row fills: the version, and those that hold Delta's partitions.
     fn derived_names(&self, layout: Option<&Layout>) -> Vec<String> {
         let fields = &layout.map_or(&self.partitioning, |it| &it.partitioning).fields;
         let derived = fields.iter().filter(|it| self.flavor != Flavor::Iceberg && !it.is_plain());
-        derived.map(|it| it.column.clone().unwrap_or_else(|| it.label())).collect()
+        let version = layout.and_then(Layout::version_column).map(|_| VERSION_COLUMN.to_owned());
+        derived.map(|it| it.column.clone().unwrap_or_else(|| it.label())).chain(version).collect()
     }
 
     /// A column of `partition_by` whose type these fields do not show, so that no table can be made.
@@ -214,6 +212,8 @@ impl Wanted {
             partitioning,
             reserved_names: Vec::new(),
             record: Some(record(needed, |name| !users.iter().any(|it| it == name))),
+            key: None,
+            forbids_deletes: None,
             keep_snapshots: self.keep_snapshots.unwrap_or(DEFAULT_KEEP),
         })
     }

@@ -103,7 +103,8 @@ impl StagedFiles {
         if self.layout.partitioning.fields.is_empty() {
             let partition =
                 Partition { spec_id: self.layout.partitioning.spec_id, values: Vec::new() };
-            return self.write(&partition, (&rows.batch, Naming::Rows), rows.originals()).await;
+            let written = self.write(&partition, (&rows.batch, Naming::Rows), rows.originals());
+            return written.await.map(drop);
         }
         let stored = Naming::Rows.conform(&rows.batch, (&self.columns, &self.schema))?;
         let chunk = self.waiting.add(stored, rows.originals());
@@ -122,7 +123,7 @@ impl StagedFiles {
         let (rejected_before, mut partitions) =
             (self.rejections.len(), HashMap::<_, Vec<_>>::new());
         let mut reject = |row: usize, it| _ = self.rejections.entry(rows.seqs[row]).or_insert(it);
-        find_forbidden(&rows.batch, &self.layout.columns, &mut reject);
+        find_forbidden(&rows.batch, &self.layout.columns, |_, _| true, &mut reject);
         if !self.layout.partitioning.fields.is_empty() {
             self.layout.partitioning.route(&rows.batch, |row, partition| match partition {
                 Ok(partition) => match partitions.get_mut(partition) {
@@ -140,17 +141,29 @@ impl StagedFiles {
         self.admit(rows)
     }
 
-    /// Takes rows whose partition is known.
+    /// Takes rows whose partition is known, and gives the name of the file that they end.
     pub(super) async fn write(
         &mut self,
         partition: &Partition,
         (rows, naming): (&RecordBatch, Naming),
         originals: Option<&StringArray>,
-    ) -> Result<(), Fault> {
+    ) -> Result<String, Fault> {
         let rows = naming.conform(rows, (&self.columns, &self.schema))?;
         let (name, mut file) = self.file_for(partition).await?;
         file.write(&rows, originals.into_iter().flatten()).await?;
-        self.keep_or_finish(partition.clone(), (name, file)).await
+        self.keep_or_finish(partition.clone(), (name.clone(), file)).await.map(|()| name)
+    }
+
+    /// Frees the memory of the open files.
+    pub(super) async fn end_row_groups(&mut self) -> Result<(), Fault> {
+        for (_, file) in self.open.values_mut() {
+            file.end_row_group().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_open(&self, name: &str) -> bool {
+        self.open.values().any(|it| it.0 == name)
     }
 
     async fn write_waiting(&mut self) -> Result<(), Fault> {
@@ -193,7 +206,7 @@ impl StagedFiles {
     ) -> Result<(), Fault> {
         let (footer, size_bytes) = file.finish().await?;
         let rows = footer.file_metadata().num_rows() as u64;
-        let file = DataFile { name, size_bytes, rows, partition, has_deletes: false };
+        let file = DataFile { name, size_bytes, rows, partition, deletes: None };
         self.finished.push(NewFile { file, statistics: statistics(&footer, &self.columns) });
         Ok(())
     }

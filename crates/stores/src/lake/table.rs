@@ -1,7 +1,7 @@
 //! One writer's hold on a table. Its delivery and its upkeep take turns to commit, so that they
 //! conflict only with other writers.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,9 @@ use super::names::FileNames;
 
 const MAX_CONFLICTS: u32 = 30;
 
+/// A stretch of a table's history in which only one writer has committed.
+pub(super) type Epoch = uuid::Uuid;
+
 pub(super) struct OpenTable {
     pub(super) format: Arc<dyn Format>,
     pub(super) stream: String,
@@ -20,12 +23,21 @@ pub(super) struct OpenTable {
     /// Taken out while it is used, so that a call that is dropped leaves no half-read state.
     log: tokio::sync::Mutex<Option<Box<dyn Log>>>,
     status: Mutex<Option<TableStatus>>,
+    /// The log's revision when it was last seen, and the [epoch](Self::epoch).
+    seen: Mutex<(Option<u64>, Epoch)>,
 }
 
 impl OpenTable {
     pub(super) fn new(format: Arc<dyn Format>, stream: String) -> Self {
         let writer = uuid::Uuid::new_v4().as_fields().0;
-        Self { format, stream, writer, log: None.into(), status: None.into() }
+        Self {
+            format,
+            stream,
+            writer,
+            log: None.into(),
+            status: None.into(),
+            seen: Mutex::default(),
+        }
     }
 
     /// For a command, which has no lane.
@@ -47,6 +59,11 @@ impl OpenTable {
         *self.status.lock()
     }
 
+    /// It changes whenever a commit is seen that may be another writer's.
+    pub(super) fn epoch(&self) -> Epoch {
+        self.seen.lock().1
+    }
+
     pub(super) fn note_upkeep(&self) {
         self.status.lock().get_or_insert_default().last_upkeep_at = Some(Timestamp::now());
     }
@@ -64,7 +81,13 @@ impl OpenTable {
         if log.is_none() || !log.as_mut().expect("there is one").refresh().await? {
             log = self.format.open(&self.stream).await?;
         }
-        log.iter().for_each(|log| self.note_status(&**log));
+        if let Some(log) = &log {
+            self.note_status(&**log);
+            let mut seen = self.seen.lock();
+            if seen.0 != Some(log.revision()) {
+                *seen = (Some(log.revision()), Epoch::new_v4());
+            }
+        }
         Ok(log)
     }
 
@@ -104,7 +127,7 @@ impl OpenTable {
                 known = self.newest(known).await?;
             }
             let Some(log) = &mut known else { return Ok(false) };
-            let files = if change.mark.is_some() { Vec::new() } else { log.files().await? };
+            let files = if change.is_append() { Vec::new() } else { log.files().await? };
             let view = log.view();
             let verdict = match judge(&view, &files) {
                 Verdict::Commit if !is_possible(change, &view, &files).await? => Verdict::GiveUp,
@@ -112,14 +135,20 @@ impl OpenTable {
             };
             if verdict != Verdict::Commit || log.commit(change).await? {
                 self.note_status(&**log);
+                self.seen.lock().0 = Some(log.revision());
                 *held = known.filter(|_| change.new_layout.is_none());
                 return Ok(verdict != Verdict::GiveUp);
             }
-            let most_ms = 10 << conflicts.min(7);
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..most_ms))).await;
+            give_way(conflicts).await;
         }
         Err(Fault::retry(format!("other writers keep committing to {} first", self.format.label())))
     }
+}
+
+/// Waits for a random time, so that two writers do not meet again.
+pub(super) async fn give_way(conflicts: u32) {
+    let most_ms = 10 << conflicts.min(7);
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(..most_ms))).await;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,8 +164,8 @@ async fn is_possible(change: &Change<'_>, view: &View, files: &[DataFile]) -> Re
         Some(_) => *view.layout == *change.base,
         None => view.layout.takes_files_of(change.base),
     };
-    let whole: HashSet<_> = files.iter().filter(|it| !it.has_deletes).map(|it| &it.name).collect();
-    if !fits || !change.removed.iter().all(|it| whole.contains(&it.name)) {
+    let now: HashMap<_, _> = files.iter().map(|it| (&it.name, &it.deletes)).collect();
+    if !fits || !change.removed.iter().all(|it| now.get(&it.name) == Some(&&it.deletes)) {
         return Ok(false);
     }
     // A rewrite may have stalled for so long that a clean-up took its files for a crash's.

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::evolution::Evolution;
 use super::format::Format;
+use super::keyed::SharedIndex;
 use super::names::stream_of;
 use super::options::TableOptions;
 use super::partition::Partitioning;
@@ -26,6 +27,8 @@ pub(crate) struct LakeTarget {
     format: Arc<dyn Format>,
     evolution: Arc<Evolution>,
     compacts: bool,
+    /// Set if it is keyed. It outlives a writer, since it takes a reading of the table to build.
+    index: Option<SharedIndex>,
     /// That of the latest writer, which it outlives.
     upkeep: Mutex<Option<Arc<Upkeep>>>,
 }
@@ -57,11 +60,13 @@ impl LakeTarget {
             keep_snapshots: keep_snapshots.map(|it| Duration::from_secs(it.0.as_secs())),
             keeps_originals: max_rewrite.0 > 0,
         };
+        let index = wanted.spec.key().map(|_| SharedIndex::default());
         let evolution = Arc::new(Evolution { wanted, max_rewrite });
         Ok(Arc::new(Self {
             format,
             evolution,
             compacts: compact.unwrap_or(true),
+            index,
             upkeep: None.into(),
         }))
     }
@@ -80,7 +85,8 @@ impl Target for LakeTarget {
     async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
         let format = self.format.reporting_to(&lane.notices);
         let table = Arc::new(OpenTable::new(format, stream_of(lane.spool, lane.lane)));
-        let upkeep = Arc::new(Upkeep::start(table, self.compacts, lane.notices));
+        let upkeep =
+            Arc::new(Upkeep::start(table, self.index.clone(), self.compacts, lane.notices));
         *self.upkeep.lock() = Some(upkeep.clone());
         Ok(Box::new(LakeWriter::new(self.evolution.clone(), upkeep)))
     }

@@ -1,27 +1,44 @@
 //! Writes a lane's batches to a table.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow_schema::Schema;
 use async_trait::async_trait;
 use forebay_core::{Batch, Fault, Mark, Outcome, Pending, Rejection, Writer};
 use forebay_rows::types::{Field, Type};
-use forebay_rows::{Step, StoredSchema, TableSchema};
+use forebay_rows::{Rows, Step, StoredSchema, TableSchema};
 
 use super::columns::Column;
-use super::evolution::Evolution;
+use super::evolution::{Evolution, extend};
 use super::format::{Change, DataFile, View};
+use super::keyed::{KeyCheck, Upserts, check_key};
 use super::staged::StagedFiles;
-use super::table::Verdict;
+use super::table::{Verdict, give_way};
 use super::upkeep::Upkeep;
 use crate::table::{MAX_ATTEMPTS, Survey, note_file_count, unsettled};
+
+/// How often a keyed batch is staged again because another writer has committed first.
+const MAX_RESTAGINGS: u32 = 10;
 
 pub(super) struct LakeWriter {
     evolution: Arc<Evolution>,
     upkeep: Arc<Upkeep>,
     /// The mark that the table should have.
     held: Option<Mark>,
-    prepared: Option<(Mark, StagedFiles)>,
+    prepared: Option<Prepared>,
+}
+
+struct Prepared {
+    batch: Batch,
+    staging: Staging,
+    /// The messages that the lane has been told are dead letters.
+    rejected: BTreeSet<u64>,
+}
+
+enum Staging {
+    Appends(Box<StagedFiles>),
+    Upserts(Box<Upserts>),
 }
 
 /// How one reading of a batch has ended.
@@ -50,9 +67,11 @@ impl Writer for LakeWriter {
             let schema =
                 self.evolution.schema(&self.upkeep.table, view.as_ref(), &lane, survey).await?;
             let attempt = self.stage(batch, view, schema, survey).await;
-            let is_kept = matches!(&attempt, Ok(Attempt::Done(outcome)) if !outcome.leaves_no_mark);
-            if let Some((_, staged)) = self.prepared.take_if(|_| !is_kept) {
-                staged.discard().await;
+            match (&attempt, &mut self.prepared) {
+                (Ok(Attempt::Done(outcome)), Some(prepared)) if !outcome.leaves_no_mark => {
+                    prepared.rejected = rejected_in(outcome);
+                }
+                _ => self.discard().await,
             }
             match attempt? {
                 Attempt::Done(outcome) => return Ok(outcome),
@@ -64,10 +83,49 @@ impl Writer for LakeWriter {
     }
 
     async fn commit(&mut self) -> Result<(), Fault> {
-        let Some((mark, staged)) = self.prepared.take() else { return Ok(()) };
-        let (base, added, names) = (&*staged.layout, &staged.finished[..], &staged.names);
-        let change =
-            Change { base, new_layout: None, added, removed: &[], mark: Some(mark), names };
+        for conflicts in 0..MAX_RESTAGINGS {
+            let Some(Prepared { batch, staging, rejected }) = self.prepared.take() else {
+                return Ok(());
+            };
+            let lost = match staging {
+                Staging::Appends(staged) => return self.append(&staged, batch.mark()).await,
+                Staging::Upserts(mut upserts) => {
+                    if upserts.commit(&self.upkeep.table, batch.mark()).await? {
+                        self.note_commit(batch.mark());
+                        return Ok(());
+                    }
+                    upserts.into_staged()
+                }
+            };
+            // No attempt at its commit can land after the other writer's.
+            lost.discard().await;
+            give_way(conflicts + 3).await;
+            let outcome = self.prepare(&batch).await?;
+            if outcome.leaves_no_mark || rejected_in(&outcome) != rejected {
+                break;
+            }
+        }
+        self.discard().await;
+        Err(Fault::retry(format!(
+            "another program keeps changing {} while a batch with `key` is written, so the batch \
+             is tried again; a keyed table is quickest with one writer",
+            self.evolution.wanted.label
+        )))
+    }
+}
+
+fn rejected_in(outcome: &Outcome) -> BTreeSet<u64> {
+    outcome.rejections.iter().map(|it| it.0).collect()
+}
+
+impl LakeWriter {
+    pub(super) fn new(evolution: Arc<Evolution>, upkeep: Arc<Upkeep>) -> Self {
+        Self { evolution, upkeep, held: None, prepared: None }
+    }
+
+    async fn append(&mut self, staged: &StagedFiles, mark: Mark) -> Result<(), Fault> {
+        let unchanged = Change::of(&staged.layout, &staged.names);
+        let change = Change { added: &staged.finished, mark: Some(mark), ..unchanged };
         let judge = |view: &View, _: &[DataFile]| match view.mark {
             found if found == Some(mark) => Verdict::Done,
             found if found == self.held => Verdict::Commit,
@@ -76,15 +134,21 @@ impl Writer for LakeWriter {
         if !self.upkeep.table.commit(&change, judge).await? {
             return Err(self.has_changed());
         }
-        self.held = Some(mark);
-        self.upkeep.count_commit();
+        self.note_commit(mark);
         Ok(())
     }
-}
 
-impl LakeWriter {
-    pub(super) fn new(evolution: Arc<Evolution>, upkeep: Arc<Upkeep>) -> Self {
-        Self { evolution, upkeep, held: None, prepared: None }
+    fn note_commit(&mut self, mark: Mark) {
+        self.held = Some(mark);
+        self.upkeep.count_commit();
+    }
+
+    async fn discard(&mut self) {
+        match self.prepared.take().map(|it| it.staging) {
+            Some(Staging::Appends(staged)) => staged.discard().await,
+            Some(Staging::Upserts(upserts)) => upserts.into_staged().discard().await,
+            None => {}
+        }
     }
 
     /// The lane's next writer finds out what has become of the table.
@@ -102,7 +166,7 @@ impl LakeWriter {
         found: TableSchema,
         survey: Survey,
     ) -> Result<Attempt, Fault> {
-        let (evolution, table) = (&self.evolution, &*self.upkeep.table);
+        let (evolution, table) = (self.evolution.clone(), &*self.upkeep.table.clone());
         let mut pipeline = evolution.wanted.spec.pipeline(batch).for_table(found.clone());
         let mut known = found.clone();
         // While no table can be made, the reason, and the messages that have had rows.
@@ -111,19 +175,19 @@ impl LakeWriter {
             let rows = match pipeline.next().await? {
                 Step::Start(rows) => rows,
                 Step::Rows(rows) => {
-                    match &mut unplaced {
-                        Some((_, seqs)) => seqs.extend(rows.seqs.chunk_by(u64::eq).map(|it| it[0])),
-                        None => {
-                            self.prepared.as_mut().expect("rows follow a start").1.add(rows).await?
-                        }
+                    if let Some((_, seqs)) = &mut unplaced {
+                        seqs.extend(rows.seqs.chunk_by(u64::eq).map(|it| it[0]));
+                    } else if !self
+                        .add(batch, view.as_ref().expect("a start has one"), rows)
+                        .await?
+                    {
+                        return Ok(Attempt::Changed);
                     }
                     continue;
                 }
                 Step::Done(outcome) => break outcome,
             };
-            if let Some((_, staged)) = self.prepared.take() {
-                staged.discard().await;
-            }
+            self.discard().await;
             let (needed, fields) = (pipeline.table(), fields_of(&rows));
             let Some(base) = view.take() else {
                 if let Some(column) = evolution.wanted.unknown_partition(&fields) {
@@ -137,34 +201,75 @@ impl LakeWriter {
                 return Ok(Attempt::NeedsSurvey);
             }
             view = evolution.bring(table, base, (&known, needed), &fields).await?;
-            let Some(View { layout, folder, .. }) = view.clone() else {
+            if view.is_none() {
                 return Ok(Attempt::Changed);
-            };
-            let names = table.names(&layout, batch.mark().batch);
-            (known, self.prepared) =
-                (needed.clone(), Some((batch.mark(), StagedFiles::new(layout, folder, names))));
+            }
+            known = needed.clone();
         };
         outcome.leaves_no_mark = true;
         if let Some((rejection, seqs)) = unplaced {
             outcome.rejections.extend(seqs.into_iter().map(|seq| (seq, rejection.clone())));
             outcome.rows = 0;
         }
-        let Some(((_, staged), view)) = self.prepared.as_mut().zip(view) else {
+        let Some((prepared, view)) = self.prepared.as_mut().zip(view) else {
             return Ok(Attempt::Done(outcome));
         };
-        staged.finish().await?;
-        let has_rows = outcome.rows > 0;
-        if has_rows
-            && evolution.bring(table, view, (&known, pipeline.table()), &[]).await?.is_none()
-        {
-            return Ok(Attempt::Changed);
-        }
+        let staged = prepared.staging.finish(&mut outcome).await?;
         note_file_count(staged.finished.len(), batch.notices());
         batch.notices().set("partition_column", only_nulls(staged));
-        outcome.rows = staged.finished.iter().map(|it| it.file.rows).sum();
-        outcome.rejections.extend(std::mem::take(&mut staged.rejections));
-        outcome.leaves_no_mark = outcome.rows == 0;
-        Ok(Attempt::Done(outcome))
+        Ok(match evolution.bring(table, view, (&known, pipeline.table()), &[]).await? {
+            Some(_) => Attempt::Done(outcome),
+            None => Attempt::Changed,
+        })
+    }
+
+    /// `false` if the batch must be read again, for a table that is no longer as `view` has it.
+    async fn add(&mut self, batch: &Batch, view: &View, rows: Rows) -> Result<bool, Fault> {
+        let (wanted, table) = (&self.evolution.wanted, &*self.upkeep.table);
+        let mut refusal = None;
+        if let Some((key, changes)) = wanted.spec.key().zip(rows.changes.as_ref()) {
+            match check_key(&wanted.label, &view.layout, (key, &changes.key))? {
+                KeyCheck::Fits => {}
+                KeyCheck::Needs(layout) => {
+                    return extend(table, view, &layout).await.map(|_| false);
+                }
+                KeyCheck::Refuses(rejection) => refusal = Some(rejection),
+            }
+        }
+        if self.prepared.is_none() {
+            let names = table.names(&view.layout, batch.mark().batch);
+            let staged = StagedFiles::new(view.layout.clone(), view.folder.clone(), names);
+            let staging = match &self.upkeep.index {
+                Some(index) => match Upserts::begin((table, index), view.clone(), staged).await? {
+                    Some(upserts) => Staging::Upserts(Box::new(upserts)),
+                    None => return Ok(false),
+                },
+                None => Staging::Appends(Box::new(staged)),
+            };
+            self.prepared =
+                Some(Prepared { batch: batch.clone(), staging, rejected: BTreeSet::new() });
+        }
+        match (&mut self.prepared.as_mut().expect("it has been begun").staging, refusal) {
+            (Staging::Appends(staged), _) => staged.add(rows).await?,
+            (Staging::Upserts(upserts), None) => upserts.add(&rows).await?,
+            (Staging::Upserts(upserts), Some(rejection)) => upserts.reject(&rows.seqs, &rejection),
+        }
+        Ok(true)
+    }
+}
+
+impl Staging {
+    async fn finish(&mut self, outcome: &mut Outcome) -> Result<&StagedFiles, Fault> {
+        match self {
+            Self::Appends(staged) => {
+                staged.finish().await?;
+                outcome.rows = staged.finished.iter().map(|it| it.file.rows).sum();
+                outcome.rejections.extend(std::mem::take(&mut staged.rejections));
+                outcome.leaves_no_mark = outcome.rows == 0;
+                Ok(staged)
+            }
+            Self::Upserts(upserts) => upserts.finish(outcome).await,
+        }
     }
 }
 

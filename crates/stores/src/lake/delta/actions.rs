@@ -1,9 +1,12 @@
 //! The lines of a commit.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use chrono::{DateTime, Datelike};
+use delta_kernel::actions::deletion_vector::DeletionVectorDescriptor;
+use delta_kernel::scan::state::Stats;
 use forebay_core::{LaneId, Mark, SpoolId, Timestamp};
 use iceberg::spec::{Datum, PrimitiveLiteral, PrimitiveType};
 use percent_encoding::percent_decode_str;
@@ -11,10 +14,15 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::schema::{Metadata, Protocol};
+use super::vectors::to_json;
 use crate::cell::DAY_MICROS;
 use crate::lake::columns::Column;
+use crate::lake::deletes::Deletes;
 use crate::lake::format::{DataFile, Layout, NewFile};
 use crate::lake::partition::Partition;
+
+/// In a commit's information, the checksum of the commit before. It is a stored format.
+const EARLIER_CHECKSUM: &str = "forebayFollows";
 
 pub(super) fn now_ms() -> i64 {
     Timestamp::now().as_micros() / 1000
@@ -24,20 +32,25 @@ pub(super) fn lines(actions: impl IntoIterator<Item = Value>) -> Bytes {
     actions.into_iter().flat_map(|it| format!("{it}\n").into_bytes()).collect()
 }
 
-pub(super) fn commit_info(operation: &str, is_append: bool) -> Value {
+pub(super) fn commit_info(
+    operation: &str,
+    is_append: bool,
+    earlier_checksum: Option<u32>,
+) -> Value {
     json!({"commitInfo": {
         "timestamp": now_ms(),
         "operation": operation,
         "operationParameters": if is_append { json!({"mode": "Append"}) } else { json!({}) },
         "isBlindAppend": is_append,
         "engineInfo": concat!("Forebay/", env!("CARGO_PKG_VERSION")),
+        EARLIER_CHECKSUM: earlier_checksum,
     }})
 }
 
 pub(super) fn creation(layout: &Layout) -> Bytes {
     lines([
-        commit_info("CREATE TABLE", false),
-        json!({"protocol": Protocol::OLDEST.for_columns(&layout.columns)}),
+        commit_info("CREATE TABLE", false, None),
+        json!({"protocol": Protocol::OLDEST.for_layout(layout)}),
         json!({"metaData": Metadata::new(layout, now_ms())}),
     ])
 }
@@ -89,10 +102,7 @@ fn partition_values(file: &DataFile, layout: &Layout) -> Map<String, Value> {
     partition_keys(layout).cloned().zip(file.partition.values.iter().map(text)).collect()
 }
 
-pub(super) fn partition_of(
-    layout: &Layout,
-    value_of: impl Fn(&str) -> Option<String>,
-) -> Partition {
+fn partition_of(layout: &Layout, value_of: impl Fn(&str) -> Option<String>) -> Partition {
     let value =
         |key: &String| value_of(key).filter(|it| !it.is_empty()).map(PrimitiveLiteral::String);
     Partition { spec_id: 0, values: partition_keys(layout).map(value).collect() }
@@ -103,7 +113,7 @@ pub(super) fn name_of(path: &str) -> String {
     percent_decode_str(path).decode_utf8_lossy().into_owned()
 }
 
-pub(super) fn add(new: &NewFile, layout: &Layout, is_append: bool) -> Value {
+fn stats_of(new: &NewFile) -> String {
     let mut stats =
         json!({"numRecords": new.file.rows, "minValues": {}, "maxValues": {}, "nullCount": {}});
     for column in &new.statistics {
@@ -121,14 +131,7 @@ pub(super) fn add(new: &NewFile, layout: &Layout, is_append: bool) -> Value {
             set("maxValues", most);
         }
     }
-    json!({"add": {
-        "path": new.file.name,
-        "partitionValues": partition_values(&new.file, layout),
-        "size": new.file.size_bytes,
-        "modificationTime": now_ms(),
-        "dataChange": is_append,
-        "stats": stats.to_string(),
-    }})
+    stats.to_string()
 }
 
 /// `None` where a reader might take it for another value.
@@ -165,15 +168,56 @@ fn bound(datum: &Datum) -> Option<Value> {
     (!value.is_null()).then_some(value)
 }
 
-pub(super) fn remove(path: &str, file: &DataFile, layout: &Layout) -> Value {
-    json!({"remove": {
-        "path": path,
-        "deletionTimestamp": now_ms(),
-        "dataChange": false,
-        "extendedFileMetadata": true,
-        "partitionValues": partition_values(file, layout),
-        "size": file.size_bytes,
-    }})
+/// A file that the table has, with what it takes to remove it or to add it again.
+#[derive(Clone)]
+pub(super) struct LiveFile {
+    pub(super) file: DataFile,
+    /// As the log spells it.
+    pub(super) path: String,
+    /// Kept only for a keyed table.
+    pub(super) stats: Option<String>,
+}
+
+impl LiveFile {
+    pub(super) fn of(new: &NewFile) -> Self {
+        Self { file: new.file.clone(), path: new.file.name.clone(), stats: Some(stats_of(new)) }
+    }
+
+    /// Its statistics then count rows that are gone.
+    pub(super) fn with_vector(mut self, vector: DeletionVectorDescriptor, rows: u64) -> Self {
+        let stats = self.stats.and_then(|it| serde_json::from_str::<Map<_, _>>(&it).ok());
+        let mut stats = stats.unwrap_or_default();
+        stats.extend([("numRecords".into(), rows.into()), ("tightBounds".into(), false.into())]);
+        (self.file.rows, self.file.deletes) = (rows, Some(Deletes::Vector(Arc::new(vector))));
+        Self { stats: Some(Value::from(stats).to_string()), ..self }
+    }
+
+    pub(super) fn add(&self, layout: &Layout, changes_data: bool) -> Value {
+        let mut action = self.action(layout, changes_data);
+        action["modificationTime"] = now_ms().into();
+        action["stats"] = self.stats.as_deref().into();
+        json!({"add": action})
+    }
+
+    pub(super) fn remove(&self, layout: &Layout, changes_data: bool) -> Value {
+        let mut action = self.action(layout, changes_data);
+        action["deletionTimestamp"] = now_ms().into();
+        action["extendedFileMetadata"] = true.into();
+        json!({"remove": action})
+    }
+
+    fn action(&self, layout: &Layout, changes_data: bool) -> Value {
+        let mut action = json!({
+            "path": self.path,
+            "partitionValues": partition_values(&self.file, layout),
+            "size": self.file.size_bytes,
+            "dataChange": changes_data,
+        });
+        if let Some(Deletes::Vector(vector)) = &self.file.deletes {
+            action["deletionVector"] = to_json(vector);
+        }
+        action
+    }
 }
 
 /// What we read of a line of another writer's commit.
@@ -192,16 +236,19 @@ pub(super) struct Action {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Add {
     pub(super) path: String,
-    size: u64,
+    pub(super) size: u64,
     #[serde(default)]
-    partition_values: HashMap<String, Option<String>>,
-    stats: Option<String>,
-    deletion_vector: Option<Value>,
+    pub(super) partition_values: HashMap<String, Option<String>>,
+    pub(super) stats: Option<String>,
+    pub(super) deletion_vector: Option<DeletionVectorDescriptor>,
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Remove {
     pub(super) path: String,
+    pub(super) deletion_timestamp: Option<i64>,
+    pub(super) deletion_vector: Option<DeletionVectorDescriptor>,
 }
 
 #[derive(Deserialize)]
@@ -220,6 +267,18 @@ impl Action {
         self.commit_info.as_ref().is_some_and(|it| it["operation"] == "RESTORE")
     }
 
+    pub(super) fn earlier_checksum(&self) -> Option<u32> {
+        self.commit_info.as_ref()?[EARLIER_CHECKSUM].as_u64()?.try_into().ok()
+    }
+
+    /// A file with its count of deleted rows, and 1 if it is added or -1 if it is removed.
+    pub(super) fn file_change(&self) -> Option<((String, i64), i64)> {
+        let added = self.add.as_ref().map(|it| (&it.path, &it.deletion_vector, 1));
+        let removed = self.remove.as_ref().map(|it| (&it.path, &it.deletion_vector, -1));
+        let (path, vector, change) = added.or(removed)?;
+        Some(((name_of(path), vector.as_ref().map_or(0, |it| it.cardinality)), change))
+    }
+
     /// The version that a `RESTORE` went back to, unless it named a time.
     pub(super) fn restored_version(&self) -> Option<u64> {
         let version = &self.commit_info.as_ref().filter(|_| self.is_restore())?["operationParameters"]
@@ -229,15 +288,16 @@ impl Action {
 }
 
 impl Add {
-    pub(super) fn file(&self, layout: &Layout) -> DataFile {
-        let stats = self.stats.as_deref().and_then(|it| serde_json::from_str::<Value>(it).ok());
-        DataFile {
+    pub(super) fn into_live(self, layout: &Layout) -> LiveFile {
+        let stats = self.stats.as_deref().and_then(|it| serde_json::from_str::<Stats>(it).ok());
+        let file = DataFile {
             name: name_of(&self.path),
             size_bytes: self.size,
-            rows: stats.and_then(|it| it["numRecords"].as_u64()).unwrap_or(0),
+            rows: stats.map_or(0, |it| it.num_records),
             partition: partition_of(layout, |key| self.partition_values.get(key)?.clone()),
-            has_deletes: self.deletion_vector.is_some(),
-        }
+            deletes: self.deletion_vector.map(|it| Deletes::Vector(Arc::new(it))),
+        };
+        LiveFile { file, path: self.path, stats: self.stats.filter(|_| layout.key.is_some()) }
     }
 }
 

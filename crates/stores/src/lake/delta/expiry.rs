@@ -25,7 +25,7 @@ impl Expiry<'_> {
     /// `live` has no folders in its names. It gives a version below which the log has none.
     pub(super) async fn carry_out(
         &self,
-        live: &HashSet<&str>,
+        live: &HashSet<String>,
         keep: Duration,
     ) -> Result<u64, Fault> {
         // A checkpoint forgets expired tombstones, so their files go first.

@@ -3,24 +3,26 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use arrow_array::Array;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
+use delta_kernel::actions::deletion_vector::DeletionVectorDescriptor;
+use delta_kernel::arrow::json::LineDelimitedWriter;
 use delta_kernel::engine::arrow_data::ArrowEngineData;
-use delta_kernel::scan::state::ScanFile;
-use delta_kernel::{Engine, KernelError, KernelResult, Snapshot, SnapshotRef};
+use delta_kernel::{Engine, EngineData, KernelError, KernelResult, Snapshot, SnapshotRef};
 use delta_kernel_default_engine::DefaultEngineBuilder;
 use delta_kernel_default_engine::executor::tokio::TokioMultiThreadExecutor;
 use forebay_core::redact::{describe, without_secrets};
 use forebay_core::{Fault, Mark};
+use roaring::RoaringTreemap;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
-use super::actions::{mark_of, name_of, transaction_ids};
+use super::actions::{Add, LiveFile, Remove, mark_of, name_of, transaction_ids};
+use super::vectors::file_of;
 use crate::Folder;
-use crate::lake::format::refusal;
+use crate::lake::format::{Layout, refusal};
 
 /// Its store starts at the table, since it would misread a `%` in the real path. With this scheme
 /// it does not rely on the order of a listing.
-const ROOT: &str = "file:///";
+pub(super) const ROOT: &str = "file:///";
 
 /// The kernel panics if its runtime shuts down during a call, so it has one that never does.
 static EXECUTOR: LazyLock<KernelResult<Arc<TokioMultiThreadExecutor>>> =
@@ -90,16 +92,28 @@ impl Kernel {
         .await
     }
 
-    pub(super) async fn files(&self, snapshot: &SnapshotRef) -> Result<Vec<ScanFile>, Fault> {
+    /// By name.
+    pub(super) async fn files(
+        &self,
+        snapshot: &SnapshotRef,
+        layout: Arc<Layout>,
+    ) -> Result<HashMap<String, LiveFile>, Fault> {
         let scan = snapshot.clone().scan_builder().without_row_transforms();
-        self.call(|engine| {
-            let mut chunks = scan.build()?.scan_metadata(engine)?;
-            chunks.try_fold(Vec::new(), |files, chunk| chunk?.visit_scan_files(files, Vec::push))
+        self.call(move |engine| {
+            let mut files = HashMap::new();
+            for chunk in scan.build()?.scan_metadata(engine)? {
+                for row in rows_of::<ScanRow>(chunk?.scan_files.apply_selection_vector()?)? {
+                    let partition_values = row.file_constant_values.partition_values;
+                    let live = Add { partition_values, ..row.add }.into_live(&layout);
+                    files.insert(live.file.name.clone(), live);
+                }
+            }
+            Ok(files)
         })
         .await
     }
 
-    /// When each file that the log remembers was last removed, by its name.
+    /// When each data file or vector that the log remembers was last removed, by its name.
     pub(super) async fn tombstones(
         &self,
         snapshot: &SnapshotRef,
@@ -109,17 +123,12 @@ impl Kernel {
             let schema = delta_kernel::actions::get_all_actions_schema().project(&["remove"])?;
             let mut found = HashMap::new();
             for chunk in snapshot.log_segment().read_actions(engine, schema)? {
-                let chunk = ArrowEngineData::try_from_engine_data(chunk?.actions)?;
-                let removes = chunk.record_batch().column(0).as_struct();
-                let column = |name| {
-                    removes.column_by_name(name).ok_or_else(|| KernelError::missing_column(name))
-                };
-                let (paths, times) =
-                    (column("path")?.as_string::<i32>(), column("deletionTimestamp")?);
-                for (row, time) in times.as_primitive::<Int64Type>().iter().enumerate() {
-                    if removes.is_valid(row) && paths.is_valid(row) {
-                        let last = found.entry(name_of(paths.value(row))).or_insert(0);
-                        *last = time.unwrap_or(i64::MAX).max(*last);
+                for RemoveRow { remove } in rows_of(chunk?.actions)? {
+                    let Some(remove) = remove else { continue };
+                    let vector = remove.deletion_vector.as_ref().and_then(file_of);
+                    for name in vector.into_iter().chain([name_of(&remove.path)]) {
+                        let last = found.entry(name).or_insert(0);
+                        *last = remove.deletion_timestamp.unwrap_or(i64::MAX).max(*last);
                     }
                 }
             }
@@ -128,8 +137,43 @@ impl Kernel {
         .await
     }
 
+    pub(super) async fn deleted_rows(
+        &self,
+        vector: Arc<DeletionVectorDescriptor>,
+    ) -> Result<RoaringTreemap, Fault> {
+        self.call(move |engine| vector.read(engine.storage_handler(), &ROOT.parse()?)).await
+    }
+
     pub(super) async fn checkpoint(&self, snapshot: &SnapshotRef) -> Result<(), Fault> {
         let snapshot = snapshot.clone();
         self.call(move |engine| snapshot.checkpoint(engine, None).map(drop)).await
     }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ScanRow {
+    #[serde(flatten)]
+    add: Add,
+    #[serde(default)]
+    file_constant_values: ConstantValues,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ConstantValues {
+    partition_values: HashMap<String, Option<String>>,
+}
+
+#[derive(Deserialize)]
+struct RemoveRow {
+    remove: Option<Remove>,
+}
+
+/// By way of JSON, so that they are read as a commit's lines are.
+fn rows_of<T: DeserializeOwned>(chunk: Box<dyn EngineData>) -> KernelResult<Vec<T>> {
+    let mut writer = LineDelimitedWriter::new(Vec::new());
+    writer.write(ArrowEngineData::try_from_engine_data(chunk)?.record_batch())?;
+    let lines = writer.into_inner();
+    Ok(serde_json::Deserializer::from_slice(&lines).into_iter().collect::<Result<_, _>>()?)
 }

@@ -1,21 +1,25 @@
 //! A Delta table at one version. It is read whole once, and then follows the commits.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use delta_kernel::SnapshotRef;
 use forebay_core::{Fault, Mark, TableStatus};
+use futures::TryStreamExt;
 use serde_json::json;
 
-use super::actions::{self, Action, name_of, partition_of};
+use super::actions::{self, Action, LiveFile, name_of, now_ms};
 use super::expiry::Expiry;
+use super::history::{RACE_MS, checksum_of, commits, last_restore, read_commit, require_unbroken};
 use super::kernel::Kernel;
 use super::paths::{LOG, commit_name, version_of};
 use super::schema::{Metadata, Protocol};
+use super::vectors::{file_of, write_vectors};
 use crate::Folder;
+use crate::lake::deletes::{Deletes, Deletion};
 use crate::lake::format::{Change, DataFile, Layout, Log, View, refusal};
 use crate::lake::names::base_name;
 
@@ -36,12 +40,10 @@ pub(super) struct DeltaLog {
     /// Of that version's commit. If it changes, the folder has been replaced.
     checksum: Option<u32>,
     mark: Option<Mark>,
-    /// By name, each with its path as the log spells it.
-    files: HashMap<String, (String, DataFile)>,
-}
-
-async fn read_commit(folder: &dyn Folder, version: u64) -> Result<Option<Bytes>, Fault> {
-    Ok(folder.read(&commit_name(version)).await?.map(|it| it.0))
+    /// By name.
+    files: HashMap<String, LiveFile>,
+    /// Our commits that another program may still overwrite: version, checksum and time.
+    unsettled: VecDeque<(u64, u32, i64)>,
 }
 
 impl DeltaLog {
@@ -65,18 +67,9 @@ impl DeltaLog {
         let keep = opened.table_properties().deleted_file_retention_duration;
         let layout = protocol.check().and_then(|()| metadata.layout(keep));
         let layout = Arc::new(layout.map_err(|feature| refusal(&folder.location(), &feature))?);
-        let files = kernel.files(&opened).await?.into_iter().map(|it| {
-            let file = DataFile {
-                name: name_of(&it.path),
-                size_bytes: it.size as u64,
-                rows: it.stats.as_ref().map_or(0, |it| it.num_records),
-                partition: partition_of(&layout, |key| it.partition_values.get(key).cloned()),
-                has_deletes: it.dv_info.has_vector(),
-            };
-            (file.name.clone(), (it.path, file))
-        });
-        let (files, stream) = (files.collect(), stream.to_owned());
-        let checksum = read_commit(&*folder, version).await?.map(|it| crc32fast::hash(&it));
+        require_unbroken(&*folder, version).await?;
+        let (files, stream) = (kernel.files(&opened, layout.clone()).await?, stream.to_owned());
+        let checksum = read_commit(&*folder, version).await?.map(|it| checksum_of(&it));
         let mut log = Self {
             folder,
             kernel,
@@ -90,6 +83,7 @@ impl DeltaLog {
             checksum,
             mark: None,
             files,
+            unsettled: VecDeque::new(),
         };
         log.mark = log.find_mark().await?;
         Ok(Some(log))
@@ -101,28 +95,74 @@ impl DeltaLog {
         let Some((mark, committed)) = self.kernel.mark(&self.opened, &self.stream).await? else {
             return Ok(None);
         };
-        for version in (committed + 1..=self.version).rev().take(MOST_TO_FOLLOW as usize) {
-            let actions =
-                read_commit(&*self.folder, version).await?.and_then(|it| Action::all_in(&it));
-            match actions.iter().flatten().find_map(Action::restored_version) {
-                Some(restored) if restored < committed => {
-                    let earlier = self.kernel.snapshot(Some(restored)).await?;
-                    return Ok(self.kernel.mark(&earlier, &self.stream).await?.map(|it| it.0));
-                }
-                Some(_) => break,
-                None => {}
-            }
+        // While the table has a file of that commit, the commits after it need not be read.
+        let own = pin!(commits(&*self.folder, committed..=committed)).try_next().await?;
+        let is_live = |it: &Action| {
+            it.add.as_ref().zip(it.file_change()).is_some_and(|(add, ((name, _), _))| {
+                add.deletion_vector.is_none() && self.files.contains_key(&name)
+            })
+        };
+        if own.is_some_and(|it| it.actions.iter().any(is_live)) {
+            return Ok(Some(mark));
         }
-        Ok(Some(mark))
+        match last_restore(&*self.folder, committed + 1..=self.version).await? {
+            Some(restored) if restored < committed => {
+                let earlier = self.kernel.snapshot(Some(restored)).await?;
+                Ok(self.kernel.mark(&earlier, &self.stream).await?.map(|it| it.0))
+            }
+            _ => Ok(Some(mark)),
+        }
     }
 
-    async fn is_intact(&self) -> Result<bool, Fault> {
-        Ok(read_commit(&*self.folder, self.version).await?.map(|it| crc32fast::hash(&it))
-            == self.checksum)
+    async fn checksum_at(&self, version: u64) -> Result<Option<u32>, Fault> {
+        Ok(read_commit(&*self.folder, version).await?.map(|it| checksum_of(&it)))
+    }
+
+    /// Whether the last commit is as it was, and each of ours that has since become safe.
+    async fn is_intact(&mut self) -> Result<bool, Fault> {
+        while let Some((version, checksum, _)) =
+            self.unsettled.pop_front_if(|it| now_ms() - it.2 > RACE_MS)
+        {
+            if self.checksum_at(version).await?.is_some_and(|it| it != checksum) {
+                self.checksum = None;
+                return Ok(false);
+            }
+        }
+        Ok(self.checksum_at(self.version).await? == self.checksum)
     }
 
     fn advance(&mut self, commit: &[u8]) {
-        (self.version, self.checksum) = (self.version + 1, Some(crc32fast::hash(commit)));
+        (self.version, self.checksum) = (self.version + 1, Some(checksum_of(commit)));
+    }
+
+    /// The files that a change removes, and those that it adds. One that gets a vector is both.
+    async fn file_changes(&self, change: &Change<'_>) -> Result<[Vec<LiveFile>; 2], Fault> {
+        let mut removed: Vec<_> =
+            change.removed.iter().map(|it| self.files[&it.name].clone()).collect();
+        let mut added: Vec<_> = change.added.iter().map(LiveFile::of).collect();
+        let places: HashMap<_, _> =
+            change.added.iter().enumerate().map(|(place, it)| (&it.file.name, place)).collect();
+        let vectors = write_vectors(&*self.folder, change.names, change.deleted).await?;
+        for (Deletion { file, .. }, vector) in change.deleted.iter().zip(vectors) {
+            match places.get(&file.name) {
+                Some(&place) => added[place] = added[place].clone().with_vector(vector, file.rows),
+                None => {
+                    removed.push(self.files[&file.name].clone());
+                    added.push(self.files[&file.name].clone().with_vector(vector, file.rows));
+                }
+            }
+        }
+        Ok([removed, added])
+    }
+
+    /// The names, without their folders, of its data files and vectors.
+    fn live_names(&self) -> HashSet<String> {
+        let vector = |it: &LiveFile| match &it.file.deletes {
+            Some(Deletes::Vector(vector)) => file_of(vector),
+            _ => None,
+        };
+        let names = self.files.keys().cloned().chain(self.files.values().filter_map(vector));
+        names.map(|it| base_name(&it).to_owned()).collect()
     }
 
     /// `false` for a commit that changes more than files.
@@ -140,8 +180,8 @@ impl DeltaLog {
             self.files.remove(&name_of(&removed.path));
         }
         for added in actions.into_iter().filter_map(|it| it.add) {
-            let file = added.file(&self.layout);
-            self.files.insert(file.name.clone(), (added.path, file));
+            let live = added.into_live(&self.layout);
+            self.files.insert(live.file.name.clone(), live);
         }
         self.advance(commit);
         true
@@ -151,13 +191,18 @@ impl DeltaLog {
 #[async_trait]
 impl Log for DeltaLog {
     fn view(&self) -> View {
-        View { layout: self.layout.clone(), folder: self.folder.clone(), mark: self.mark }
+        let (layout, folder) = (self.layout.clone(), self.folder.clone());
+        View { layout, folder, location: Arc::default(), mark: self.mark }
+    }
+
+    fn revision(&self) -> u64 {
+        self.version << 32 | u64::from(self.checksum.unwrap_or(0))
     }
 
     fn status(&self) -> TableStatus {
         TableStatus {
             files: self.files.len() as u64,
-            size_bytes: self.files.values().map(|it| it.1.size_bytes).sum(),
+            size_bytes: self.files.values().map(|it| it.file.size_bytes).sum(),
             snapshots: (self.version + 1)
                 .saturating_sub(self.oldest_version.load(Ordering::Relaxed)),
             last_upkeep_at: None,
@@ -178,20 +223,21 @@ impl Log for DeltaLog {
     }
 
     async fn files(&mut self) -> Result<Vec<DataFile>, Fault> {
-        Ok(self.files.values().map(|it| it.1.clone()).collect())
+        Ok(self.files.values().map(|it| it.file.clone()).collect())
     }
 
     async fn commit(&mut self, change: &Change<'_>) -> Result<bool, Fault> {
-        let (is_append, version) = (change.mark.is_some(), self.version + 1);
-        let operation = match change.new_layout {
-            Some(_) => "UPDATE SCHEMA",
-            None if is_append => "WRITE",
-            None => "OPTIMIZE",
+        let (is_append, version) = (change.is_append(), self.version + 1);
+        let operation = match (change.new_layout, change.mark) {
+            (Some(_), _) => "UPDATE SCHEMA",
+            (None, Some(_)) if is_append => "WRITE",
+            (None, Some(_)) => "MERGE",
+            (None, None) => "OPTIMIZE",
         };
-        let mut all = vec![actions::commit_info(operation, is_append)];
+        let mut all = vec![actions::commit_info(operation, is_append, self.checksum)];
         if let Some(layout) = change.new_layout {
             let (protocol, mut metadata) =
-                (self.protocol.for_columns(&layout.columns), self.metadata.clone());
+                (self.protocol.for_layout(layout), self.metadata.clone());
             metadata.change(Some(&self.layout), layout);
             all.extend((protocol != self.protocol).then(|| json!({"protocol": protocol})));
             all.push(json!({"metaData": metadata}));
@@ -202,25 +248,22 @@ impl Log for DeltaLog {
                 .into_iter()
                 .flat_map(|mark| actions::transactions(&self.stream, mark, version)),
         );
-        all.extend(
-            change
-                .removed
-                .iter()
-                .map(|it| actions::remove(&self.files[&it.name].0, it, &self.layout)),
-        );
-        all.extend(change.added.iter().map(|it| actions::add(it, &self.layout, is_append)));
+        let ([removed, added], changes_data) =
+            (self.file_changes(change).await?, change.mark.is_some());
+        all.extend(removed.iter().map(|it| it.remove(&self.layout, changes_data)));
+        all.extend(added.iter().map(|it| it.add(&self.layout, changes_data)));
         let commit = actions::lines(all);
         if !(self.is_intact().await?
             && self.folder.put_new(&commit_name(version), commit.clone()).await?)
         {
             return Ok(false);
         }
-        change.removed.iter().for_each(|it| _ = self.files.remove(&it.name));
-        let added = change
-            .added
-            .iter()
-            .map(|it| (it.file.name.clone(), (it.file.name.clone(), it.file.clone())));
-        self.files.extend(added);
+        removed.iter().for_each(|it| _ = self.files.remove(&it.file.name));
+        for mut live in added {
+            live.stats.take_if(|_| self.layout.key.is_none());
+            self.files.insert(live.file.name.clone(), live);
+        }
+        self.unsettled.push_back((version, checksum_of(&commit), now_ms()));
         self.mark = change.mark.or(self.mark);
         self.advance(&commit);
         Ok(true)
@@ -228,16 +271,15 @@ impl Log for DeltaLog {
 
     async fn expire(&mut self) -> Result<(), Fault> {
         let expiry = Expiry { folder: &*self.folder, kernel: &self.kernel, snapshot: &self.opened };
-        let live = self.files.keys().map(|it| base_name(it)).collect();
-        let oldest = expiry.carry_out(&live, self.layout.keep_snapshots).await?;
+        let oldest = expiry.carry_out(&self.live_names(), self.layout.keep_snapshots).await?;
         self.oldest_version.fetch_max(oldest, Ordering::Relaxed);
         Ok(())
     }
 
     async fn needed_files(&mut self) -> Result<Option<HashSet<String>>, Fault> {
         let removed = self.kernel.tombstones(&self.opened).await?;
-        Ok(Some(
-            self.files.keys().chain(removed.keys()).map(|it| base_name(it).to_owned()).collect(),
-        ))
+        let mut needed = self.live_names();
+        needed.extend(removed.keys().map(|it| base_name(it).to_owned()));
+        Ok(Some(needed))
     }
 }

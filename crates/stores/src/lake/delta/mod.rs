@@ -5,10 +5,12 @@
 
 mod actions;
 mod expiry;
+mod history;
 mod kernel;
 mod log;
 mod paths;
 mod schema;
+mod vectors;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use forebay_core::{Fault, Made, Notices, Target};
 use forebay_rows::RowSpec;
 
 use self::log::DeltaLog;
+pub(super) use self::vectors::{is_own_vector, read_vector};
 use super::columns::Flavor;
 use super::commands::lake_table;
 use super::format::{Format, Layout, Log};

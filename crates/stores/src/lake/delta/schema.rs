@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::lake::columns::{Column, Flavor, Kind, Limit};
-use crate::lake::format::{DEFAULT_KEEP, Layout, RECORD_PROPERTY};
+use crate::lake::format::{DEFAULT_KEEP, KEY_PROPERTY, Layout, RECORD_PROPERTY};
 use crate::lake::partition::{PartitionField, Partitioning};
 
 const ID: &str = "delta.columnMapping.id";
@@ -18,6 +18,8 @@ const LAST_ID: &str = "delta.columnMapping.maxColumnId";
 /// On a column that only holds a partition's value, its entry of `partition_by`.
 const PARTITION_NOTE: &str = "forebay.partition";
 const NTZ: &str = "timestampNtz";
+const VECTORS: &str = "deletionVectors";
+const ENABLE_VECTORS: &str = "delta.enableDeletionVectors";
 
 /// What each writer version before 7 adds.
 const LEGACY_FEATURES: [(i32, &str); 7] = [
@@ -29,11 +31,11 @@ const LEGACY_FEATURES: [(i32, &str); 7] = [
     (5, "columnMapping"),
     (6, "identityColumns"),
 ];
-/// These ask nothing of a writer that only appends and rewrites, or are refused where they are used.
+/// We honour these, or they ask nothing of us, or they are refused where they are used.
 const OTHER_FEATURES: [&str; 10] = [
     "allowColumnDefaults",
     "clustering",
-    "deletionVectors",
+    VECTORS,
     "domainMetadata",
     NTZ,
     "typeWidening",
@@ -94,11 +96,15 @@ impl Protocol {
         unknown.map_or(Ok(()), |name| Err(format!("the feature `{name}`")))
     }
 
-    /// The same, with what these columns need.
-    pub(super) fn for_columns(&self, columns: &[Column]) -> Self {
-        if !columns.iter().any(|it| it.has(&|part| part.kind == Kind::Scalar(Type::TimestampNtz))) {
-            return self.clone();
-        }
+    /// The same, with what this layout needs.
+    pub(super) fn for_layout(&self, layout: &Layout) -> Self {
+        let is_local_time = |it: &Column| it.kind == Kind::Scalar(Type::TimestampNtz);
+        let has_local_time = layout.columns.iter().any(|it| it.has(&is_local_time));
+        let needed = [(NTZ, has_local_time), (VECTORS, layout.key.is_some())];
+        needed.iter().filter(|it| it.1).fold(self.clone(), |protocol, it| protocol.with(it.0))
+    }
+
+    fn with(&self, feature: &str) -> Self {
         let implied = LEGACY_FEATURES
             .iter()
             .filter(|it| it.0 <= self.min_writer_version)
@@ -107,8 +113,8 @@ impl Protocol {
         let implied = (self.min_reader_version == 2).then(|| "columnMapping".to_owned());
         let mut readers =
             self.reader_features.clone().unwrap_or_else(|| implied.into_iter().collect());
-        writers.insert(NTZ.to_owned());
-        readers.insert(NTZ.to_owned());
+        writers.insert(feature.to_owned());
+        readers.insert(feature.to_owned());
         Self {
             min_reader_version: 3,
             min_writer_version: 7,
@@ -150,6 +156,12 @@ impl Metadata {
         let mut set =
             |key: &str, value: String| self.configuration.insert(key.to_owned(), value.into());
         layout.record.iter().for_each(|it| _ = set(RECORD_PROPERTY, it.clone()));
+        if let Some(key) =
+            layout.key.as_ref().filter(|it| base.is_none_or(|base| base.key.as_ref() != Some(it)))
+        {
+            set(KEY_PROPERTY, json!(key).to_string());
+            set(ENABLE_VECTORS, "true".to_owned());
+        }
         if layout.flavor == Flavor::MappedDelta {
             set(LAST_ID, layout.last_id.to_string());
         }
@@ -195,6 +207,15 @@ impl Metadata {
         if let Some((field, _)) = partitioning.misfit(&columns) {
             return Err(format!("the partition `{field}`"));
         }
+        let key = property(KEY_PROPERTY).and_then(|it| serde_json::from_str(it).ok());
+        let switch = |key: &str| property(key).map(|it| it.eq_ignore_ascii_case("true"));
+        let forbids_deletes = if switch("delta.appendOnly") == Some(true) {
+            Some("`delta.appendOnly` on; turn it off")
+        } else if !switch(ENABLE_VECTORS).unwrap_or(key.is_none()) {
+            Some("`delta.enableDeletionVectors` off; turn it on")
+        } else {
+            None
+        };
         Ok(Layout {
             table_id: self.id.clone(),
             flavor: if is_mapped { Flavor::MappedDelta } else { Flavor::Delta },
@@ -203,6 +224,8 @@ impl Metadata {
             partitioning,
             reserved_names: Vec::new(),
             record: property(RECORD_PROPERTY).map(str::to_owned),
+            key,
+            forbids_deletes,
             keep_snapshots: keep.unwrap_or(DEFAULT_KEEP),
         })
     }

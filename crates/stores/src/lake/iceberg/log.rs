@@ -14,6 +14,7 @@ use super::catalog::{Catalog, TableName};
 use super::commit::Commit;
 use super::expiry::{Expired, needed_by};
 use super::manifests::{LiveFile, Manifests};
+use super::positions::with_deletes;
 use super::replies::TableReply;
 use super::state::State;
 use crate::lake::format::{Change, DataFile, Log, View};
@@ -111,8 +112,13 @@ impl Log for IcebergLog {
         View {
             layout: self.state.layout.clone(),
             folder: self.manifests.folder.clone(),
+            location: self.manifests.location.as_str().into(),
             mark: self.state.mark(&self.stream),
         }
+    }
+
+    fn revision(&self) -> u64 {
+        self.state.metadata.current_snapshot_id().unwrap_or(0) as u64
     }
 
     fn status(&self) -> TableStatus {
@@ -153,27 +159,7 @@ impl Log for IcebergLog {
                 .filter(move |it| it.content == content)
                 .flat_map(|it| &self.live[&it.manifest_path])
         };
-        // The newest deletes for one file, for one partition, and for all of them.
-        let (mut of_file, mut of_partition, mut of_all) = (HashSet::new(), HashMap::new(), -1);
-        for LiveFile { file, sequence_number, only_for } in all(ManifestContentType::Deletes) {
-            let newest = match only_for {
-                Some(name) => {
-                    of_file.insert(name);
-                    continue;
-                }
-                None if file.partition.values.iter().all(Option::is_none) => &mut of_all,
-                None => of_partition.entry(&file.partition).or_insert(-1),
-            };
-            *newest = (*sequence_number).max(*newest);
-        }
-        let with_deletes = |LiveFile { file, sequence_number, .. }: &LiveFile| {
-            let newest = of_partition.get(&file.partition).map_or(of_all, |it| of_all.max(*it));
-            DataFile {
-                has_deletes: newest >= *sequence_number || of_file.contains(&file.name),
-                ..file.clone()
-            }
-        };
-        Ok(all(ManifestContentType::Data).map(with_deletes).collect())
+        Ok(with_deletes(all(ManifestContentType::Data), all(ManifestContentType::Deletes)))
     }
 
     async fn commit(&mut self, change: &Change<'_>) -> Result<bool, Fault> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use forebay_core::{Fault, blocking};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::io::FileIO;
+use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
 use iceberg::spec::{
     DataContentType, DataFileBuilder, DataFileFormat, Datum, FormatVersion, Literal, Manifest,
-    ManifestEntry, ManifestFile, ManifestList, ManifestListWriter, ManifestWriter,
-    ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
+    ManifestContentType, ManifestEntry, ManifestFile, ManifestList, ManifestListWriter,
+    ManifestWriter, ManifestWriterBuilder, PartitionSpec, PrimitiveLiteral, SchemaRef, Snapshot,
 };
 
 use super::schema::invalid;
@@ -26,6 +27,9 @@ const CONCURRENT_READS: usize = 8;
 pub(super) struct LiveFile {
     pub(super) file: DataFile,
     pub(super) sequence_number: i64,
+    pub(super) content: DataContentType,
+    /// Its path, if that is not the table's location and its name.
+    pub(super) odd_path: Option<String>,
     /// For a file of deletes, the only data file that it is for, if it says so.
     pub(super) only_for: Option<String>,
 }
@@ -40,6 +44,10 @@ pub(super) struct Manifests {
 impl Manifests {
     pub(super) fn name_of(&self, path: &str) -> String {
         name_in(&self.location, path)
+    }
+
+    pub(super) fn path_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.location)
     }
 
     async fn read(&self, path: &str) -> Result<bytes::Bytes, Fault> {
@@ -91,15 +99,35 @@ impl Manifests {
                 size_bytes: entry.file_size_in_bytes(),
                 rows: entry.record_count(),
                 partition: Partition { spec_id: manifest.partition_spec_id, values },
-                has_deletes: false,
+                deletes: None,
             };
-            let only_for = entry.data_file.referenced_data_file().map(|it| self.name_of(&it));
-            LiveFile { file, sequence_number: entry.sequence_number.unwrap_or_default(), only_for }
+            LiveFile {
+                sequence_number: entry.sequence_number.unwrap_or_default(),
+                content: entry.content_type(),
+                odd_path: Some(entry.file_path().to_owned())
+                    .filter(|it| *it != self.path_of(&file.name)),
+                only_for: only_for(&entry.data_file).map(|it| self.name_of(&it)),
+                file,
+            }
         };
         Ok((
             manifest.manifest_path.clone(),
             self.entries(manifest).await?.iter().map(live).collect(),
         ))
+    }
+
+    /// All but its content and statistics.
+    pub(super) fn entry_of(&self, file: &DataFile) -> DataFileBuilder {
+        let values = file.partition.values.iter().map(|it| it.clone().map(Literal::Primitive));
+        let mut entry = DataFileBuilder::default();
+        entry
+            .file_path(self.path_of(&file.name))
+            .file_format(DataFileFormat::Parquet)
+            .partition(values.collect())
+            .partition_spec_id(file.partition.spec_id)
+            .record_count(file.rows)
+            .file_size_in_bytes(file.size_bytes);
+        entry
     }
 
     pub(super) fn data_file(
@@ -114,16 +142,8 @@ impl Manifests {
         }
         let bounds =
             |side: usize| by_id::<Datum>(statistics, |it| Some(it.bounds.as_ref()?[side].clone()));
-        DataFileBuilder::default()
+        self.entry_of(file)
             .content(DataContentType::Data)
-            .file_path(format!("{}/{}", self.location, file.name))
-            .file_format(DataFileFormat::Parquet)
-            .partition(
-                file.partition.values.iter().map(|it| it.clone().map(Literal::Primitive)).collect(),
-            )
-            .partition_spec_id(file.partition.spec_id)
-            .record_count(file.rows)
-            .file_size_in_bytes(file.size_bytes)
             .column_sizes(by_id(statistics, |it| Some(it.size_bytes)))
             .value_counts(by_id(statistics, |_| Some(file.rows)))
             .null_value_counts(by_id(statistics, |it| it.nulls))
@@ -150,13 +170,17 @@ impl Manifests {
         &self,
         (names, snapshot_id): (&FileNames, i64),
         (schema, spec): (&SchemaRef, &PartitionSpec),
+        content: ManifestContentType,
         fill: impl FnOnce(&mut ManifestWriter) -> iceberg::Result<()>,
     ) -> Result<ManifestFile, Fault> {
         let (memory, path) = (FileIO::new_with_memory(), self.next_path(names));
         let output = memory.new_output(&path).map_err(invalid)?;
-        let mut writer =
-            ManifestWriterBuilder::new(output, Some(snapshot_id), schema.clone(), spec.clone())
-                .build_v2_data();
+        let builder =
+            ManifestWriterBuilder::new(output, Some(snapshot_id), schema.clone(), spec.clone());
+        let mut writer = match content {
+            ManifestContentType::Data => builder.build_v2_data(),
+            ManifestContentType::Deletes => builder.build_v2_deletes(),
+        };
         fill(&mut writer).map_err(invalid)?;
         let manifest = writer.write_manifest_file().await.map_err(invalid)?;
         self.store(&memory, &path).await.map(|_| manifest)
@@ -176,6 +200,16 @@ impl Manifests {
         writer.close().await.map_err(invalid)?;
         let written = parse_list(&self.store(&memory, &path).await?)?;
         Ok((path, written))
+    }
+}
+
+/// The path of the one data file that a file of positions is for.
+fn only_for(file: &iceberg::spec::DataFile) -> Option<String> {
+    let [least, most] = [file.lower_bounds(), file.upper_bounds()]
+        .map(|it| it.get(&RESERVED_FIELD_ID_DELETE_FILE_PATH).map(Datum::literal));
+    match least {
+        Some(PrimitiveLiteral::String(path)) if least == most => Some(path.clone()),
+        _ => file.referenced_data_file(),
     }
 }
 

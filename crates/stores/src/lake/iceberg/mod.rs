@@ -8,6 +8,7 @@ mod commit;
 mod expiry;
 mod log;
 mod manifests;
+mod positions;
 mod replies;
 mod schema;
 mod state;
@@ -24,6 +25,7 @@ use schemars::JsonSchema;
 
 use self::catalog::{Catalog, CatalogSettings, TableName};
 use self::log::{Iceberg, IcebergLog};
+pub(super) use self::positions::read_positions;
 use super::columns::Flavor;
 use super::commands::lake_table;
 use super::format::{Format, Layout, Log};

@@ -13,7 +13,7 @@ use iceberg::spec::{
 use serde_json::{Value, json};
 
 use crate::lake::columns::{Column, Flavor, Kind};
-use crate::lake::format::{DEFAULT_KEEP, Layout, RECORD_PROPERTY};
+use crate::lake::format::{DEFAULT_KEEP, KEY_PROPERTY, Layout, RECORD_PROPERTY};
 use crate::lake::partition::{PartitionField, Partitioning};
 use crate::lake::statistics::primitive_type;
 
@@ -54,6 +54,8 @@ pub(super) fn layout_of(metadata: &TableMetadata) -> Result<Layout, String> {
         partitioning,
         reserved_names: spec.fields().iter().map(|it| it.name.clone()).collect(),
         record: property(RECORD_PROPERTY).cloned(),
+        key: property(KEY_PROPERTY).and_then(|it| serde_json::from_str(it).ok()),
+        forbids_deletes: None,
         keep_snapshots: property(KEEP_PROPERTY)
             .and_then(|it| it.parse().ok())
             .map_or(DEFAULT_KEEP, Duration::from_millis),
@@ -148,6 +150,7 @@ pub(super) fn schema_of(columns: &[Column], id: i32, key_ids: Vec<i32>) -> Resul
 pub(super) fn properties(base: Option<&Layout>, layout: &Layout) -> HashMap<String, String> {
     let mut properties: HashMap<_, _> =
         layout.record.iter().map(|it| (RECORD_PROPERTY.to_owned(), it.clone())).collect();
+    properties.extend(layout.key.iter().map(|it| (KEY_PROPERTY.to_owned(), json!(it).to_string())));
     if base.is_none_or(|it| it.keep_snapshots != layout.keep_snapshots) {
         properties.insert(KEEP_PROPERTY.to_owned(), layout.keep_snapshots.as_millis().to_string());
     }
