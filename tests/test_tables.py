@@ -1,7 +1,9 @@
 """Delta and Iceberg tables, as the libraries of their makers read them."""
 
 import json
+import os
 import shutil
+import time
 from datetime import UTC, date, datetime
 from itertools import pairwise
 
@@ -295,6 +297,55 @@ def test_a_delta_commit_that_another_writer_replaces_is_noticed(forebay, tools, 
     name = trouble(forebay, "forebay lane rewind")["name"]
     forebay.cli("lane", "rewind", "c", name, "--yes")
     wait_until(lambda: table.ids() == [1, 2, 3])
+
+
+def test_a_delta_commit_that_is_replaced_under_a_later_one_is_noticed(forebay, tools, tmp_path):
+    table = Table.delta(tools, tmp_path / "t")
+    use(forebay, table, batch={"messages": 1, "ttl": "1s"})
+    deliver(forebay, numbered([1, 2, 3]))
+    replaced = sorted(table.folder.glob("_delta_log/*.json"))[-2]
+    replaced.write_text(json.dumps({"commitInfo": {"timestamp": int(time.time() * 1000)}}))
+
+    feed(forebay, numbered([4]))
+    running = forebay.start()
+    trouble(forebay, f"`RESTORE` the table to version {int(replaced.stem)}")
+    running.stop()
+    table.run("t.load().restore(version)", version=int(replaced.stem))
+    forebay.start()
+    name = trouble(forebay, "forebay lane rewind")["name"]
+    forebay.cli("lane", "rewind", "c", name, "--yes")
+    wait_until(lambda: table.ids() == [1, 2, 3, 4])
+
+
+def test_a_restore_to_a_time_is_noticed_after_many_commits(forebay, tools, tmp_path):
+    table = Table.delta(tools, tmp_path / "t")
+    use(forebay, table)
+    deliver(forebay, numbered([1]))
+    between = datetime.now(UTC)
+    deliver(forebay, numbered([2]))
+    table.run("t.load().restore(between)", between=between)
+    last = max(table.folder.glob("_delta_log/*.json"))
+    for version in range(int(last.stem) + 1, int(last.stem) + 250):
+        last.with_stem(f"{version:020}").write_text('{"commitInfo": {"timestamp": 1}}\n')
+
+    feed(forebay, numbered([3]))
+    forebay.start()
+    name = trouble(forebay, "forebay lane rewind")["name"]
+    forebay.cli("lane", "rewind", "c", name, "--yes")
+    wait_until(lambda: table.ids() == [1, 2, 3])
+
+
+def test_a_stop_while_a_delta_log_is_read_is_clean(forebay, tools, tmp_path):
+    table = Table.delta(tools, tmp_path / "t")
+    use(forebay, table)
+    deliver(forebay, numbered([1]))
+    # The library's read of this never ends.
+    os.mkfifo(table.folder / "_delta_log/_last_checkpoint")
+    feed(forebay, numbered([2]))
+    running = forebay.start()
+    forebay.wait_for("c", pending=1)
+    running.stop()
+    assert "panicked" not in running.log
 
 
 def test_a_restored_data_folder_doubles_nothing(forebay, table, tmp_path):
