@@ -119,7 +119,7 @@ impl Columns {
                 }
                 payload.write(typed, growing, beside_bytes + self.spec.source.len())?
             }
-            None => Written { rows: 1, rescued: 0, size_bytes: beside_bytes },
+            None => Written { rows: 1, size_bytes: beside_bytes, ..Written::default() },
         };
         if has_new_key && written.rows > 0 && growing {
             return Err(Stop::Novelty);

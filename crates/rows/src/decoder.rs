@@ -17,7 +17,7 @@ use crate::advice::Findings;
 use crate::columns::Columns;
 use crate::envelope::reserved_names;
 use crate::infer::{Hold, Learner, Role, Seen, Shape, Terms};
-use crate::keyed::{BrokerPosition, Draft, broker_position};
+use crate::keyed::{BrokerPosition, Draft, Lineage, broker_position};
 use crate::limits::CHUNK_BYTES;
 use crate::payload::Payload;
 use crate::reader::Stop;
@@ -113,7 +113,7 @@ impl Decoder {
         let columns = Columns::new(decoding, &found, learner, key_follows);
         let (spec, batch, is_settled) = (spec.clone(), batch.clone(), !columns.may_change());
         let (refused, reading) = Default::default();
-        let shaper = Shaper::of(&spec, &batch);
+        let shaper = Shaper::of(&spec, &batch).map(|it| it.for_table(&found));
         Self { spec, batch, options, found, shaper, columns, is_settled, refused, reading }
     }
 
@@ -249,7 +249,12 @@ impl Decoder {
                     chunk.indexes.extend(0..written.rows as u32);
                     if self.spec.decoding.keying.is_some() {
                         let draft = self.draft(record, self.reading.records.len() - chunk.records);
-                        chunk.drafts.extend(std::iter::repeat_n(draft, written.rows));
+                        match verdict.ok().flatten().and_then(ShapedRows::changes) {
+                            Some((ops, facts)) => {
+                                chunk.drafts.extend(ops.map(|it| draft.with(it, facts)))
+                            }
+                            None => chunk.drafts.extend(std::iter::repeat_n(draft, written.rows)),
+                        }
                     }
                     chunk.rescued += written.rescued;
                     chunk.no_rows += u64::from(written.rows == 0);
@@ -313,6 +318,10 @@ impl Decoder {
         let drafts = self.spec.decoding.keying.is_some().then_some(drafts);
         let rows = Rows { batch, seqs, indexes, drafts, changes: None, records, presence };
         Some(Decoded::Rows(Box::new(rows), fields))
+    }
+
+    pub(crate) fn lineage(&self) -> Option<&Lineage> {
+        self.shaper.as_ref()?.lineage()
     }
 
     /// The schema that the rows so far need.

@@ -7,6 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use forebay_core::{Header, Message, Record, Timestamp, Value};
 use indexmap::IndexMap;
 
+use crate::debezium::Fact;
 use crate::reader::{Read, Scalar};
 use crate::spec::{Metadata, Spec};
 use crate::table::Column;
@@ -43,7 +44,8 @@ pub(crate) fn reserved_names(parts: &[(Field, Part)], is_replay: bool) -> Vec<&'
     let is_ours = |name: &&str| {
         *name == RESCUED || ORIGIN_NAMES.contains(name) || parts.iter().any(|it| it.0.name == *name)
     };
-    let added = Part::METADATA.into_iter().chain(Part::events()).map(|it| it.0).filter(is_ours);
+    let added = Part::METADATA.into_iter().chain(Part::events()).chain(Part::changes());
+    let added = added.map(|it| it.0).filter(is_ours);
     RESERVED_NAMES.into_iter().filter(|name| !is_replay || is_ours(name)).chain(added).collect()
 }
 
@@ -72,6 +74,7 @@ pub(crate) enum Part {
     BodyText,
     BodyBytes,
     Event(Attribute),
+    Change(Fact),
 }
 
 impl Part {
@@ -92,6 +95,11 @@ impl Part {
     /// What `unwrap = "cloudevents"` adds.
     pub(crate) fn events() -> [(&'static str, Self); 5] {
         Attribute::ALL.map(|it| (it.column(), Self::Event(it)))
+    }
+
+    /// What `unwrap = "debezium"` offers.
+    pub(crate) fn changes() -> [(&'static str, Self); 5] {
+        Fact::ALL.map(|it| (it.column(), Self::Change(it)))
     }
 
     pub(crate) fn passthrough() -> Vec<(Field, Self)> {
@@ -124,12 +132,11 @@ impl Part {
         metadata: &[Metadata],
         headers: bool,
         properties: bool,
-        is_event: bool,
+        of_envelopes: impl Iterator<Item = (&'static str, Self)>,
     ) -> Vec<(Field, Self)> {
         let maps = [("_headers", Self::HeaderMap), ("_properties", Self::ChosenProperties)];
         let maps = maps.into_iter().zip([headers, properties]).filter(|it| it.1).map(|it| it.0);
-        let events = Self::events().into_iter().filter(|_| is_event);
-        named(events.chain(Self::chosen(metadata)).chain(maps))
+        named(of_envelopes.chain(Self::chosen(metadata)).chain(maps))
     }
 
     fn chosen(metadata: &[Metadata]) -> IndexMap<&'static str, Self> {
@@ -143,8 +150,8 @@ impl Part {
             Self::MessageId | Self::KeyText | Self::Source | Self::Topic | Self::BodyText => {
                 Type::String
             }
-            Self::Event(Attribute::Time) => Type::Timestamp,
-            Self::Event(_) => Type::String,
+            Self::Event(Attribute::Time) | Self::Change(Fact::ChangedAt) => Type::Timestamp,
+            Self::Event(_) | Self::Change(_) => Type::String,
             Self::Partition | Self::Offset => Type::BigInt,
             Self::KeyBytes | Self::BodyBytes => Type::Binary,
             Self::PublishedAt | Self::ReceivedAt => Type::Timestamp,
@@ -193,12 +200,17 @@ impl Part {
             Self::HeaderList => push_list(column, &message.headers),
             Self::PropertyList => push_list(column, &message.properties),
             Self::BodyText | Self::BodyBytes => column.push_bytes(body),
-            Self::Event(attribute) => match attribute.of(message) {
-                Scalar::Timestamp(micros) => column.push_long(Some(micros)),
-                Scalar::Text(text) => column.push_bytes(Some(text.as_bytes())),
-                _ if attribute == Attribute::Time => column.push_long(None),
-                _ => column.push_bytes(None),
-            },
+            Self::Event(attribute) => self.push_text_or_time(column, attribute.of(message)),
+            Self::Change(fact) => self.push_text_or_time(column, fact.of(message)),
+        }
+    }
+
+    fn push_text_or_time(self, column: &mut Column, value: Scalar<'_>) {
+        match value {
+            Scalar::Timestamp(micros) => column.push_long(Some(micros)),
+            Scalar::Text(text) => column.push_bytes(Some(text.as_bytes())),
+            _ if self.kind() == Type::Timestamp => column.push_long(None),
+            _ => column.push_bytes(None),
         }
     }
 
@@ -228,6 +240,7 @@ impl Part {
                 text.as_deref().map(Scalar::Text)
             }
             Self::Event(attribute) => Some(attribute.of(message)),
+            Self::Change(fact) => Some(fact.of(message)),
             _ => body.map(Scalar::Bytes),
         };
         show(value.unwrap_or(Scalar::Null));

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use forebay_core::text::Encoding;
-use forebay_core::{Fault, Notices, Record};
+use forebay_core::{Fault, Message, Notices, Record};
 use serde_json::value::RawValue;
 
 use crate::avro::AvroParser;
@@ -28,6 +28,7 @@ pub(crate) struct Format {
     pub(crate) grammar: Grammar,
     pub(crate) writers: Writers,
     pub(crate) reach: Arc<Reach>,
+    pub(crate) is_debezium: bool,
 }
 
 #[derive(Clone)]
@@ -45,14 +46,16 @@ impl Format {
     /// Whether its messages give their values' types.
     pub(crate) fn has_types(&self) -> bool {
         match &self.grammar {
-            Grammar::Json(json) => json.is_connect() || self.writers.has_client(),
+            Grammar::Json(json) => {
+                json.is_connect() || self.is_debezium || self.writers.has_client()
+            }
             grammar => matches!(grammar, Grammar::Avro(_) | Grammar::Protobuf(_)),
         }
     }
 
     /// Whether it needs more of a message than its body.
     pub(crate) fn reads_whole(&self) -> bool {
-        self.writers.is_active() || matches!(self.grammar, Grammar::Csv(_))
+        self.is_debezium || self.writers.is_active() || matches!(self.grammar, Grammar::Csv(_))
     }
 }
 
@@ -124,11 +127,12 @@ impl Parser {
         reads_keys: bool,
         notices: &Notices,
     ) -> Result<(), Fault> {
-        let Format { grammar, writers, .. } = &mut self.format;
+        let Format { grammar, writers, is_debezium, .. } = &mut self.format;
         if writers.is_active() {
             writers.prepare(records, notices).await?;
         }
-        let is_connect = matches!(grammar, Grammar::Json(json) if json.is_connect());
+        let is_connect =
+            matches!(grammar, Grammar::Json(json) if json.is_connect() || *is_debezium);
         if !(reads_keys && (is_connect || writers.has_client())) {
             return Ok(());
         }
@@ -142,6 +146,11 @@ impl Parser {
             }
         }
         Ok(())
+    }
+
+    /// The registry's schema for a message's key, if it has one.
+    pub(crate) async fn key_writer(&mut self, message: &Message) -> Result<Option<Written>, Fault> {
+        self.format.writers.of_key(message).await
     }
 
     #[inline]
@@ -217,15 +226,26 @@ fn key_text(key: &[u8], written: &Written, tape: &mut Tape) -> Option<Vec<u8>> {
         }
     }
 
-    let (datum, mut text) = (&key[written.datum_at..], KeyText(Vec::new()));
-    let read = match &written.writer {
+    let mut text = KeyText(Vec::new());
+    read_key(key, (written, false), tape, &mut text).ok().map(|()| text.0)
+}
+
+/// Without `uses_types`, JSON is read as it is spelt, whatever its schema says.
+pub(crate) fn read_key(
+    key: &[u8],
+    (written, uses_types): (&Written, bool),
+    tape: &mut Tape,
+    visitor: &mut impl Visitor,
+) -> Read {
+    let datum = &key[written.datum_at..];
+    match &written.writer {
         Writer::Avro(plan) => {
-            AvroParser::default().read((plan, written.frame), key, datum, tape, &mut text)
+            AvroParser::default().read((plan, written.frame), key, datum, tape, visitor)
         }
-        Writer::Protobuf(plan) => ProtobufParser::default().read(plan, datum, tape, &mut text),
-        Writer::Json(_) => {
-            JsonParser::new(forebay_core::text::UTF_8, false).parse(datum, None, tape, &mut text)
+        Writer::Protobuf(plan) => ProtobufParser::default().read(plan, datum, tape, visitor),
+        Writer::Json(types) => {
+            let types = Some(&**types).filter(|_| uses_types);
+            JsonParser::new(forebay_core::text::UTF_8, false).parse(datum, types, tape, visitor)
         }
-    };
-    read.ok().map(|()| text.0)
+    }
 }

@@ -13,6 +13,7 @@ mod advice;
 pub mod avro;
 mod columns;
 pub mod csv;
+mod debezium;
 mod decoder;
 mod embedded;
 mod envelope;

@@ -30,6 +30,8 @@ pub(crate) struct Written {
     pub(crate) rows: usize,
     pub(crate) rescued: usize,
     pub(crate) size_bytes: usize,
+    /// The index of the row that stands for a tombstone.
+    pub(crate) tombstone: Option<usize>,
 }
 
 /// A chunk's columns.
@@ -95,7 +97,11 @@ impl Payload {
         extra_bytes: usize,
     ) -> Read<Written> {
         let columns = &mut self.columns;
-        columns.writer.growing = growing && columns.learner.is_some();
+        // A tombstone's key has no types of its own, and must not widen the table's.
+        let has_column = |name: &str| columns.table.own.keys.find(name).is_some();
+        let is_known_key =
+            matches!(body, Some(Content::Shaped(rows)) if rows.is_tombstone_in(has_column));
+        columns.writer.growing = growing && columns.learner.is_some() && !is_known_key;
         (columns.writer.looks_ahead, self.parser.enters_strings) = (false, false);
         loop {
             columns.message = Written::default();
@@ -245,7 +251,12 @@ struct Write<'a> {
 pub(crate) fn tombstone_rows(spec: &PayloadSpec) -> Read<usize> {
     match spec.tombstones {
         Tombstones::Skip => Ok(0),
-        Tombstones::Row => Ok(1),
+        Tombstones::Row | Tombstones::Delete => Ok(1),
+        Tombstones::Reject if spec.is_keyed => Err(Rejection::new(
+            "the message is a tombstone: it has no body; if its key is the table's, set `tombstones = \
+             \"delete\"` and replay it, or else set `tombstones = \"skip\"`",
+        )
+        .into()),
         Tombstones::Reject => Err(Rejection::new(
             "the message is a tombstone: it has no body; set `tombstones` to \"skip\" or \"row\"",
         )
@@ -277,7 +288,7 @@ impl Visitor for Write<'_> {
         if tombstone_rows(spec)? == 0 {
             return Ok(());
         }
-        message.rows += 1;
+        (message.tombstone, message.rows) = (Some(message.rows), message.rows + 1);
         writer.spend(writer.row_bytes + self.extra_bytes)?;
         check_required(spec, table, *len + message.rows - 1)
     }
@@ -333,9 +344,12 @@ fn check_required(spec: &PayloadSpec, table: &Table, row: usize) -> Read {
     else {
         return Ok(());
     };
-    let name = &field.name;
+    Err(missing_value(&field.name).into())
+}
+
+pub(crate) fn missing_value(name: &str) -> Rejection {
     let reason = format!(
         "column `{name}`: the value is null or missing; check its `path`, or remove `nullable = false`"
     );
-    Err(Rejection::new(reason).in_column(name).into())
+    Rejection::new(reason).in_column(name)
 }

@@ -1,12 +1,13 @@
 //! Shortcuts for this crate's tests.
 
 use arrow_array::{RecordBatch, StringArray};
-use arrow_schema::{Schema, SchemaRef};
+use arrow_schema::{FieldRef, Schema, SchemaRef};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Batch, Fault, Mark, Message, Outcome};
 use serde_json::Value;
 
 use crate::fuzz::at_once;
+use crate::keyed::Version;
 use crate::{
     Pipeline, Recast, RowSpec, Schemas, Step, StoredSchema, TableSchema, type_name,
     write_json_lines,
@@ -97,6 +98,66 @@ pub(crate) async fn drain(mut pipeline: Pipeline) -> Result<Decoded, Fault> {
     // serde refuses what no double can hold, and very deep values. `lines` has those.
     let rows = lines.iter().map(|line| serde_json::from_str(line).unwrap_or_default()).collect();
     Ok(Decoded { rows, lines, schema, outcome, starts })
+}
+
+/// A keyed target, which keeps its lane's state from batch to batch.
+pub(crate) struct Keyed {
+    spec: RowSpec,
+    state: Vec<u8>,
+    /// These are of the last batch.
+    pub(crate) key: Vec<String>,
+    pub(crate) versions: Vec<Version>,
+    pub(crate) columns: Vec<String>,
+    pub(crate) outcome: Outcome,
+}
+
+impl Keyed {
+    pub(crate) fn new(spec: RowSpec) -> Self {
+        let (state, key, versions, columns, outcome) = Default::default();
+        Self { spec, state, key, versions, columns, outcome }
+    }
+
+    /// Each change as its operation, the values that are not null, and `~` before each unchanged column.
+    pub(crate) fn take(&mut self, messages: impl Into<Vec<Message>>) -> Vec<String> {
+        let batch =
+            Batch::in_memory(Mark::default(), messages.into()).with_state(self.state.clone());
+        let (mut pipeline, mut lines) = (self.spec.pipeline(&batch), Vec::new());
+        self.outcome = loop {
+            let rows = match at_once(pipeline.next()).unwrap() {
+                Step::Start(schema) => {
+                    let column = |it: &FieldRef| format!("{} {}", it.name(), type_name(it));
+                    self.columns = schema.fields().iter().map(column).collect();
+                    (lines, self.versions) = Default::default();
+                    continue;
+                }
+                Step::Rows(rows) => rows,
+                Step::Done(outcome) => break outcome,
+            };
+            let (changes, mut text) = (rows.changes.unwrap(), Vec::new());
+            write_json_lines(&rows.batch, &mut text).unwrap();
+            for (row, line) in String::from_utf8(text).unwrap().lines().enumerate() {
+                let mut values: serde_json::Map<_, _> = serde_json::from_str(line).unwrap();
+                values.retain(|_, value| !value.is_null());
+                let unchanged = changes.unchanged.iter().filter(|it| it.1.value(row));
+                let names =
+                    unchanged.map(|it| format!(" ~{}", rows.batch.schema().field(*it.0).name()));
+                let values = Value::from(values).to_string().replace('"', "");
+                lines.push(format!("{:?} {values}{}", changes.ops[row], String::from_iter(names)));
+            }
+            self.key = changes.key.to_vec();
+            self.versions.extend(changes.versions);
+        };
+        self.state = self.outcome.state.clone().unwrap_or(self.state.clone());
+        lines
+    }
+
+    /// Asserts that the last batch's dead letters say these things, in this order.
+    #[track_caller]
+    pub(crate) fn assert_rejected(&self, parts: &[&str]) {
+        let reasons = Vec::from_iter(self.outcome.rejections.iter().map(|it| &it.1.reason));
+        let has_all = reasons.iter().zip(parts).all(|(reason, part)| reason.contains(part));
+        assert!(has_all && reasons.len() == parts.len(), "{reasons:#?}");
+    }
 }
 
 /// Does what a change log does: it owns the schema, and rewrites its rows when that widens.

@@ -23,6 +23,10 @@ impl Expression {
         match *self {}
     }
 
+    pub fn conjuncts(&self) -> Result<Vec<Self>, SettingError> {
+        match *self {}
+    }
+
     pub fn references(&self) -> &[Reference] {
         match *self {}
     }

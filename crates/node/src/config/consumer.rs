@@ -15,7 +15,7 @@ use super::address::Address;
 use super::document::{Document, under};
 use super::key::Key;
 use super::keys::{AckWhen, ConsumerKeys, DedupKeys, IntakeKeys, SourceKeys, SpoolKeys};
-use super::lane::{Inherited, LaneConfig, PAYLOAD_KEYS, WINDOW_KEYS};
+use super::lane::{Inherited, LaneConfig, PAYLOAD_KEYS, WINDOW_KEYS, is_keyed_key};
 use super::trigger::{self, TRIGGER, table_path};
 use crate::Failure;
 
@@ -154,6 +154,19 @@ impl ConsumerConfig {
         Err(SettingError::new(problem)
             .help("add mode = \"payload\", or mode = \"passthrough\" if whole bodies are meant")
             .at(key))
+    }
+
+    /// Refuses a key for keyed targets where none is keyed, since deletes would go unheeded.
+    pub fn check_keyed_keys(&self) -> Result<(), SettingError> {
+        let found = self.table.table.iter().find(|(key, value)| is_keyed_key(key, value));
+        match found.filter(|_| !self.lanes.iter().any(|lane| lane.has("key"))) {
+            Some((key, _)) => {
+                let error =
+                    SettingError::new(format!("`{key}` has no effect: no target has a `key`"));
+                Err(self.locate(error.help("give a target a `key`, or remove it").at(key)))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Names each key that no target uses. They are not refused, since `preview` may use them.

@@ -64,6 +64,10 @@ impl LaneConfig {
             (row_keys.contains(&key.as_str()) || key == "encoding" && !is_binary)
                 && !(has_other_format && PAYLOAD_KEYS.contains(&key.as_str()))
         });
+        let key = own.get("key").or(rows.table.get("key"));
+        if key.is_none_or(|it| it.as_array().is_some_and(Vec::is_empty)) {
+            rows.table.retain(|key, value| !is_keyed_key(key, value));
+        }
         let own_keys = own.keys().cloned().collect();
         rows.table.extend(own);
         let mut lane = Self {
@@ -131,9 +135,11 @@ impl LaneConfig {
     pub fn unshaped(&self, without: &[&str]) -> Self {
         let (mut lane, keys) = (
             Self { mode: Mode::Payload, ..self.clone() },
-            [without, &SHAPING_KEYS, &WINDOW_KEYS, &KEYED_KEYS].concat(),
+            [without, &SHAPING_KEYS, &WINDOW_KEYS].concat(),
         );
-        lane.rows.table.retain(|key, _| !keys.contains(&key.as_str()));
+        lane.rows
+            .table
+            .retain(|key, value| !(keys.contains(&key.as_str()) || is_keyed_key(key, value)));
         lane.address.name = lane.address.name.replace(['{', '}'], "");
         lane.max_routes = None;
         lane
@@ -156,6 +162,11 @@ impl LaneConfig {
         }
         under(self.table_of(error.path.first().map_or("", String::as_str)), error)
     }
+}
+
+/// Whether only a keyed target takes this from its consumer.
+pub(super) fn is_keyed_key(key: &str, value: &Value) -> bool {
+    KEYED_KEYS.contains(&key) || key == "tombstones" && value == "delete"
 }
 
 /// A limit that is not given does not apply, so `ttl` alone delivers at that interval.

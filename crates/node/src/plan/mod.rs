@@ -119,6 +119,7 @@ fn targets(
     config: &Config,
     consumer: &ConsumerConfig,
 ) -> Result<Vec<Arc<dyn Target>>, SettingError> {
+    consumer.check_keyed_keys()?;
     let engine = engine::SparkEngine::of(config, consumer)?;
     let target = |lane| {
         let rows = row_spec(config, consumer, lane)?;

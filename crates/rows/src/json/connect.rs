@@ -63,6 +63,12 @@ impl ConnectSchemas {
     }
 }
 
+impl JsonTypes {
+    pub(crate) fn of_connect_schema(schema: &Value, _is_debezium: bool) -> Result<Self, String> {
+        Ok(Self::new(meaning_of(schema)?, true))
+    }
+}
+
 /// The payload of a key that has this envelope: the text of a string, and else its JSON.
 pub(crate) fn connect_key(key: &Bytes) -> Option<Option<Bytes>> {
     let envelope: Envelope = serde_json::from_slice(key).ok()?;

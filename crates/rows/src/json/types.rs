@@ -52,7 +52,7 @@ impl JsonTypes {
     }
 
     /// Passes a document, and shows it with its types.
-    pub(super) fn read(
+    pub(crate) fn read(
         &self,
         reader: &mut impl Reader,
         tape: &mut Tape,

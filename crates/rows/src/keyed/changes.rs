@@ -9,9 +9,10 @@ use forebay_core::Rejection;
 use super::Version;
 
 /// Except in an upsert, only the key's columns mean anything.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Op {
     /// Replaces the row with the same key, or adds one.
+    #[default]
     Upsert,
     Delete,
     /// Removes every row that is not newer, and refuses older changes from then on. It has no key.

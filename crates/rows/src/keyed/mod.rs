@@ -6,13 +6,17 @@
 mod changes;
 mod draft;
 mod keyer;
+mod lineage;
 mod order;
 mod settings;
+#[cfg(all(test, feature = "sql"))]
+mod tests;
 mod version;
 
 pub use self::changes::{Changes, Op};
-pub(crate) use self::draft::{Draft, broker_position};
+pub(crate) use self::draft::{Draft, Facts, broker_position};
 pub(crate) use self::keyer::Keyer;
+pub(crate) use self::lineage::{Lineage, Sharing};
 pub use self::settings::Key;
 pub(crate) use self::settings::{KeyedKeys, Keying};
 pub use self::version::{

@@ -25,6 +25,10 @@ pub(crate) struct KeyedKeys {
     key: Option<Value>,
     /// The column that orders the changes of one key. The default is the order of the source.
     version: Option<String>,
+    /// An SQL condition. A row for which it is true deletes its key.
+    delete_when: Option<String>,
+    /// `true` leaves a column as it is where a message lacks its field.
+    partial: Option<bool>,
 }
 
 fn auto_or_columns(_: &mut SchemaGenerator) -> Schema {
@@ -39,6 +43,8 @@ fn auto_or_columns(_: &mut SchemaGenerator) -> Schema {
 pub(crate) struct Keying {
     pub(crate) key: Key,
     pub(crate) version: Option<String>,
+    pub(crate) delete_when: Option<String>,
+    pub(crate) is_partial: bool,
 }
 
 impl Key {
@@ -71,13 +77,25 @@ impl Key {
 impl Keying {
     pub(crate) fn new(keys: &KeyedKeys) -> Result<Option<Self>, SettingError> {
         let key = keys.key.as_ref().map(Key::parse).transpose().map_err(|it| it.at("key"))?;
-        let Some(key) = key.flatten() else {
-            if keys.version.is_none() {
-                return Ok(None);
-            }
-            let error = SettingError::new("`version` has no effect on a target with no `key`");
-            return Err(error.help("add `key`, or remove it").at("version"));
-        };
-        Ok(Some(Self { key, version: keys.version.clone() }))
+        let (version, delete_when) = (keys.version.clone(), keys.delete_when.clone());
+        let is_partial = keys.partial == Some(true);
+        match key.flatten() {
+            Some(key) => Ok(Some(Self { key, version, delete_when, is_partial })),
+            None if version.is_some() => Err(Self::needed_by("version")),
+            None if delete_when.is_some() => Err(Self::needed_by("delete_when")),
+            None if is_partial => Err(Self::needed_by("partial")),
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) fn needed_by(key: &str) -> SettingError {
+        SettingError::new(format!("this `{key}` has no effect on a target with no `key`"))
+            .help("add `key`, or remove it")
+            .at(key)
+    }
+
+    /// Whether the key or the version is this column.
+    pub(crate) fn names(&self, column: &str) -> bool {
+        self.key.columns().iter().chain(&self.version).any(|it| it.eq_ignore_ascii_case(column))
     }
 }

@@ -174,8 +174,8 @@ impl Pipeline {
                  declare them"
             ))
         };
-        let keyer = self.spec.decoding.keying.as_ref().map(|it| Keyer::new(it, batch));
-        let mut reading = Reading { passes: VecDeque::new(), keyer, effects: Effects::new(batch) };
+        let mut reading =
+            Reading { passes: VecDeque::new(), keyer: None, effects: Effects::new(batch) };
         for stage in &self.stages {
             let output =
                 fields.as_ref().map(|it| stage.output(it)).transpose().map_err(unusable)?;
@@ -184,6 +184,7 @@ impl Pipeline {
             reading.passes.push_back(pass);
             fields = output;
         }
+        reading.keyer = Keyer::new(&self.spec.decoding, &fields.unwrap_or_default(), batch);
         Ok(reading)
     }
 

@@ -107,11 +107,12 @@ impl BatchSchemas {
             None => {}
         }
         widenings.iter().for_each(|widening| widening.record(batch.notices()));
-        let state = match (self.table(), self.is_reshaped) {
+        let mut state = match (self.table(), self.is_reshaped) {
             (Some(table), true) => StoredSchema::new(false, columns, Some(table.clone())),
             (Some(table), false) => StoredSchema::new(true, table.clone(), None),
             (None, _) => StoredSchema::new(self.is_pinned, columns, None),
         };
+        state.lineage = decoder.lineage().cloned().unwrap_or_default();
         let is_empty = state.columns.columns().is_empty() && batch.state().is_empty();
         Some(state.to_bytes()).filter(|state| !is_empty && state != batch.state())
     }

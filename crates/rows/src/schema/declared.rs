@@ -196,25 +196,24 @@ impl Declared {
         self.settings.columns.iter().filter_map(|it| from_root(it.parsed_path(xml).ok()?)).collect()
     }
 
-    /// The keys with which the columns' paths start, each once.
+    /// The columns whose paths start with a key, each with that key.
+    pub(crate) fn first_fields(&self) -> impl Iterator<Item = (String, String)> {
+        self.settings.columns.iter().filter_map(|column| {
+            match column.parsed_path(false).ok()?.steps.into_iter().next()? {
+                PathStep::Key(key) => Some((column.name.clone(), key)),
+                _ => None,
+            }
+        })
+    }
+
+    /// Those keys, each once.
     pub(crate) fn first_keys(&self) -> Vec<String> {
-        let first = |column: &ColumnSettings| match column
-            .parsed_path(false)
-            .ok()?
-            .steps
-            .into_iter()
-            .next()?
-        {
-            PathStep::Key(key) => Some(key),
-            _ => None,
-        };
-        self.settings
-            .columns
-            .iter()
-            .filter_map(first)
-            .collect::<IndexSet<_>>()
-            .into_iter()
-            .collect()
+        self.first_fields().map(|it| it.1).collect::<IndexSet<_>>().into_iter().collect()
+    }
+
+    pub(crate) fn type_without_pattern(&self, column: &str) -> Option<&Type> {
+        let place = self.fields.iter().position(|it| it.name == column)?;
+        self.patterns[place].is_none().then(|| &self.fields[place].kind)
     }
 
     pub(crate) fn members(&self) -> Members {

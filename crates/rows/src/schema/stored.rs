@@ -12,6 +12,7 @@ use super::{ColumnSettings, ROOT, SchemaSettings, TableSchema};
 use crate::Route;
 use crate::envelope::is_envelope_column;
 use crate::infer::{Role, Shape};
+use crate::keyed::Lineage;
 use crate::types::Field;
 
 const VERSION: u32 = 2;
@@ -26,6 +27,8 @@ pub struct StoredSchema {
     /// The target's columns, where a stage such as a window makes others of the decoder's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     output: Option<TableSchema>,
+    #[serde(default, skip_serializing_if = "Lineage::is_empty")]
+    pub(crate) lineage: Lineage,
     /// In place of all that, for an address with `{columns}`: each route, by its name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub routes: BTreeMap<String, RouteState>,
@@ -73,7 +76,7 @@ impl From<FirstVersion> for StoredSchema {
 
 impl StoredSchema {
     pub(crate) fn new(table: bool, columns: TableSchema, output: Option<TableSchema>) -> Self {
-        Self { version: VERSION, table, columns, output, routes: BTreeMap::new() }
+        Self { version: VERSION, table, columns, output, ..Self::default() }
     }
 
     pub fn of_routes(routes: BTreeMap<String, RouteState>) -> Self {

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use crate::embedded::{ENTER_STRING, is_meant_as_rows};
 use crate::format::Visitor;
+use crate::keyed::{Facts, Op};
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::table::{Inherited, Source};
 use crate::tape::Tape;
@@ -36,6 +37,7 @@ pub(super) struct Row {
     pub(super) rescued: Range<usize>,
     /// It was no object, and has been made the field `value` of one.
     pub(super) is_bare: bool,
+    pub(super) op: Op,
     /// A struct of the fields whose types its writer has given.
     pub(super) writer_type: Option<Arc<Type>>,
 }
@@ -83,9 +85,37 @@ impl Documents {
         self.rescued.clear();
     }
 
-    /// A row's own field comes before one around it, which then has the suffix `_2`.
+    pub(super) fn add_empty_row(&mut self, message: usize, op: Op) -> &mut Row {
+        self.rows.push(Row { message, op, at: self.tape.len(), ..Row::default() });
+        self.tape.begin(Kind::Object).expect("nothing else is open");
+        self.tape.end();
+        self.rows.last_mut().expect("it has been added")
+    }
+
+    /// Adds an object, and says where it is.
+    pub(super) fn append(&mut self, object: &Tape) -> Read<usize> {
+        let at = self.tape.len();
+        self.tape.copy_from(&mut object.reader()).map(|()| at)
+    }
+
     pub(super) fn find(&self, row: &Row, reference: &Reference) -> Read<Found> {
-        let (name, outer) = (&reference.column, &self.outer[row.outer.clone()]);
+        let found = self.column(row, &reference.column);
+        reference.steps.iter().try_fold(found, |found, step| self.step(found, step))
+    }
+
+    /// Where a column's value starts, if the row has one.
+    pub(super) fn root(&self, row: &Row, name: &str) -> Option<usize> {
+        match self.column(row, name) {
+            Found::Nothing => None,
+            Found::One(at) => Some(at),
+            Found::Many(items) => items.first().copied(),
+        }
+    }
+
+    /// A row's own field comes before one around it, which then has the suffix `_2`.
+    #[inline]
+    fn column(&self, row: &Row, name: &str) -> Found {
+        let outer = &self.outer[row.outer.clone()];
         let around = |name| self.best(outer.iter().map(|it| (name_of(it), it.place.at)), name);
         let mut found = self.field(row.at, name);
         if matches!(found, Found::Nothing) && !outer.is_empty() {
@@ -94,7 +124,7 @@ impl Documents {
                 (found, _) => found,
             };
         }
-        reference.steps.iter().try_fold(found, |found, step| self.step(found, step))
+        found
     }
 
     fn field(&self, at: usize, name: &str) -> Found {
@@ -209,8 +239,12 @@ impl Documents {
         copy_fields(&mut self.tape.reader_at(row.at), out, wanted)
     }
 
-    pub(super) fn shaped(&self, rows: Range<usize>) -> ShapedRows<'_> {
-        ShapedRows { documents: self, rows: &self.rows[rows] }
+    pub(super) fn shaped<'a>(
+        &'a self,
+        rows: Range<usize>,
+        facts: Option<&'a Facts>,
+    ) -> ShapedRows<'a> {
+        ShapedRows { documents: self, rows: &self.rows[rows], facts }
     }
 }
 
@@ -235,9 +269,23 @@ pub(super) fn copy_fields(
 pub(crate) struct ShapedRows<'a> {
     documents: &'a Documents,
     rows: &'a [Row],
+    facts: Option<&'a Facts>,
 }
 
-impl ShapedRows<'_> {
+impl<'a> ShapedRows<'a> {
+    /// Each row's operation, if rows are changes.
+    pub(crate) fn changes(self) -> Option<(impl Iterator<Item = Op>, &'a Facts)> {
+        Some((self.rows.iter().map(|it| it.op), self.facts?))
+    }
+
+    /// Whether it is only a tombstone's key, with a column for each of its fields.
+    #[inline]
+    pub(crate) fn is_tombstone_in(self, has_column: impl Fn(&str) -> bool) -> bool {
+        let [Row { op: Op::Delete, at, .. }] = self.rows else { return false };
+        self.facts.is_some_and(|it| it.is_tombstone)
+            && self.documents.tape.fields_at(*at).all(|it| has_column(it.0.0))
+    }
+
     pub(crate) fn show(self, visitor: &mut impl Visitor) -> Read {
         let Documents { tape, outer, rescued, .. } = self.documents;
         for row in self.rows {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, NullArray, new_null_array};
 use arrow_schema::DataType;
 use forebay_core::settings::SettingError;
@@ -34,7 +35,7 @@ pub(super) struct Formula {
     pub(super) expression: Expression,
     pub(super) inputs: Vec<Input>,
     /// The config's key that has it.
-    key: &'static str,
+    pub(super) key: &'static str,
 }
 
 /// The type of each input. `None` is a null.
@@ -73,9 +74,20 @@ impl Formula {
         Ok(Self { expression, inputs, key })
     }
 
+    /// One that is true or false, and has been checked.
+    pub(super) fn condition(
+        expression: Expression,
+        key: &'static str,
+        scope: &Scope<'_>,
+        context: &Context,
+    ) -> Result<Self, SettingError> {
+        let formula = Self::new(expression, key, scope)?;
+        formula.check(context).map(|_| formula)
+    }
+
     fn compile(&self, signature: &[Option<Type>], context: &Context) -> Result<Compiled, String> {
         let types: Vec<_> = signature.iter().map(data_type).collect();
-        self.expression.compile(&types, self.key == "where", context)
+        self.expression.compile(&types, self.key != "select", context)
     }
 
     /// Fails if it can work for no message. Gives its type, if it is the same for all.
@@ -128,6 +140,12 @@ impl Values {
     pub(super) fn get(&self, row: usize) -> Option<(&dyn Array, usize)> {
         self.places[row].map(|(array, at)| (&*self.arrays[array as usize], at as usize))
     }
+
+    /// Of a condition. `None` if it is null or has failed.
+    pub(super) fn truth(&self, row: usize) -> Option<bool> {
+        let (array, at) = self.get(row)?;
+        array.is_valid(at).then(|| array.as_boolean().value(at))
+    }
 }
 
 struct Group {
@@ -165,15 +183,18 @@ impl Evaluator {
         Self { context, plans, scratch, writer: Writer::new(Rules::default()) }
     }
 
+    /// Only the rows at the places that are wanted get a value.
     pub(super) fn evaluate(
         &mut self,
         formula: &Formula,
         chunk: Chunk<'_>,
+        is_wanted: &dyn Fn(usize) -> bool,
         failures: &mut Failures,
     ) -> Values {
         let rows = &chunk.documents.rows;
         let mut values = Values { arrays: Vec::new(), places: vec![None; rows.len()] };
-        for (signature, Group { rows: members, columns }) in self.group(formula, chunk, failures) {
+        let groups = self.group(formula, chunk, is_wanted, failures);
+        for (signature, Group { rows: members, columns }) in groups {
             let (len, types) = (members.len(), signature.iter().map(data_type));
             let finish = |(column, kind): (Option<Column>, DataType)| match column {
                 Some(mut column) => column.finish(len, &kind),
@@ -235,12 +256,13 @@ impl Evaluator {
         &mut self,
         formula: &Formula,
         chunk: Chunk<'_>,
+        is_wanted: &dyn Fn(usize) -> bool,
         failures: &mut Failures,
     ) -> IndexMap<Signature, Group, ahash::RandomState> {
         let mut groups = IndexMap::<Signature, Group, _>::default();
         let (mut signature, mut places, mut latest, mut size_bytes) =
             (Vec::new(), Vec::new(), 0, 0);
-        for (index, row) in chunk.documents.rows.iter().enumerate() {
+        for (index, row) in chunk.documents.rows.iter().enumerate().filter(|it| is_wanted(it.0)) {
             let mut add = || {
                 self.read_inputs(formula, chunk, row, (&mut signature, &mut places))?;
                 if groups.get_index(latest).is_none_or(|(known, _)| *known != signature) {

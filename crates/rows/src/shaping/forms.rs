@@ -86,7 +86,9 @@ pub struct Router(Sieve);
 
 impl Router {
     pub(crate) fn new(spec: &RowSpec, batch: &Batch) -> Self {
-        Self(Sieve::new(spec, batch))
+        let mut sieve = Sieve::new(spec, batch);
+        sieve.shaper.find_only_routes();
+        Self(sieve)
     }
 
     /// The next messages that have rows, unmasked, each with the [numbers](Self::route) of its routes.

@@ -32,7 +32,8 @@ pub(super) struct Scope<'a> {
     pub(super) parts: &'a [(Field, Part)],
     /// `None` if the body may have any field.
     pub(super) fields: Option<&'a [Field]>,
-    pub(super) has_events: bool,
+    /// The columns that the body's envelopes offer.
+    pub(super) of_envelopes: &'a [(&'static str, Part)],
 }
 
 impl Scope<'_> {
@@ -44,9 +45,8 @@ impl Scope<'_> {
             .map(|(field, part)| (field.name.as_str(), *part));
         let is_declared =
             self.fields.is_some_and(|all| all.iter().any(|it| is_alike(&it.name, name)));
-        let events = Part::events().into_iter().filter(|_| self.has_events);
         own.chain(Part::METADATA)
-            .chain(events)
+            .chain(self.of_envelopes.iter().copied())
             .find(|it| is_alike(it.0, name) && !is_declared)
             .map(|it| it.1)
     }
@@ -59,7 +59,11 @@ impl Scope<'_> {
 
     /// A column's name as the config spells it.
     pub(super) fn spelling<'a>(&'a self, name: &'a str) -> &'a str {
-        let mut known = self.names().into_iter().chain(Part::METADATA.map(|it| it.0));
+        let mut known = self
+            .names()
+            .into_iter()
+            .chain(Part::METADATA.map(|it| it.0))
+            .chain(self.of_envelopes.iter().map(|it| it.0));
         known.find(|it| is_alike(it, name)).unwrap_or(name)
     }
 

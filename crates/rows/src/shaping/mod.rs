@@ -8,6 +8,8 @@
 //! its result does not depend on other messages or on where batches end.
 
 mod cells;
+mod changes;
+mod declared;
 mod documents;
 mod evaluate;
 mod forms;

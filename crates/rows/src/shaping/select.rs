@@ -4,11 +4,12 @@ use forebay_core::settings::SettingError;
 use forebay_sql::{Context, Item, Step, parse_item};
 
 use super::cells::{Manner, put_field};
+use super::changes::Gap;
 use super::documents::{Documents, Row, is_alike, name_of};
 use super::evaluate::{Formula, Values};
 use super::input::{Input, Scope};
 use crate::envelope::{Part, is_reserved};
-use crate::reader::{Kind, Read, Stop};
+use crate::reader::{KeyKind, Kind, Read, Scalar, Stop};
 use crate::table::Inherited;
 use crate::types::{Field, Type};
 
@@ -145,6 +146,20 @@ impl Selection {
         })
     }
 
+    /// The name under which it gives a column, or something made of that alone under the same name.
+    pub(super) fn name_of<'a>(&'a self, column: &'a str) -> Option<&'a str> {
+        if self.has_rest() && self.is_in_rest(column) {
+            return Some(column);
+        }
+        let is_it = |input: &Input| {
+            input.reference.steps.is_empty() && is_alike(&input.reference.column, column)
+        };
+        let made_of_it =
+            || self.named().filter(|it| matches!(it.1.inputs(), [only] if is_it(only)));
+        let same = made_of_it().find(|it| is_alike(it.0, column));
+        same.or_else(|| made_of_it().find(|it| matches!(it.1, Value::Copied(_)))).map(|it| it.0)
+    }
+
     /// The fields that it makes of these, as far as their types are known.
     pub(super) fn fields(&self, fields: &[Field]) -> Vec<Field> {
         let of_column = |column: &Column| match column {
@@ -167,11 +182,13 @@ impl Selection {
     }
 
     /// Adds the copy to `out`. `values` are those of its columns, and `shared` as in a mask's.
+    /// `gap` tells the columns that have no value in this row.
     pub(super) fn row(
         &self,
         from: &Documents,
         (row, index): (&Row, usize),
         values: &[Option<Values>],
+        gap: impl Fn(&str, &Value) -> Read<Option<Gap>>,
         out: &mut Documents,
         shared: Option<&Row>,
     ) -> Read<Row> {
@@ -180,6 +197,15 @@ impl Selection {
         copy.at = tape.len();
         tape.begin(Kind::Object)?;
         for (column, values) in self.columns.iter().zip(values) {
+            if let Column::Named { name, value, .. } = column
+                && let Some(gap) = gap(name, value)?
+            {
+                if let Gap::Null = gap {
+                    tape.key(name, KeyKind::Plain);
+                    tape.scalar(Scalar::Null);
+                }
+                continue;
+            }
             match column {
                 Column::Rest => from.copy_fields(row, tape, |key| self.is_in_rest(key))?,
                 Column::Named { name, value: Value::Copied(input), .. } => {

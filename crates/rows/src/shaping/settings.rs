@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
+use super::changes::ChangeRules;
 use super::documents::is_alike;
 use super::evaluate::Formula;
 use super::input::{Input, Scope};
@@ -53,6 +54,8 @@ pub(crate) struct Shaping {
     pub(super) selection: Option<Selection>,
     /// Each `{column}` of the address, with its place among the selected columns if it is one.
     pub(super) routes: Vec<(Input, Option<usize>)>,
+    /// Set for a keyed target, and for Debezium's events.
+    pub(super) changes: Option<ChangeRules>,
     /// The fields of the body that are read, unless all are.
     needed: Option<Vec<String>>,
     zone: String,
@@ -70,6 +73,18 @@ pub(crate) struct Shaped {
 impl ShapingKeys {
     pub(crate) fn is_empty(&self) -> bool {
         self.filter.is_none() && self.mask.is_none() && self.select.is_none()
+    }
+
+    fn check_mode(&self, mode: Mode) -> Result<(), SettingError> {
+        let given = [("mask", self.mask.is_some()), ("select", self.select.is_some())];
+        let Some((key, _)) = given.into_iter().find(|it| it.1 && mode == Mode::Passthrough) else {
+            return Ok(());
+        };
+        let problem =
+            format!("a passthrough target gets whole messages, which `{key}` cannot change");
+        let remedy =
+            format!("add mode = \"payload\", or give `{key}` only to the targets that take rows");
+        Err(SettingError::new(problem).help(remedy).at(key))
     }
 
     /// The keys of a row that masks name.
@@ -111,21 +126,11 @@ impl Shaping {
         route_columns: &[String],
         zone: &str,
     ) -> Result<(Self, Shaped), SettingError> {
-        let whole_key = [("mask", keys.mask.is_some()), ("select", keys.select.is_some())]
-            .into_iter()
-            .find(|it| it.1);
-        if let Some((key, _)) = whole_key.filter(|_| mode == Mode::Passthrough) {
-            return Err(SettingError::new(format!(
-                "a passthrough target gets whole messages, which `{key}` cannot change"
-            ))
-            .help(format!(
-                "add mode = \"payload\", or give `{key}` only to the targets that take rows"
-            ))
-            .at(key));
-        }
+        keys.check_mode(mode)?;
         let payload = unshaped.decoding.payload.clone().expect("it is in payload mode");
         let declared = payload.declared.as_ref().map(|it| &it.fields[..]);
-        let has_events = unshaped.decoding.parts.iter().any(|it| matches!(it.1, Part::Event(_)));
+        let (of_envelopes, keying) =
+            (&payload.envelope_parts()[..], unshaped.decoding.keying.clone());
         let mut shaping = Self {
             unshaped: Some(unshaped),
             is_whole_messages: mode != Mode::Payload,
@@ -134,23 +139,24 @@ impl Shaping {
             part_masks: Vec::new(),
             selection: None,
             routes: Vec::new(),
+            changes: None,
             needed: None,
             zone: zone.to_owned(),
         };
         let (context, clear) = (
             shaping.context(Timestamp::now()),
-            Scope { mode, parts, fields: declared, has_events },
+            Scope { mode, parts, fields: declared, of_envelopes },
         );
-        let filter = keys.filter.as_deref().map(|text| {
-            let formula = Formula::new(Expression::parse(text)?, "where", &clear)?;
-            formula.check(&context).map(|_| formula)
-        });
+        let filter = keys
+            .filter
+            .as_deref()
+            .map(|text| Formula::condition(Expression::parse(text)?, "where", &clear, &context));
         shaping.filter = filter.transpose().map_err(|error| error.at("where"))?;
 
         let own = if mode == Mode::Payload { declared } else { Some(&[][..]) };
         let mut shaped = shaping.add_masks(keys, &Scope { fields: own, ..clear }, &payload)?;
         let masked =
-            Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref(), has_events };
+            Scope { mode, parts: &shaped.parts, fields: shaped.fields.as_deref(), of_envelopes };
         let selection = keys.select.as_ref().map(|it| Selection::new(it, &masked, &context));
         shaping.selection = selection.transpose().map_err(|error| error.at("select"))?;
         shaping.check_selected_names()?;
@@ -163,6 +169,9 @@ impl Shaping {
         if let Some(selection) = &shaping.selection {
             shaped.fields = shaped.fields.map(|fields| selection.fields(&fields));
             (shaped.parts, shaped.keeps_rescued) = (selection.parts.clone(), selection.has_rest());
+        }
+        if keying.is_some() || payload.is_debezium() {
+            shaping.changes = Some(ChangeRules::new(keying.as_ref(), &shaping, &clear, &context)?);
         }
         shaping.find_needs();
         Ok((shaping, shaped))
@@ -283,12 +292,14 @@ impl Shaping {
         let selected =
             self.selection.iter().flat_map(Selection::named).flat_map(|it| it.1.inputs());
         let routes = self.routes.iter().filter(|it| it.1.is_none()).map(|it| &it.0);
-        self.filter.iter().flat_map(|it| &it.inputs).chain(selected).chain(routes)
+        let of_changes = self.changes.iter().flat_map(ChangeRules::inputs);
+        self.filter.iter().flat_map(|it| &it.inputs).chain(selected).chain(routes).chain(of_changes)
     }
 
     fn find_needs(&mut self) {
-        if self.is_whole_messages && self.inputs().all(|it| it.part.is_some()) {
-            self.unshaped = None;
+        let is_in_body = |input: &Input| matches!(input.part, None | Some(Part::Change(_)));
+        if self.is_whole_messages && !self.inputs().any(is_in_body) {
+            (self.unshaped, self.changes) = (None, None);
         }
         if self.is_whole_messages || self.selection.as_ref().is_some_and(|it| !it.has_rest()) {
             // What is masked is read too, to tell a field that is not selected from a misspelt mask.
@@ -296,6 +307,8 @@ impl Shaping {
                 if let Segment::Key(key) = &it.path[0] { Some(key.as_str()) } else { None }
             });
             let names = self.inputs().map(|it| it.reference.column.as_str()).chain(masked);
+            let names =
+                names.chain(self.changes.iter().flat_map(|it| &it.required).map(String::as_str));
             let mut names: Vec<String> =
                 names.flat_map(|it| [it, it.trim_end_matches("_2")]).map(str::to_owned).collect();
             names.sort();

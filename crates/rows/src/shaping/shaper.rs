@@ -5,11 +5,11 @@ use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
 use forebay_core::{Batch, Fault, Outcome, Record, Rejection, blocking};
 use indexmap::IndexSet;
 
 use super::cells::{Manner, put_field};
+use super::changes::{KeyFiller, MessageKeys};
 use super::documents::{Documents, Row, ShapedRows};
 use super::evaluate::{Chunk, Evaluator, Values};
 use super::input::Input;
@@ -17,11 +17,14 @@ use super::route::{Route, put_input, route_text};
 use super::select::{Column, Value};
 use super::settings::Shaping;
 use super::source::{Reading, Source};
+use crate::debezium::Fact;
+use crate::envelope::Part;
+use crate::keyed::{Facts, Lineage};
 use crate::limits::{MAX_DECODED_BYTES, too_large};
 use crate::reader::{Kind, Read, Stop};
 use crate::spec::Spec;
 use crate::tape::Tape;
-use crate::{RowSpec, TableSchema};
+use crate::{RowSpec, StoredSchema, TableSchema};
 
 /// The first reason of each message that has failed, by its place in the chunk.
 #[derive(Default)]
@@ -51,6 +54,27 @@ pub(crate) enum Verdict<'a> {
     Rejected(&'a Rejection),
 }
 
+/// What is left of the chunk at hand.
+#[derive(Default)]
+struct Work {
+    documents: Documents,
+    failures: Failures,
+    facts: Vec<Facts>,
+    keys: MessageKeys,
+}
+
+impl Work {
+    fn reading<'a>(
+        &'a mut self,
+        spec: &'a Spec,
+        shaping: &'a Shaping,
+        records: &'a [Record],
+    ) -> Reading<'a> {
+        let Self { documents, failures, facts, keys } = self;
+        Reading { spec, shaping, records, documents, failures, facts, keys }
+    }
+}
+
 pub(crate) struct Shaper {
     spec: Arc<Spec>,
     shaping: Arc<Shaping>,
@@ -59,10 +83,12 @@ pub(crate) struct Shaper {
     batch: Batch,
     source: Source,
     evaluator: Evaluator,
-    documents: Documents,
-    /// Each step writes here, and then swaps it with `documents`.
+    work: Work,
+    /// Each step writes here, and then swaps it with the work's documents.
     next: Documents,
-    failures: Failures,
+    filler: KeyFiller,
+    /// That of the keyed table that gets the rows, and whether the table is new.
+    lineage: Option<(Lineage, bool)>,
     /// For each message, its rows, and whether it had any at first.
     messages: Vec<(Range<usize>, bool)>,
     /// The routes that the batch has had, and the place there of each row's.
@@ -77,7 +103,7 @@ impl Shaper {
         let shaping = spec.decoding.shaping.clone()?;
         let is_xml = shaping.payload().is_some_and(|it| it.rules.xml() && it.declared.is_none());
         let [documents, next] = [(); 2].map(|()| Documents { is_xml, ..Documents::default() });
-        let (failures, messages, routes, row_routes, has_had_rows) = Default::default();
+        let (filler, messages, routes, row_routes, has_had_rows) = Default::default();
         Some(Self {
             spec: spec.decoding.clone(),
             route: spec.route.clone(),
@@ -85,15 +111,39 @@ impl Shaper {
             source: Source::new(shaping.unshaped.as_ref()),
             evaluator: Evaluator::new(shaping.context(batch.planned_at())),
             shaping,
-            documents,
+            work: Work { documents, ..Work::default() },
             next,
-            failures,
+            filler,
+            lineage: None,
             messages,
             routes,
             row_routes,
             has_had_rows,
             has_passed_rows: false,
         })
+    }
+
+    /// Keeps out the changes that are not for the table with this schema.
+    pub(crate) fn for_table(mut self, table: &TableSchema) -> Self {
+        if self.shaping.payload().is_some_and(|it| it.is_keyed && it.has_changes) {
+            let is_new = table.columns().is_empty();
+            let stored = StoredSchema::read(self.batch.state()).ok().filter(|_| !is_new);
+            self.lineage = Some((stored.map(|it| it.lineage).unwrap_or_default(), is_new));
+        }
+        self
+    }
+
+    pub(crate) fn lineage(&self) -> Option<&Lineage> {
+        self.lineage.as_ref().map(|it| &it.0)
+    }
+
+    /// Leaves the rows unread where the envelope alone says where they go.
+    pub(super) fn find_only_routes(&mut self) {
+        let is_of_message = |it: &(Input, Option<usize>)| it.0.part.is_some() && it.1.is_none();
+        if let Source::Events(events, _) = &mut self.source {
+            events.skips_rows =
+                self.shaping.filter.is_none() && self.shaping.routes.iter().all(is_of_message);
+        }
     }
 
     /// Whether it looks at more of a message than its body.
@@ -103,7 +153,12 @@ impl Shaper {
 
     /// Shapes a chunk that still has all its headers, and masks its records.
     pub(crate) async fn shape(&mut self, records: &mut [Record]) -> Result<(), Fault> {
-        self.source.prepare(records, self.spec.reads_keys(), self.batch.notices()).await?;
+        if let Some(parser) = self.source.parser() {
+            if self.shaping.payload().is_some_and(|it| it.has_changes) {
+                self.work.keys.prepare(records, parser).await?;
+            }
+            parser.prepare(records, self.spec.reads_keys(), self.batch.notices()).await?;
+        }
         blocking(|| self.run(records));
         Ok(())
     }
@@ -111,10 +166,12 @@ impl Shaper {
     /// Of the message that is this many from the chunk's end; 1 is the last.
     pub(crate) fn verdict(&self, from_end: usize) -> Verdict<'_> {
         let message = self.messages.len() - from_end;
-        match (self.failures.0.get(&message), &self.messages[message]) {
+        match (self.work.failures.0.get(&message), &self.messages[message]) {
             (Some(rejection), _) => Verdict::Rejected(rejection),
             (None, (rows, true)) if rows.is_empty() => Verdict::Filtered,
-            (None, (rows, _)) => Verdict::Rows(self.documents.shaped(rows.clone())),
+            (None, (rows, _)) => Verdict::Rows(
+                self.work.documents.shaped(rows.clone(), self.work.facts.get(message)),
+            ),
         }
     }
 
@@ -135,63 +192,107 @@ impl Shaper {
 
     fn run(&mut self, records: &mut [Record]) {
         let (spec, shaping) = (self.spec.clone(), self.shaping.clone());
-        self.documents.clear();
-        self.failures.0.clear();
-        let (documents, failures) = (&mut self.documents, &mut self.failures);
-        self.source.read(&mut Reading {
-            spec: &spec,
-            shaping: &shaping,
-            records,
-            documents,
-            failures,
-        });
+        let has_rows = !matches!(&self.source, Source::Events(events, _) if events.skips_rows);
+        let changes = shaping.changes.as_ref().filter(|_| has_rows);
+        let keyed = changes.filter(|it| it.keying.is_some());
+        self.read(records);
+        let reading = &mut self.work.reading(&spec, &shaping, records);
+        if let Some(rules) = keyed.filter(|_| shaping.payload().is_some_and(|it| it.has_changes)) {
+            self.filler.fill(reading, rules);
+        }
         self.messages.clear();
         self.messages.resize(records.len(), (0..0, false));
-        self.documents.rows.iter().for_each(|row| self.messages[row.message].1 = true);
-        self.has_had_rows |= !self.documents.rows.is_empty();
+        reading.documents.rows.iter().for_each(|row| self.messages[row.message].1 = true);
+        self.has_had_rows |= has_rows && !reading.documents.rows.is_empty();
 
-        if let Some(filter) = &shaping.filter {
-            let chunk = Chunk { documents: &self.documents, records, spec: &spec };
-            let values = self.evaluator.evaluate(filter, chunk, &mut self.failures);
-            let is_true = |row| {
-                values
-                    .get(row)
-                    .is_some_and(|(array, at)| array.is_valid(at) && array.as_boolean().value(at))
-            };
+        if let Some(rules) = keyed {
+            rules.filter(reading, &mut self.evaluator);
+        } else if let Some(filter) = &shaping.filter {
+            let chunk = Chunk { documents: reading.documents, records, spec: &spec };
+            let values = self.evaluator.evaluate(filter, chunk, &|_| true, reading.failures);
             let mut rows = 0..;
-            self.documents.rows.retain(|_| rows.next().is_some_and(is_true));
+            reading
+                .documents
+                .rows
+                .retain(|_| rows.next().and_then(|it| values.truth(it)) == Some(true));
         }
         if shaping.is_whole_messages {
-            self.documents.rows.dedup_by_key(|row| row.message);
+            reading.documents.rows.dedup_by_key(|row| row.message);
+        } else if let Some(rules) = changes {
+            rules.check_required(reading);
+            rules.follow_unchanged(reading);
         }
         for mask in &shaping.part_masks {
             records.iter_mut().for_each(|record| mask.apply(&shaping.masks, &mut record.message));
         }
-        if !shaping.masks.all.is_empty() {
+        if has_rows && !shaping.masks.all.is_empty() {
             let states = shaping.masks.start();
             self.rewrite(|from, row, _, out, shared| {
                 shaping.masks.row(from, row, &states, out, shared)
             });
         }
-        self.row_routes.clear();
-        let mut values = Vec::new();
-        for column in shaping.selection.iter().flat_map(|it| &it.columns) {
-            let chunk = Chunk { documents: &self.documents, records, spec: &spec };
-            let formula = if let Column::Named { value: Value::Computed(it), .. } = column {
-                Some(it)
-            } else {
-                None
-            };
-            values.push(formula.map(|it| self.evaluator.evaluate(it, chunk, &mut self.failures)));
-        }
-        let routes = self.find_routes(records, &values);
-        if let Some(selection) = &shaping.selection {
-            self.rewrite(|from, row, index, out, shared| {
-                selection.row(from, (row, index), &values, out, shared)
-            });
+        let routes = if has_rows { self.select(records) } else { self.find_routes(records, &[]) };
+        if let Some(rules) = keyed {
+            rules.narrow(&mut self.work.reading(&spec, &shaping, records));
         }
         self.settle(routes);
-        self.has_passed_rows |= !self.documents.rows.is_empty();
+        self.has_passed_rows |= !self.work.documents.rows.is_empty();
+    }
+
+    fn read(&mut self, records: &mut [Record]) {
+        self.work.documents.clear();
+        self.work.failures.0.clear();
+        self.work.facts.clear();
+        if self.shaping.changes.is_some() {
+            self.work.facts.resize_with(records.len(), Facts::default);
+        }
+        self.source.read(&mut self.work.reading(&self.spec, &self.shaping, records));
+        let is_read = |fact: &Fact| {
+            let part = Part::Change(*fact);
+            self.shaping.reads(part) || self.spec.parts.iter().any(|it| it.1 == part)
+        };
+        for fact in Fact::ALL.into_iter().filter(is_read) {
+            for (record, facts) in records.iter_mut().zip(&self.work.facts) {
+                fact.store(facts, &mut record.message);
+            }
+        }
+    }
+
+    /// Gives the rows' routes, which may go by what is selected.
+    fn select(&mut self, records: &[Record]) -> Vec<Option<usize>> {
+        let (spec, shaping) = (self.spec.clone(), self.shaping.clone());
+        let Some(selection) = &shaping.selection else { return self.find_routes(records, &[]) };
+        let facts = std::mem::take(&mut self.work.facts);
+        let gap = |from: &Documents, row: &Row, name: &str, value: &Value| match &shaping.changes {
+            Some(rules) => rules.gap((name, value), (from, row), &facts[row.message]),
+            None => Ok(None),
+        };
+        let mut values = Vec::new();
+        for (place, column) in selection.columns.iter().enumerate() {
+            let Column::Named { name, value: value @ Value::Computed(formula), .. } = column else {
+                values.push(None);
+                continue;
+            };
+            let documents = &self.work.documents;
+            let is_route = shaping.routes.iter().any(|it| it.1 == Some(place));
+            let is_wanted = |row: usize| {
+                is_route || matches!(gap(documents, &documents.rows[row], name, value), Ok(None))
+            };
+            let chunk = Chunk { documents, records, spec: &spec };
+            values.push(Some(self.evaluator.evaluate(
+                formula,
+                chunk,
+                &is_wanted,
+                &mut self.work.failures,
+            )));
+        }
+        let routes = self.find_routes(records, &values);
+        self.rewrite(|from, row, index, out, shared| {
+            let gap = |name: &str, value: &Value| gap(from, row, name, value);
+            selection.row(from, (row, index), &values, gap, out, shared)
+        });
+        self.work.facts = facts;
+        routes
     }
 
     /// Replaces each row by what `copy` makes of it. It is given the row's place, and the copy of the
@@ -200,7 +301,7 @@ impl Shaper {
         &mut self,
         mut copy: impl FnMut(&Documents, &Row, usize, &mut Documents, Option<&Row>) -> Read<Row>,
     ) {
-        let (from, out) = (&self.documents, &mut self.next);
+        let (from, out) = (&self.work.documents, &mut self.next);
         out.clear();
         let (mut shared, mut message_start) = (None::<Row>, 0);
         for (index, row) in from.rows.iter().enumerate() {
@@ -212,7 +313,7 @@ impl Shaper {
                 message_start = out.tape.len();
             }
             shared = shared.filter(|_| before.is_some_and(|it| it.outer == row.outer));
-            let copied = match self.failures.has(row) {
+            let copied = match self.work.failures.has(row) {
                 true => Err(Stop::Full),
                 false => copy(from, row, index, out, shared.as_ref()),
             };
@@ -222,23 +323,24 @@ impl Shaper {
             }
             .map_err(|stop| {
                 out.tape.abandon_from(message_start);
-                self.failures.add(row, stop);
+                self.work.failures.add(row, stop);
             })
             .ok();
             out.rows.push(shared.clone().unwrap_or(Row { message: row.message, ..Row::default() }));
         }
-        swap(&mut self.documents, &mut self.next);
+        swap(&mut self.work.documents, &mut self.next);
     }
 
     /// For each row, the place of its route. `values` are those of the selected columns.
-    fn find_routes(&mut self, records: &[Record], values: &[Option<Values>]) -> Vec<usize> {
+    fn find_routes(&mut self, records: &[Record], values: &[Option<Values>]) -> Vec<Option<usize>> {
         if self.shaping.routes.is_empty() {
             return Vec::new();
         }
+        let is_debezium = self.shaping.changes.as_ref().is_some_and(|it| it.is_debezium);
         let (mut places, mut scratch) = (Vec::new(), Tape::default());
-        let chunk = Chunk { documents: &self.documents, records, spec: &self.spec };
+        let chunk = Chunk { documents: &self.work.documents, records, spec: &self.spec };
         let columns = self.shaping.selection.as_ref().map_or(&[][..], |it| &it.columns);
-        for (index, row) in self.documents.rows.iter().enumerate() {
+        for (index, row) in self.work.documents.rows.iter().enumerate() {
             let text = |(input, selected): &(Input, Option<usize>)| {
                 scratch.clear();
                 scratch.begin(Kind::Object)?;
@@ -255,16 +357,21 @@ impl Shaper {
                 scratch.end();
                 route_text(&scratch, &input.reference.to_string())
             };
-            let route = if self.failures.has(row) {
+            let route = if self.work.failures.has(row) {
                 Err(Stop::Full)
             } else {
                 self.shaping.routes.iter().map(text).collect()
             };
             places.push(match route {
-                Ok(route) => self.routes.insert_full(Route(route)).0,
+                Ok(route) => Some(self.routes.insert_full(Route(route)).0),
+                // The delete before Debezium's tombstone has had what the route needs.
+                Err(_) if is_debezium && records[row.message].message.body.is_none() => {
+                    self.messages[row.message].1 = false;
+                    None
+                }
                 Err(stop) => {
-                    self.failures.add(row, stop);
-                    0
+                    self.work.failures.add(row, stop);
+                    None
                 }
             });
         }
@@ -272,16 +379,27 @@ impl Shaper {
     }
 
     /// Keeps the rows of sound messages that go this lane's way.
-    fn settle(&mut self, routes: Vec<usize>) {
+    fn settle(&mut self, routes: Vec<Option<usize>>) {
         let own = self.route.as_ref().map(|route| self.routes.get_index_of(route));
-        let mut routes = routes.into_iter();
-        self.documents.rows.retain(|row| {
+        let (mut routes, Work { documents, failures, facts, .. }) =
+            (routes.into_iter(), &mut self.work);
+        self.row_routes.clear();
+        documents.rows.retain(|row| {
             let route = routes.next();
-            let is_kept = !self.failures.has(row) && own.is_none_or(|own| own == route);
-            self.row_routes.extend(route.filter(|_| is_kept));
+            let mut is_kept = !failures.has(row)
+                && route.is_none_or(|it| it.is_some() && own.is_none_or(|own| own == it));
+            if is_kept
+                && let Some(((lineage, is_new), rules)) =
+                    self.lineage.as_mut().zip(self.shaping.changes.as_ref())
+            {
+                let admitted = lineage.admit(&facts[row.message], &rules.sharing, *is_new);
+                is_kept = admitted.map_err(|it| failures.add(row, it.into())).unwrap_or(false);
+                self.messages[row.message].1 = is_kept;
+            }
+            self.row_routes.extend(route.flatten().filter(|_| is_kept));
             is_kept
         });
-        for (index, row) in self.documents.rows.iter().enumerate() {
+        for (index, row) in self.work.documents.rows.iter().enumerate() {
             let rows = &mut self.messages[row.message].0;
             *rows = if rows.end == 0 { index } else { rows.start }..index + 1;
         }

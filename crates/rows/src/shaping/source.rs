@@ -2,32 +2,55 @@
 
 use std::sync::Arc;
 
-use arrow_array::Array;
-use arrow_array::cast::AsArray;
-use forebay_core::{Fault, Notices, Outcome, Record};
+use forebay_core::{Notices, Outcome, Record};
 use serde_json::value::RawValue;
 
-use super::cells::{Manner, put_field};
+use super::changes::{Events, MessageKeys};
+use super::declared::Declared;
 use super::documents::{Documents, Row, copy_fields, name_of};
 use super::settings::Shaping;
 use super::shaper::Failures;
 use crate::advice::Findings;
 use crate::format::{Body, Parser, Visitor};
-use crate::limits::{CHUNK_BYTES, MAX_ROWS_A_MESSAGE, too_many_rows};
-use crate::payload::{Payload, tombstone_rows};
+use crate::infer::Shape;
+use crate::keyed::{Facts, Op};
+use crate::limits::{MAX_ROWS_A_MESSAGE, too_many_rows};
+use crate::payload::tombstone_rows;
 use crate::reader::{KeyKind, Kind, KnownKey, Read, Reader, Scalar, Stop, each_field};
 use crate::replay::types_of;
-use crate::spec::{Mode, Spec};
+use crate::spec::{Mode, PayloadSpec, Spec, Tombstones};
 use crate::table::{Inherited, Parents, Selector, VALUE};
 use crate::tape::Tape;
-use crate::types::{Type, schema_of};
-use crate::{RowSpec, TableSchema, is_json};
+use crate::types::Type;
+use crate::{RowSpec, TableSchema};
 
 pub(super) enum Source {
     /// Nothing is needed from the body, so each message is one empty row.
     Unread,
     Inferred(Box<Inferred>),
     Declared(Box<Declared>),
+    /// With a declared schema, that reads the events' rows.
+    Events(Box<Events>, Option<Box<(Declared, Documents)>>),
+}
+
+/// The latest writers' types of rows, each with what shaping makes of it.
+#[derive(Default)]
+pub(super) struct RowTypes(Vec<(Arc<Type>, Arc<Type>)>);
+
+impl RowTypes {
+    const KEPT: usize = 100;
+
+    pub(super) fn of(&mut self, kind: &Arc<Type>, shaping: &Shaping) -> Arc<Type> {
+        if let Some((_, shaped)) = self.0.iter().find(|it| Arc::ptr_eq(&it.0, kind)) {
+            return shaped.clone();
+        }
+        let fields = if let Type::Struct(fields) = &**kind { &fields[..] } else { &[] };
+        let shaped =
+            Arc::new(shaping.writer_type(&Vec::from_iter(fields.iter().map(Shape::of_field))));
+        self.0.truncate(Self::KEPT - 1);
+        self.0.insert(0, (kind.clone(), shaped.clone()));
+        shaped
+    }
 }
 
 pub(super) struct Inferred {
@@ -40,13 +63,18 @@ pub(super) struct Inferred {
 
 /// The keys of the first rows in their order, each with whether it is needed. Rows tend to be alike.
 #[derive(Default)]
-struct KeyOrder(Vec<(KnownKey, bool)>);
+pub(super) struct KeyOrder(Vec<(KnownKey, bool)>);
 
 impl KeyOrder {
     const LONGEST: usize = 200;
 
     /// Passes an object, and adds the fields that are needed to the open object of a tape.
-    fn copy(&mut self, reader: &mut impl Reader, shaping: &Shaping, tape: &mut Tape) -> Read {
+    pub(super) fn copy(
+        &mut self,
+        reader: &mut impl Reader,
+        shaping: &Shaping,
+        tape: &mut Tape,
+    ) -> Read {
         let mut place = 0;
         each_field(reader, |reader| {
             let is_needed = match self.0.get(place) {
@@ -74,12 +102,6 @@ impl KeyOrder {
     }
 }
 
-pub(super) struct Declared {
-    payload: Payload,
-    /// For each column, how many values it has had, and whether it has had a null.
-    filled: Vec<(u64, bool)>,
-}
-
 /// A chunk that is being read.
 pub(super) struct Reading<'a> {
     pub(super) spec: &'a Spec,
@@ -87,16 +109,20 @@ pub(super) struct Reading<'a> {
     pub(super) records: &'a [Record],
     pub(super) documents: &'a mut Documents,
     pub(super) failures: &'a mut Failures,
+    /// For each message, if rows are changes.
+    pub(super) facts: &'a mut [Facts],
+    pub(super) keys: &'a mut MessageKeys,
 }
 
 impl Source {
     pub(super) fn new(unshaped: Option<&RowSpec>) -> Self {
         match unshaped.and_then(|it| it.decoding.payload.clone()) {
             None => Self::Unread,
-            Some(spec) if spec.declared.is_some() => Self::Declared(Box::new(Declared {
-                payload: Payload::new(spec, None),
-                filled: Vec::new(),
-            })),
+            Some(spec) if spec.is_debezium() => {
+                let declared = || Box::new((Declared::new(spec.clone()), Documents::default()));
+                Self::Events(Box::new(Events::new(&spec)), spec.declared.is_some().then(declared))
+            }
+            Some(spec) if spec.declared.is_some() => Self::Declared(Box::new(Declared::new(spec))),
             Some(spec) => {
                 let (parser, selector) =
                     (Parser::new(&spec.format), Selector::new(&spec, Parents::All));
@@ -110,29 +136,33 @@ impl Source {
         }
     }
 
-    /// Fetches what these messages need before they can be parsed.
-    pub(super) async fn prepare(
-        &mut self,
-        records: &mut [Record],
-        reads_keys: bool,
-        notices: &Notices,
-    ) -> Result<(), Fault> {
+    pub(super) fn parser(&mut self) -> Option<&mut Parser> {
         match self {
-            Self::Unread => Ok(()),
-            Self::Inferred(it) => it.parser.prepare(records, reads_keys, notices).await,
-            Self::Declared(it) => it.payload.parser.prepare(records, reads_keys, notices).await,
+            Self::Unread => None,
+            Self::Inferred(it) => Some(&mut it.parser),
+            Self::Declared(it) => Some(&mut it.payload.parser),
+            Self::Events(it, _) => Some(&mut it.parser),
         }
     }
 
     pub(super) fn read(&mut self, reading: &mut Reading<'_>) {
         match self {
-            Self::Unread => {
-                (0..reading.records.len()).for_each(|it| add_empty_row(reading.documents, it))
-            }
+            Self::Unread => (0..reading.records.len())
+                .for_each(|it| _ = reading.documents.add_empty_row(it, Op::Upsert)),
             Self::Inferred(inferred) => {
                 (0..reading.records.len()).for_each(|it| inferred.read(reading, it))
             }
-            Self::Declared(declared) => declared.read(reading),
+            Self::Declared(declared) => declared.read(reading, None),
+            Self::Events(events, declared) => {
+                events.read(reading);
+                if let Some((declared, rows)) =
+                    declared.as_deref_mut().filter(|_| !events.skips_rows)
+                {
+                    rows.clear();
+                    std::mem::swap(rows, reading.documents);
+                    declared.read(reading, Some(rows));
+                }
+            }
         }
     }
 
@@ -144,17 +174,24 @@ impl Source {
         outcome: &Outcome,
         notices: &Notices,
     ) {
-        if let Self::Declared(declared) = self {
+        let declared = match self {
+            Self::Unread | Self::Inferred(_) => None,
+            Self::Declared(declared) => Some(&**declared),
+            Self::Events(events, declared) => {
+                events.advise(notices, declared.is_some());
+                declared.as_ref().map(|it| &it.0)
+            }
+        };
+        if let Some(declared) = declared {
             let (payload, filled) = (&declared.payload, &declared.filled[..]);
             spec.decoding.advice.give(notices, &Findings { spec, payload, found, filled, outcome });
         }
     }
 }
 
-fn add_empty_row(documents: &mut Documents, message: usize) {
-    documents.rows.push(Row { message, at: documents.tape.len(), ..Row::default() });
-    documents.tape.begin(Kind::Object).expect("nothing else is open");
-    documents.tape.end();
+/// The key of a delete is filled in later.
+pub(super) fn tombstone_op(payload: &PayloadSpec) -> Op {
+    if payload.tombstones == Tombstones::Delete { Op::Delete } else { Op::Upsert }
 }
 
 impl Inferred {
@@ -188,7 +225,7 @@ impl Inferred {
             documents.tape.abandon_from(first_token);
         } else if spec.mode != Mode::Payload && documents.rows.len() == first_row {
             // A whole message is judged even if its body has no row.
-            add_empty_row(documents, message);
+            documents.add_empty_row(message, Op::Upsert);
         }
         read
     }
@@ -231,7 +268,7 @@ impl Visitor for Rows<'_, '_> {
         let Collector { shaping, documents, row, .. } = self.collector;
         let payload = shaping.payload().expect("it is being read");
         if !shaping.is_whole_messages && tombstone_rows(payload)? > 0 {
-            add_empty_row(documents, row.message);
+            documents.add_empty_row(row.message, tombstone_op(payload));
         }
         Ok(())
     }
@@ -278,99 +315,5 @@ impl Collector<'_> {
         rows.push(self.row.clone());
         self.row.rescued.start = rescued.len();
         Ok(())
-    }
-}
-
-impl Declared {
-    fn read(&mut self, reading: &mut Reading<'_>) {
-        let (mut messages, mut size_bytes) = (Vec::new(), 0);
-        for (message, record) in reading.records.iter().enumerate() {
-            let write = |payload: &mut Payload| {
-                payload.write(Body::of(record, None).map(Into::into), false, 0)
-            };
-            let mut written = write(&mut self.payload);
-            if matches!(written, Err(Stop::Full)) {
-                self.hand_over(
-                    std::mem::take(&mut messages),
-                    reading.shaping,
-                    reading.documents,
-                    reading.failures,
-                );
-                written = write(&mut self.payload);
-            }
-            match written {
-                Ok(written) => {
-                    messages.extend(std::iter::repeat_n(message, written.rows));
-                    size_bytes += written.size_bytes;
-                }
-                Err(stop) => reading.failures.add_message(message, stop),
-            }
-            if size_bytes >= CHUNK_BYTES {
-                self.hand_over(
-                    std::mem::take(&mut messages),
-                    reading.shaping,
-                    reading.documents,
-                    reading.failures,
-                );
-                size_bytes = 0;
-            }
-        }
-        self.hand_over(messages, reading.shaping, reading.documents, reading.failures);
-    }
-
-    /// Makes documents of the rows in the columns, which came from these messages.
-    fn hand_over(
-        &mut self,
-        messages: Vec<usize>,
-        shaping: &Shaping,
-        documents: &mut Documents,
-        failures: &mut Failures,
-    ) {
-        let schema = schema_of(&self.payload.fields());
-        let finished = self.payload.finish(schema.fields());
-        let nulls = &finished.presence.explicit_nulls;
-        self.filled.resize(finished.arrays.len(), (0, false));
-        for (place, (array, (values, has_null))) in
-            finished.arrays.iter().zip(&mut self.filled).enumerate()
-        {
-            *values += (array.len() - array.null_count()) as u64;
-            *has_null |= nulls.contains_key(&place);
-        }
-        let columns = schema.fields().iter().zip(&finished.arrays).enumerate();
-        let columns: Vec<_> =
-            columns.filter(|(_, (field, _))| shaping.needs(field.name())).collect();
-        for (at, message) in messages.into_iter().enumerate() {
-            let Documents { tape, rows, rescued, .. } = documents;
-            let mut row =
-                Row { message, at: tape.len(), rescued: rescued.len()..0, ..Row::default() };
-            let written = tape.begin(Kind::Object).map_err(Stop::from).and_then(|()| {
-                let mut present = columns.iter().filter(|(place, (_, array))| {
-                    array.is_valid(at) || nulls.get(place).is_some_and(|it| it.value(at))
-                });
-                present.try_for_each(|(_, (field, array))| {
-                    put_field(
-                        tape,
-                        field.name(),
-                        array,
-                        at,
-                        Manner { is_json: is_json(field), ..Manner::default() },
-                    )
-                })
-            });
-            if let Err(stop) = written {
-                tape.abandon_from(row.at);
-                failures.add(&row, stop);
-                continue;
-            }
-            tape.end();
-            if let Some(texts) = finished.rescued.as_ref().filter(|it| it.is_valid(at)) {
-                let entries = serde_json::from_str::<indexmap::IndexMap<_, _>>(
-                    texts.as_string::<i32>().value(at),
-                );
-                rescued.extend(entries.unwrap_or_default());
-            }
-            row.rescued.end = rescued.len();
-            rows.push(row);
-        }
     }
 }

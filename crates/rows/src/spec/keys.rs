@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use strum::IntoStaticStr;
 
+use crate::infer::Syntax;
 use crate::keyed::KeyedKeys;
 use crate::schema::SchemaSettings;
 use crate::shaping::ShapingKeys;
@@ -44,6 +45,14 @@ impl FormatName {
         !(self.has_schema() || self == Self::Bytes)
     }
 
+    pub(crate) fn syntax(self) -> Syntax {
+        match self {
+            Self::Xml => Syntax::Xml,
+            Self::Csv | Self::Tsv => Syntax::Csv,
+            _ => Syntax::Json,
+        }
+    }
+
     pub(crate) fn is_csv(self) -> bool {
         matches!(self, Self::Csv | Self::Tsv)
     }
@@ -69,6 +78,7 @@ pub(crate) enum Tombstones {
     Skip,
     Row,
     Reject,
+    Delete,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -136,7 +146,7 @@ pub struct RowSettings {
     /// Where the `protobuf` format finds the message's type.
     #[schemars(with = "Option<crate::protobuf::ProtobufSettings>")]
     pub(super) protobuf: Option<Map<String, Value>>,
-    /// What a message with no body gives in payload mode.
+    /// What a message with no body gives in payload mode. `delete` is for a target with a `key`.
     pub(super) tombstones: Option<Tombstones>,
     /// The envelope to take off each message before it is read, or a list with the outermost first.
     #[schemars(schema_with = "crate::unwrap::Wrapper::one_or_list")]

@@ -1,5 +1,6 @@
 //! What a consumer's keys say about its rows. Everything is checked here, before any message.
 
+mod changes;
 mod keys;
 mod payload;
 
@@ -15,6 +16,7 @@ pub(crate) use self::payload::PayloadSpec;
 use crate::StoredSchema;
 use crate::advice::Advice;
 use crate::csv::Dialect;
+use crate::debezium::Fact;
 use crate::envelope::Part;
 use crate::format::{Format, Grammar};
 use crate::infer::{Role, Shape};
@@ -52,6 +54,8 @@ pub(crate) struct Spec {
     pub(crate) keying: Option<Keying>,
     pub(crate) properties: Vec<String>,
     pub(crate) has_row_path: bool,
+    /// Whether that path ends as one to the row in a Debezium event does.
+    pub(crate) reads_after: bool,
     /// Whether messages may be a change log's rows, which bring their types.
     pub(crate) reads_types: bool,
     pub(crate) advice: Advice,
@@ -77,12 +81,17 @@ impl RowSpec {
         let keys: RowSettings = table.parse()?;
         let keying = Keying::new(&keys.keyed)?;
         // Checked in every mode, since another target of the consumer may come to use them.
-        let payload = Arc::new(PayloadSpec::new(&keys, table, schemas)?);
-        let mut decoding = Spec::new(&keys, keys.mode, &payload, source);
-        decoding.keying = keying;
+        let is_payload = keys.mode == Mode::Payload;
+        let body_keying = keying.as_ref().filter(|_| is_payload);
+        let payload = Arc::new(PayloadSpec::new(&keys, body_keying, table, schemas)?);
+        changes::check(&keys, keying.as_ref(), &payload)?;
+        let mut decoding = Spec::new(&keys, keys.mode, keying.clone(), &payload, source);
         decoding.check_part_names()?;
-        if !(keys.shaping.is_empty() && route_columns.is_empty()) {
-            let unshaped = Self::new(Spec::new(&keys, Mode::Payload, &payload, source), None);
+        if is_payload && payload.has_changes
+            || !(keys.shaping.is_empty() && route_columns.is_empty())
+        {
+            let unshaped = Spec::new(&keys, Mode::Payload, body_keying.cloned(), &payload, source);
+            let unshaped = Self::new(unshaped, None);
             let (own, zone) = ((keys.mode, &decoding.parts[..]), payload.rules.zone.to_string());
             let (shaping, shaped) =
                 Shaping::new(&keys.shaping, own, unshaped, route_columns, &zone)?;
@@ -354,7 +363,19 @@ impl RowSpec {
 }
 
 impl Spec {
-    fn new(keys: &RowSettings, mode: Mode, payload: &Arc<PayloadSpec>, source: &str) -> Self {
+    fn new(
+        keys: &RowSettings,
+        mode: Mode,
+        keying: Option<Keying>,
+        payload: &Arc<PayloadSpec>,
+        source: &str,
+    ) -> Self {
+        // A keyed table is to equal its source, so it gets nothing more unless that is asked for.
+        let is_given = |(name, part): &(&str, Part)| match (part, &keying) {
+            (Part::Change(_), Some(keying)) => keying.names(name),
+            (Part::Change(fact), None) => matches!(fact, Fact::Op | Fact::ChangedAt),
+            _ => true,
+        };
         let parts = match mode {
             Mode::Passthrough => Part::passthrough(),
             Mode::Message => Part::message(keys.format == FormatName::Bytes, &keys.metadata),
@@ -362,7 +383,7 @@ impl Spec {
                 &keys.metadata,
                 !keys.headers.is_empty(),
                 !keys.properties.is_empty(),
-                payload.wrappers.contains(&Wrapper::CloudEvents),
+                payload.envelope_parts().into_iter().filter(is_given),
             ),
         };
         Self {
@@ -374,13 +395,14 @@ impl Spec {
             encoding: payload.encoding,
             payload: (mode == Mode::Payload).then(|| payload.clone()),
             shaping: None,
-            keying: None,
+            keying,
             properties: if keys.properties.is_empty() {
                 vec!["*".to_owned()]
             } else {
                 keys.properties.clone()
             },
             has_row_path: keys.rows.is_some(),
+            reads_after: keys.rows.as_ref().is_some_and(|it| it.ends_with("after")),
             reads_types: false,
             advice: Advice::default(),
         }

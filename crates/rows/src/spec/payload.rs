@@ -9,10 +9,11 @@ use serde_json::{Map, Value};
 use super::keys::{FormatName, MissingRows, Mode, RowSettings, Tombstones, Unknown};
 use crate::csv::{CsvParser, Dialect};
 use crate::embedded::Reach;
-use crate::envelope::RESCUED;
+use crate::envelope::{Part, RESCUED};
 use crate::format::{Format, Grammar};
 use crate::infer::Syntax;
 use crate::json::JsonParser;
+use crate::keyed::{Key, Keying};
 use crate::registry::{JsonSettings, Language, Registry, Writers};
 use crate::schema::{ColumnSettings, Declared, Path, PathStep, SchemaSettings, Schemas};
 use crate::shaping::Shaped;
@@ -23,7 +24,7 @@ use crate::xml::XmlParser;
 
 pub(crate) struct PayloadSpec {
     pub(crate) format: Format,
-    pub(super) wrappers: Vec<Wrapper>,
+    pub(crate) wrappers: Vec<Wrapper>,
     pub(super) encoding: &'static Encoding,
     pub(crate) rows: Vec<PathStep>,
     /// Whether `rows` ends in `[*]`, which takes an object as one row. `.*` walks its values.
@@ -34,9 +35,23 @@ pub(crate) struct PayloadSpec {
     pub(crate) rules: Rules,
     pub(crate) tombstones: Tombstones,
     pub(crate) missing_rows: MissingRows,
+    pub(crate) is_keyed: bool,
+    /// Whether it takes shaping to tell which rows are deletes, or what their key is.
+    pub(crate) has_changes: bool,
 }
 
 impl PayloadSpec {
+    pub(crate) fn is_debezium(&self) -> bool {
+        self.format.is_debezium
+    }
+
+    /// The columns that its envelopes offer.
+    pub(crate) fn envelope_parts(&self) -> Vec<(&'static str, Part)> {
+        let events =
+            Part::events().into_iter().filter(|_| self.wrappers.contains(&Wrapper::CloudEvents));
+        events.chain(Part::changes().into_iter().filter(|_| self.is_debezium())).collect()
+    }
+
     pub(crate) fn rescued_field(&self) -> Option<Field> {
         let rescues = matches!(self.rules.declared, None | Some(Unknown::Rescue));
         rescues.then(|| Field::new(RESCUED, Type::Json))
@@ -98,6 +113,7 @@ impl PayloadSpec {
 
     pub(super) fn new(
         keys: &RowSettings,
+        keying: Option<&Keying>,
         table: &Settings,
         schemas: &Schemas,
     ) -> Result<Self, SettingError> {
@@ -109,29 +125,31 @@ impl PayloadSpec {
         };
         check_relevance(keys, whole_body.is_some())?;
         let encoding = text::encoding_for(keys.encoding.as_deref())?;
-        let rows = match &keys.rows {
-            Some(text) => row_path(text, xml).map_err(|error| error.at("rows"))?,
-            None if xml => vec![PathStep::Any],
-            None => Vec::new(),
-        };
+        let rows = row_path(keys.rows.as_deref(), xml).map_err(|error| error.at("rows"))?;
         let in_schema = |error| locate_in_schema(error, keys.schema.as_ref());
         let schema = keys.schema.as_ref().map(|it| schema_settings(it, schemas)).transpose();
         let mut schema = schema.map_err(|error| error.at("schema"))?;
         if let Some(kind) = &whole_body {
             schema = Some(whole_body_schema(schema, kind).map_err(in_schema)?);
         }
-        let declared = schema.map(Declared::new).transpose().map_err(in_schema)?;
+        let mut declared = schema.map(Declared::new).transpose().map_err(in_schema)?;
         let routes = match &declared {
             Some(_) if whole_body.is_some() => vec![Route::to_column(0)],
             Some(declared) => declared.routes(&rows, xml).map_err(in_schema)?,
             None => Vec::new(),
         };
         let zone = keys.time_zone.as_deref().map(zone).transpose()?.unwrap_or_default();
-        let default_tombstones = whole_body.map_or(Tombstones::Skip, |_| Tombstones::Row);
         let wrappers =
             Wrapper::list(keys.unwrap.as_ref(), keys.format).map_err(|it| it.at("unwrap"))?;
-        let is_connect = wrappers.contains(&Wrapper::Connect);
-        let (grammar, registry) = grammar(keys, table, declared.as_ref(), (encoding, is_connect))?;
+        let (grammar, registry) = grammar(keys, table, declared.as_ref(), (encoding, &wrappers))?;
+        let is_debezium = wrappers.contains(&Wrapper::Debezium);
+        let tombstones = tombstones(keys, keying, is_debezium);
+        let has_changes = is_debezium
+            || tombstones == Tombstones::Delete
+            || keying.is_some_and(|it| it.key == Key::Auto || it.delete_when.is_some());
+        // A delete has only its key, so shaping sees to `nullable = false`.
+        let fields = declared.iter_mut().filter(|_| has_changes).flat_map(|it| &mut it.fields);
+        fields.for_each(|it| it.nullable = true);
         let ends_in_items = rows.last() == Some(&PathStep::Any)
             && keys.rows.as_ref().is_some_and(|text| text.ends_with(']'));
         let reach = Arc::new(Reach {
@@ -141,19 +159,17 @@ impl PayloadSpec {
             columns: declared.iter().flat_map(|it| it.outer_paths(&rows, xml)).collect(),
         });
         Ok(Self {
-            format: Format { grammar, writers: Writers::new(registry), reach },
+            format: Format { grammar, writers: Writers::new(registry), reach, is_debezium },
             wrappers,
             encoding,
             rules: Rules {
                 declared: declared.as_ref().map(|_| keys.unknown.unwrap_or_default()),
-                syntax: match keys.format {
-                    FormatName::Xml => Syntax::Xml,
-                    FormatName::Csv | FormatName::Tsv => Syntax::Csv,
-                    _ => Syntax::Json,
-                },
+                syntax: keys.format.syntax(),
                 zone,
             },
-            tombstones: keys.tombstones.unwrap_or(default_tombstones),
+            tombstones,
+            is_keyed: keying.is_some(),
+            has_changes,
             missing_rows: keys.missing_rows.unwrap_or_default(),
             ends_in_items,
             rows,
@@ -163,16 +179,27 @@ impl PayloadSpec {
     }
 }
 
+fn tombstones(keys: &RowSettings, keying: Option<&Keying>, is_debezium: bool) -> Tombstones {
+    keys.tombstones.unwrap_or(match keying {
+        Some(keying) if is_debezium || keying.key == Key::Auto => Tombstones::Delete,
+        _ if matches!(keys.format, FormatName::String | FormatName::Bytes) => Tombstones::Row,
+        // The message's key may be another than the table's.
+        Some(_) if keys.window.is_none() => Tombstones::Reject,
+        _ => Tombstones::Skip,
+    })
+}
+
 fn grammar(
     keys: &RowSettings,
     table: &Settings,
     declared: Option<&Declared>,
-    (encoding, is_connect): (&'static Encoding, bool),
+    (encoding, wrappers): (&'static Encoding, &[Wrapper]),
 ) -> Result<(Grammar, Registry), SettingError> {
     let options = |own: &Option<Map<String, Value>>| Settings {
         table: own.clone().unwrap_or_default(),
         base_dir: table.base_dir.clone(),
     };
+    let is_connect = wrappers.contains(&Wrapper::Connect);
     let alone = |grammar| (grammar, Registry::default());
     Ok(match keys.format {
         FormatName::Json => {
@@ -241,7 +268,8 @@ fn check_relevance(keys: &RowSettings, is_whole_body: bool) -> Result<(), Settin
     Err(error.help(format!("{remedy}, or remove it")).at(key))
 }
 
-fn row_path(text: &str, xml: bool) -> Result<Vec<PathStep>, SettingError> {
+fn row_path(text: Option<&str>, xml: bool) -> Result<Vec<PathStep>, SettingError> {
+    let Some(text) = text else { return Ok(if xml { vec![PathStep::Any] } else { Vec::new() }) };
     let path = Path::parse(text, xml)?;
     if xml && path.above_row.is_some() {
         return Err(SettingError::new("the path to the rows does not start at the root element")

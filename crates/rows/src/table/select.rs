@@ -300,10 +300,13 @@ impl Selector {
                 let hint = near.map(|it| format!(" (it has `{it}`)")).unwrap_or_default();
                 format!("{path} has no `{wanted}`{hint}")
             }
-            (None, _) if self.steps.last() == Some(&PathStep::Key("after".into())) => format!(
-                "{path} is null, as in a Debezium delete. To apply one takes `unwrap = \"debezium\"`, \
-                 which this version lacks"
-            ),
+            (None, _) if self.steps.last() == Some(&PathStep::Key("after".into())) => {
+                let reason = format!(
+                    "`rows` finds nothing: {path} is null, as in a Debezium delete; write `unwrap = \
+                     \"debezium\"` in place of `rows`, and replay this message"
+                );
+                return Err(located(Rejection::new(reason), reader, place));
+            }
             (_, Kind::Null) => format!("{path} is null"),
             _ => format!("{path} has nothing at the next step"),
         };

@@ -30,6 +30,8 @@ pub(crate) enum Wrapper {
     /// It gives types, so the JSON parser takes it off.
     Connect,
     DataContract,
+    /// It says what becomes of the row, so shaping takes it off.
+    Debezium,
 }
 
 impl Wrapper {
@@ -45,6 +47,18 @@ impl Wrapper {
         };
         if list.len() > MAX_WRAPPERS {
             return Err(SettingError::new(format!("there are over {MAX_WRAPPERS} envelopes")));
+        }
+        if let Some(place) = list.iter().position(|it| *it == Self::Debezium) {
+            if place + 1 < list.len() || list.contains(&Self::Connect) {
+                let error = SettingError::new("`debezium` is the innermost envelope");
+                return Err(
+                    error.help("put it last, and leave out `connect`, which it takes off too")
+                );
+            }
+            if !(format == FormatName::Json || format.has_schema()) {
+                return Err(SettingError::new("`debezium` holds only JSON, Avro or Protobuf")
+                    .help("remove `format`, or name one of those"));
+            }
         }
         match list.iter().position(|it| *it == Self::Connect) {
             Some(place) if place + 1 < list.len() => {
@@ -93,7 +107,7 @@ impl Opener for Unwrapper {
                         message.body = Some(content.into());
                     }
                 }
-                Wrapper::Connect => {}
+                Wrapper::Connect | Wrapper::Debezium => {}
             }
         }
         // One bare Avro record in millions starts as gzip does.

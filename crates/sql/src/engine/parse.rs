@@ -3,9 +3,10 @@
 use std::ops::ControlFlow;
 
 use datafusion_sql::sqlparser::ast::{
-    AccessExpr, CastKind, DataType, ExactNumberInfo, ExcludeSelectItem, Expr, Function,
-    FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Query, SelectItem, Spanned, Subscript,
-    UnaryOperator, Value, VisitMut, VisitorMut, WildcardAdditionalOptions, visit_expressions_mut,
+    AccessExpr, BinaryOperator, CastKind, DataType, ExactNumberInfo, ExcludeSelectItem, Expr,
+    Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Query, SelectItem, Spanned,
+    Subscript, UnaryOperator, Value, VisitMut, VisitorMut, WildcardAdditionalOptions,
+    visit_expressions_mut,
 };
 use datafusion_sql::sqlparser::dialect::GenericDialect;
 use datafusion_sql::sqlparser::parser::{Parser, ParserError};
@@ -132,6 +133,25 @@ impl Expression {
 
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// The conditions that `and` joins in it, or else itself.
+    pub fn conjuncts(&self) -> Result<Vec<Self>, SettingError> {
+        let split = || {
+            let mut open = vec![parse_whole(&self.text, |parser| parser.parse_expr())?];
+            let mut found = Vec::new();
+            while let Some(tree) = open.pop() {
+                match tree {
+                    Expr::Nested(inner) => open.push(*inner),
+                    Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
+                        open.extend([*right, *left]);
+                    }
+                    tree => found.push(Self::new(&tree.to_string(), tree)?),
+                }
+            }
+            Ok(found)
+        };
+        on_large_stack(split).map_err(SettingError::new)?
     }
 
     /// Its inputs, each once.

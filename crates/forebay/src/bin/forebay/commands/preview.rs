@@ -5,6 +5,7 @@ use forebay_core::{Batch, Header, Outcome, Record};
 use forebay_node::config::{Config, ConsumerConfig, LaneConfig};
 use forebay_node::tables::{self, LaneTable};
 use forebay_node::{Failure, plan};
+use forebay_rows::keyed::Op;
 use forebay_rows::{JsonWriter, MISSPELT_COLUMNS, RowWriter, Rows, StoredSchema, type_name};
 use forebay_stores::Survey;
 use forebay_stores::routed::{Parts, Routing};
@@ -184,16 +185,36 @@ fn judge(batch: &Batch, outcome: &Outcome) -> Result<(), Failure> {
 fn print_json(rows: &Rows) -> Result<(), Failure> {
     let (writer, mut lines) = (RowWriter::new(rows)?, Vec::new());
     for row in 0..rows.batch.num_rows() {
+        let start = lines.len();
         writer.write_row(row, &mut lines);
+        // An upsert is its row, as in a target with no key.
+        if let Some(op) = rows.changes.as_ref().map(|it| it.ops[row]).filter(|it| *it != Op::Upsert)
+        {
+            let comma = if lines[start..] == *b"{}" { "" } else { "," };
+            lines
+                .splice(start + 1..start + 1, format!(r#""_op":"{}"{comma}"#, op_name(op)).bytes());
+        }
         lines.push(b'\n');
     }
     output::line(String::from_utf8_lossy(&lines).trim_end())
+}
+
+fn op_name(op: Op) -> &'static str {
+    match op {
+        Op::Upsert => "upsert",
+        Op::Delete => "delete",
+        Op::Truncate => "truncate",
+        Op::Move => "new key",
+        Op::OldKey => "old key",
+    }
 }
 
 /// The first rows as text.
 #[derive(Default)]
 struct Shown {
     columns: Vec<ShownColumn>,
+    /// What each asks of a keyed target.
+    changes: Option<ShownColumn>,
 }
 
 struct ShownColumn {
@@ -205,6 +226,14 @@ struct ShownColumn {
 impl Shown {
     fn add(&mut self, rows: &Rows) -> Result<(), Failure> {
         let fields = rows.batch.schema_ref().fields();
+        if let Some(changes) = &rows.changes {
+            let new =
+                || ShownColumn { name: "(change)".into(), kind: String::new(), cells: Vec::new() };
+            let cells = &mut self.changes.get_or_insert_with(new).cells;
+            cells.extend(
+                changes.ops.iter().take(SHOWN_ROWS - cells.len()).map(|it| op_name(*it).to_owned()),
+            );
+        }
         for (index, (field, array)) in fields.iter().zip(rows.batch.columns()).enumerate() {
             if index == self.columns.len() {
                 let (name, kind) = (field.name().clone(), type_name(field));
@@ -213,6 +242,11 @@ impl Shown {
             let (cells, writer) =
                 (&mut self.columns[index].cells, JsonWriter::of_column(field, array)?);
             for row in 0..array.len().min(SHOWN_ROWS - cells.len()) {
+                let unchanged = rows.changes.as_ref().and_then(|it| it.unchanged.get(&index));
+                if unchanged.is_some_and(|it| it.value(row)) {
+                    cells.push("(unchanged)".to_owned());
+                    continue;
+                }
                 let mut json = Vec::new();
                 writer.write_row(row, &mut json);
                 let text = String::from_utf8_lossy(&json);
@@ -227,14 +261,15 @@ impl Shown {
 
     fn print(&self, all_rows: u64) -> Result<(), Failure> {
         let mut rows = self.columns[0].cells.len();
-        let mut table = Table::new(self.columns.iter().map(|column| &column.name));
-        table.row(self.columns.iter().map(|column| &column.kind));
-        (0..rows).for_each(|row| table.row(self.columns.iter().map(|column| &column.cells[row])));
+        let columns = || self.changes.iter().chain(&self.columns);
+        let mut table = Table::new(columns().map(|column| &column.name));
+        table.row(columns().map(|column| &column.kind));
+        (0..rows).for_each(|row| table.row(columns().map(|column| &column.cells[row])));
         if table.to_string().lines().any(|line| line.chars().count() > WIDEST_TABLE) {
             rows = rows.min(SHOWN_WIDE_ROWS);
             let numbers = (1..=rows).map(|number| format!("ROW {number}"));
             table = Table::new(["COLUMN", "TYPE"].map(String::from).into_iter().chain(numbers));
-            for ShownColumn { name, kind, cells } in &self.columns {
+            for ShownColumn { name, kind, cells } in columns() {
                 let kind = output::shorten(kind, WIDEST_CELL).into_owned();
                 table.row([name, &kind].into_iter().chain(&cells[..rows]));
             }
