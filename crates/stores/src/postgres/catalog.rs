@@ -25,7 +25,9 @@ const COLUMNS: &str = "WITH RECURSIVE c AS (\
       (a.xmin = (SELECT xmin FROM pg_catalog.pg_attribute \
         WHERE attrelid = pg_catalog.to_regclass($1) AND attnum = -1)) IS TRUE, \
       (SELECT pg_catalog.pg_has_role(relowner, 'USAGE') FROM pg_catalog.pg_class \
-        WHERE oid = pg_catalog.to_regclass($1)) \
+        WHERE oid = pg_catalog.to_regclass($1)), \
+      (SELECT pg_catalog.format('%s.%I', collnamespace::regnamespace, collname) \
+        FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic) \
     FROM c JOIN pg_catalog.pg_type t ON t.oid = c.type AND t.typtype <> 'd' \
     JOIN pg_catalog.pg_attribute a ON a.attrelid = pg_catalog.to_regclass($1) AND a.attnum = c.attnum \
     JOIN pg_catalog.pg_namespace tn ON tn.oid = t.typnamespace \
@@ -57,6 +59,8 @@ pub(super) struct TableColumn {
     pub(super) is_original: bool,
     /// Whether this user may alter it.
     pub(super) is_owned: bool,
+    /// The SQL of its collation, if that takes different texts as equal.
+    pub(super) loose_collation: Option<String>,
 }
 
 pub(super) async fn columns(session: &Session, table: &str) -> Result<Vec<TableColumn>, Fault> {
@@ -73,6 +77,7 @@ pub(super) async fn columns(session: &Session, table: &str) -> Result<Vec<TableC
             default: row.try_get(14)?,
             is_original: row.try_get(15)?,
             is_owned: row.try_get(16)?,
+            loose_collation: row.try_get(17)?,
         })
     };
     let rows = session.rows(COLUMNS, &[table]).await?;
@@ -96,16 +101,17 @@ fn type_at(row: &Row, at: usize, element: Option<Type>) -> Result<Type, tokio_po
     Ok(Type::new(row.try_get(at + 1)?, oid, kind, row.try_get(at + 2)?))
 }
 
-/// Whether row-level security applies to this user. It is a fault if it could admit no row at all.
+/// Whether row-level security applies to this user. It is a fault if it could admit no row at all
+/// to one of `commands`.
 pub(super) async fn has_row_security(
     session: &Session,
     table: &str,
-    is_upsert: bool,
+    commands: &[&str],
 ) -> Result<bool, Fault> {
     let Some(row) = session.rows(POLICIES, &[table]).await?.pop() else { return Ok(false) };
     let allowed: Vec<&str> = row.try_get(0).map_err(|error| session.fault(&error))?;
-    let needed = [("a", "INSERT"), ("r", "SELECT"), ("w", "UPDATE")];
-    for (letter, command) in &needed[..if is_upsert { 3 } else { 1 }] {
+    let letters = [("a", "INSERT"), ("r", "SELECT"), ("w", "UPDATE"), ("d", "DELETE")];
+    for (letter, command) in letters.iter().filter(|it| commands.contains(&it.1)) {
         if !allowed.contains(letter) && !allowed.contains(&"*") {
             return Err(Fault::halt(format!(
                 "{table} has row-level security, and no policy lets the user in `url` {command} \

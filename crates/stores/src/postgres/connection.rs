@@ -128,7 +128,8 @@ impl Postgres {
             ELSE n.nspname || '.' || c.relname END \
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
             WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition \
-            AND c.relname <> '_forebay_marks' AND n.nspname !~ '^(pg_|information_schema$)' \
+            AND c.relname NOT IN ('_forebay_marks', '_forebay_versions') \
+            AND n.nspname !~ '^(pg_|information_schema$)' \
             AND has_table_privilege(c.oid, 'INSERT') ORDER BY 1 LIMIT 1000";
         let session = self.connect().await?;
         let rows = session.rows(TABLES, &[]).await?;

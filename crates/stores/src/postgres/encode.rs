@@ -3,30 +3,34 @@
 use std::ops::Range;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ListArray};
+use arrow_array::{Array, ListArray, RecordBatch};
 use arrow_schema::{DataType, Field};
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use forebay_core::{Fault, Rejection};
 use forebay_rows::{Cells, JsonWriter, Rows, Scalar, is_json};
 
 use super::fit::{ColumnType, HAS_NUL, MismatchReason, NOT_A_TIME, OTHER_KIND};
-use super::table::ColumnMapping;
+use super::keyed::Change;
+use super::table::{Column, ColumnMapping};
 
 /// Encoded rows, and where each message's rows end.
 #[derive(Default)]
 pub(super) struct Tuples {
     pub(super) bytes: Vec<u8>,
     pub(super) messages: Vec<EncodedMessage>,
+    /// For a keyed table, one for each row.
+    pub(super) changes: Vec<Change>,
 }
 
 pub(super) struct EncodedMessage {
     pub(super) seq: u64,
     pub(super) bytes: Range<usize>,
-    pub(super) rows: u64,
+    /// The places of its rows among those of all messages.
+    pub(super) rows: Range<usize>,
 }
 
 /// One column's values on their way to one column of the table.
-struct Encoder<'a> {
+pub(super) struct Encoder<'a> {
     fit: &'a ColumnType,
     cells: Cells<'a>,
     json: JsonWriter<'a>,
@@ -132,29 +136,38 @@ impl Tuples {
         let defaults =
             mapping.columns.iter().filter(|it| mapping.marks_absent && it.default().is_some());
         let absent: Vec<_> = defaults.map(|column| rows.absent(column.field)).collect();
-        let Rows { batch: rows, seqs, .. } = rows;
-        let encoders = mapping.columns.iter().map(|column| {
-            let field = rows.schema_ref().field(column.field);
-            Encoder::new(&column.fit, field, rows.column(column.field), column.is_body)
-        });
-        let encoders = encoders.collect::<Result<Vec<_>, _>>()?;
+        let encoders = encoders(mapping, &rows.batch)?;
+        Ok(self.append_messages(&rows.seqs, |row, out| {
+            mapping.check_row(&rows.batch, row)?;
+            out.put_i16(encoders.len() as i16 + i16::from(mapping.marks_absent));
+            for (column, encoder) in mapping.columns.iter().zip(&encoders) {
+                write_value(column, encoder, row, out)?;
+            }
+            if mapping.marks_absent {
+                out.put_i32(absent.len() as i32);
+                let flags = absent.iter().map(|it| it.as_ref().is_some_and(|it| it.value(row)));
+                out.extend(flags.map(u8::from));
+            }
+            Ok(())
+        }))
+    }
+
+    /// The same, with a function that writes a row's tuple.
+    pub(super) fn append_messages(
+        &mut self,
+        seqs: &[u64],
+        mut write_tuple: impl FnMut(usize, &mut Vec<u8>) -> Result<(), Rejection>,
+    ) -> Vec<(u64, Rejection)> {
         let (mut rejections, mut next_row) = (Vec::new(), 0);
         for message in seqs.chunk_by(u64::eq) {
             let (seq, start) = (message[0], self.bytes.len());
-            let written = (next_row..next_row + message.len()).try_for_each(|row| {
-                mapping.check_row(rows, row)?;
-                write_tuple(mapping, &encoders, row, &mut self.bytes)?;
-                if mapping.marks_absent {
-                    self.bytes.put_i32(absent.len() as i32);
-                    let flags = absent.iter().map(|it| it.as_ref().is_some_and(|it| it.value(row)));
-                    self.bytes.extend(flags.map(u8::from));
-                }
-                Ok(())
-            });
+            let written = (next_row..next_row + message.len())
+                .try_for_each(|row| write_tuple(row, &mut self.bytes));
             next_row += message.len();
             match written {
                 Ok(()) => {
-                    let (bytes, rows) = (start..self.bytes.len(), message.len() as u64);
+                    let first = self.messages.last().map_or(0, |last| last.rows.end);
+                    let (bytes, rows) = (start..self.bytes.len(), first..first + message.len());
                     self.messages.push(EncodedMessage { seq, bytes, rows });
                 }
                 Err(rejection) => {
@@ -163,28 +176,56 @@ impl Tuples {
                 }
             }
         }
-        Ok(rejections)
+        rejections
     }
 }
 
-fn write_tuple(
-    mapping: &ColumnMapping,
-    encoders: &[Encoder],
+/// One for each column of `mapping`.
+pub(super) fn encoders<'a>(
+    mapping: &'a ColumnMapping,
+    rows: &'a RecordBatch,
+) -> Result<Vec<Encoder<'a>>, Fault> {
+    let encoders = mapping.columns.iter().map(|column| {
+        let field = rows.schema_ref().field(column.field);
+        Encoder::new(&column.fit, field, rows.column(column.field), column.is_body)
+    });
+    encoders.collect()
+}
+
+#[inline]
+pub(super) fn write_value(
+    column: &Column,
+    encoder: &Encoder,
     row: usize,
     out: &mut Vec<u8>,
 ) -> Result<(), Rejection> {
-    out.put_i16(encoders.len() as i16 + i16::from(mapping.marks_absent));
-    for (column, encoder) in mapping.columns.iter().zip(encoders) {
-        let problem = match encoder.write(row, out) {
-            Ok(false) if column.is_key => "is null, but it is part of `key`",
-            Ok(_) => continue,
-            Err(problem) => problem,
-        };
-        let (name, type_name) = (&column.own.name, column.own.kind.name());
-        let reason = format!("the value for the column `{name}` ({type_name}) {problem}");
-        return Err(Rejection::new(reason).in_column(name));
+    let problem = match encoder.write(row, out) {
+        Ok(false) if column.is_key => "is null, but it is part of `key`",
+        Ok(_) => return Ok(()),
+        Err(problem) => problem,
+    };
+    let (name, type_name) = (&column.own.name, column.own.kind.name());
+    let reason = format!("the value for the column `{name}` ({type_name}) {problem}");
+    Err(Rejection::new(reason).in_column(name))
+}
+
+pub(super) fn put_field(out: &mut Vec<u8>, value: Option<&[u8]>) {
+    out.put_i32(value.map_or(-1, |it| it.len() as i32));
+    out.extend_from_slice(value.unwrap_or_default());
+}
+
+/// Takes one field, which may be null, off `tuple`.
+pub(super) fn next_field<'a>(tuple: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match usize::try_from(tuple.try_get_i32().ok()?) {
+        Ok(size_bytes) => tuple.split_off(..size_bytes).map(Some),
+        Err(_) => Some(None),
     }
-    Ok(())
+}
+
+/// The fields of exactly one tuple.
+pub(super) fn fields(tuple: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    let mut rest = &tuple[size_of::<i16>()..];
+    std::iter::from_fn(move || next_field(&mut rest))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use super::number::{Limits, to_integer, with_number, write_numeric};
 use crate::cell::{DAY_MICROS, parse_time, to_text};
 
 /// The time from 1970 to 2000, the epoch of Postgres.
-const EPOCH_DAYS: i64 = 10_957;
+pub(super) const EPOCH_DAYS: i64 = 10_957;
 /// What Postgres adds to the length or precision in a type's modifier.
 const MODIFIER_BASE: i32 = 4;
 

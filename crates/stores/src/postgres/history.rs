@@ -14,6 +14,7 @@ use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
 
+use super::encode::next_field;
 use super::load::COPY_HEADER;
 use super::names::quoted;
 use super::table::{Column, ColumnMapping};
@@ -80,7 +81,8 @@ pub(super) struct TableContents {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct BatchSample(u64, Option<u64>, u64, u64, u32);
 
-/// The last row that a batch loaded.
+/// The last row that a batch loaded. The default stands for one that cannot be searched for.
+#[derive(Default)]
 pub(super) struct LastRow {
     columns: Vec<String>,
     digest: Option<u64>,
@@ -89,11 +91,7 @@ pub(super) struct LastRow {
 /// Takes one tuple of binary COPY off `tuples`. `None` at the trailer.
 fn next_tuple<'a>(tuples: &mut &'a [u8]) -> Option<Vec<Option<&'a [u8]>>> {
     let count = usize::try_from(tuples.try_get_i16().ok()?).ok()?;
-    let value = |_| match usize::try_from(tuples.try_get_i32().ok()?) {
-        Ok(size_bytes) => tuples.split_off(..size_bytes).map(Some),
-        Err(_) => Some(None),
-    };
-    (0..count).map(value).collect()
+    (0..count).map(|_| next_field(tuples)).collect()
 }
 
 /// Nulls are left out, so that a column that is added later changes no digest.
@@ -140,7 +138,10 @@ impl History {
     pub(super) fn add(&mut self, mark: Mark, last_row: Option<LastRow>) {
         let digest = match last_row {
             Some(row) => {
-                (self.columns, self.count) = (row.columns, self.count + 1);
+                if row.digest.is_some() {
+                    self.columns = row.columns;
+                }
+                self.count += 1;
                 row.digest
             }
             None => match self.samples.pop() {
@@ -163,7 +164,7 @@ impl History {
 
     /// Counts rows that were loaded without a sample.
     pub(super) fn add_unknown(&mut self, mark: Mark) {
-        self.add(mark, Some(LastRow { columns: Vec::new(), digest: None }));
+        self.add(mark, Some(LastRow::default()));
         self.rows = None;
     }
 

@@ -26,7 +26,7 @@ pub(super) const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const COPY_TRAILER: &[u8] = b"\xff\xff";
 /// The server reads a whole piece before it works on it.
 const PIECE_BYTES: usize = 64 << 10;
-const NEXT_SAVEPOINT: &str = "RELEASE tuples; SAVEPOINT tuples";
+pub(super) const NEXT_SAVEPOINT: &str = "RELEASE tuples; SAVEPOINT tuples";
 /// Numbers staged rows as they arrive.
 const ORDINAL: &str = "\"forebay row number\"";
 
@@ -40,30 +40,34 @@ pub(super) struct Loader {
     stage: Option<StagingTable>,
 }
 
-/// The temporary table, and the statement that moves rows on from it, in two parts: a `WHERE`
-/// may stand between them.
+/// The temporary table, and the statement that moves rows on from it, up to its `WHERE`.
 struct StagingTable {
     name: String,
-    insert: [String; 2],
+    insert: String,
 }
 
 #[derive(Default)]
 pub(super) struct LoadResult {
     pub(super) rows: u64,
+    pub(super) stale: u64,
     pub(super) rejections: Vec<(u64, Rejection)>,
     /// The tuples of the last message that went in.
     pub(super) last_message: Option<Bytes>,
 }
 
 /// Runs of messages that are still to be tried, in their order.
-struct PendingRanges<'a>(Vec<&'a [EncodedMessage]>);
+pub(super) struct PendingRanges<'a>(Vec<&'a [EncodedMessage]>);
 
 impl<'a> PendingRanges<'a> {
-    fn next(&mut self) -> Option<&'a [EncodedMessage]> {
+    pub(super) fn new(messages: &'a [EncodedMessage]) -> Self {
+        Self(vec![messages])
+    }
+
+    pub(super) fn next(&mut self) -> Option<&'a [EncodedMessage]> {
         self.0.pop().filter(|messages| !messages.is_empty())
     }
 
-    fn refuse(
+    pub(super) fn refuse(
         &mut self,
         messages: &'a [EncodedMessage],
         rejection: Rejection,
@@ -86,22 +90,22 @@ impl LoadResult {
 }
 
 fn row_count(messages: &[EncodedMessage]) -> u64 {
-    messages.iter().map(|message| message.rows).sum()
+    messages.iter().map(|message| message.rows.len() as u64).sum()
 }
 
-fn type_sql(kind: &Type) -> String {
+pub(super) fn type_sql(kind: &Type) -> String {
     format!("{}.{}", quoted(kind.schema()), quoted(kind.name()))
 }
 
-fn list<'a>(
+pub(super) fn list<'a>(
     columns: impl IntoIterator<Item = &'a Column>,
     each: impl Fn(&Column) -> String,
 ) -> String {
     columns.into_iter().map(each).collect::<Vec<_>>().join(", ")
 }
 
-/// The statement that moves rows from `stage`, in which the later of two with one key wins.
-fn insert_from(stage: &str, table: &Table, mapping: &ColumnMapping) -> [String; 2] {
+/// The statement that moves rows from `stage`.
+fn insert_from(stage: &str, table: &Table, mapping: &ColumnMapping) -> String {
     let (columns, name) = (&mapping.columns, |column: &Column| quoted(&column.own.name));
     let defaults: Vec<_> =
         columns.iter().filter(|it| mapping.marks_absent && it.default().is_some()).collect();
@@ -117,25 +121,35 @@ fn insert_from(stage: &str, table: &Table, mapping: &ColumnMapping) -> [String; 
             None => value,
         }
     };
-    let given = || columns.iter().filter(|column| !column.own.is_computed);
-    let (table, names, values) = (&table.sql, list(given(), name), list(given(), cast));
-    let insert = format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT");
-    let (key, mut others): (Vec<_>, Vec<_>) = columns.iter().partition(|column| column.is_key);
-    if key.is_empty() {
-        let order = format!("ORDER BY staged.{ORDINAL}");
-        return [format!("{insert} {values} FROM {stage} staged"), order];
+    let (table, names, values) = (&table.sql, list(columns, name), list(columns, cast));
+    format!(
+        "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM {stage} staged"
+    )
+}
+
+/// The name of a temporary table with `columns` as they are sent and some `more`, and the statement
+/// that makes it.
+pub(super) fn create_staging_table(columns: &[Column], more: &str) -> (String, String) {
+    let definitions =
+        list(columns, |it| format!("{} {}", quoted(&it.own.name), type_sql(&it.sent_type))) + more;
+    // Named by its columns, so that later batches find it and the catalog does not churn.
+    let name = format!("forebay_{:08x}", crc32fast::hash(definitions.as_bytes()));
+    let create = format!("CREATE TEMP TABLE IF NOT EXISTS pg_temp.{name} ({definitions});");
+    (name, create)
+}
+
+pub(super) async fn copy_in(
+    session: &Session,
+    copy: &Statement,
+    mut tuples: Bytes,
+) -> Result<(), Error> {
+    let mut sink = pin!(session.copy_in(copy).await?);
+    sink.feed(Bytes::from_static(COPY_HEADER)).await?;
+    while !tuples.is_empty() {
+        sink.feed(tuples.split_to(tuples.len().min(PIECE_BYTES))).await?;
     }
-    others.retain(|column| !column.own.is_fixed_identity);
-    let others = others.into_iter().map(name).chain(mapping.reset.iter().map(|it| quoted(it)));
-    let updates =
-        others.map(|name| format!("{name} = excluded.{name}")).collect::<Vec<_>>().join(", ");
-    let action =
-        if updates.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
-    let (key_values, key) = (list(key.iter().copied(), cast), list(key, name));
-    [
-        format!("{insert} DISTINCT ON ({key_values}) {values} FROM {stage} staged"),
-        format!("ORDER BY {key_values}, staged.{ORDINAL} DESC ON CONFLICT ({key}) DO {action}"),
-    ]
+    sink.feed(Bytes::from_static(COPY_TRAILER)).await?;
+    sink.finish().await.map(drop)
 }
 
 impl Loader {
@@ -152,18 +166,13 @@ impl Loader {
         };
         if mapping.has_row_security
             || mapping.marks_absent
-            || columns.iter().any(|it| it.is_key || it.sent_type != it.own.kind)
+            || columns.iter().any(|it| it.sent_type != it.own.kind)
         {
-            let definitions =
-                list(columns, |it| format!("{} {}", quoted(&it.own.name), type_sql(&it.sent_type)));
-            let definitions = definitions + &absent + absent_type;
-            // Named by its columns, so that later batches find it and the catalog does not churn.
-            let name = format!("forebay_{:08x}", crc32fast::hash(definitions.as_bytes()));
-            let sql = format!("pg_temp.{name}");
-            before = format!(
-                "CREATE TEMP TABLE IF NOT EXISTS {sql} ({definitions}, {ORDINAL} bigserial);"
-            );
-            stage = Some(StagingTable { insert: insert_from(&sql, table, mapping), name });
+            let more = format!("{absent}{absent_type}, {ORDINAL} bigserial");
+            let (name, create) = create_staging_table(columns, &more);
+            before = create;
+            let insert = insert_from(&format!("pg_temp.{name}"), table, mapping);
+            stage = Some(StagingTable { name, insert });
         }
         session.run_script(&format!("{before} SAVEPOINT tuples")).await?;
         let into = stage.as_ref().map_or(table.sql.clone(), |it| format!("pg_temp.{}", it.name));
@@ -175,7 +184,7 @@ impl Loader {
 
     pub(super) async fn load(self: Arc<Self>, tuples: Tuples) -> Result<LoadResult, Fault> {
         let (bytes, mut loaded) = (Bytes::from(tuples.bytes), LoadResult::default());
-        let (mut untried, mut is_indexed) = (PendingRanges(vec![&tuples.messages]), false);
+        let (mut untried, mut is_indexed) = (PendingRanges::new(&tuples.messages), false);
         while let Some(messages) = untried.next() {
             let span = messages[0].bytes.start..messages[messages.len() - 1].bytes.end;
             if let Some(rejection) = self.refusal_of(self.copy(bytes.slice(span))).await? {
@@ -186,9 +195,11 @@ impl Loader {
                 loaded.count(&bytes, messages);
                 continue;
             };
-            let StagingTable { name, insert: [insert, order] } = stage;
+            let StagingTable { name, insert } = stage;
             if messages.len() == tuples.messages.len() {
-                let all = format!("{insert} {order}; TRUNCATE pg_temp.{name}; {NEXT_SAVEPOINT}");
+                let all = format!(
+                    "{insert} ORDER BY staged.{ORDINAL}; TRUNCATE pg_temp.{name}; {NEXT_SAVEPOINT}"
+                );
                 if self.refusal_of(self.session.batch_execute(&all)).await?.is_none() {
                     loaded.count(&bytes, messages);
                     break;
@@ -210,7 +221,7 @@ impl Loader {
     /// Inserts `staged` into the target. Its rows are the staging table's last, numbered in order.
     async fn insert_in_halves(
         &self,
-        StagingTable { name, insert: [insert, order] }: &StagingTable,
+        StagingTable { name, insert }: &StagingTable,
         bytes: &Bytes,
         staged: &[EncodedMessage],
         loaded: &mut LoadResult,
@@ -219,11 +230,11 @@ impl Loader {
         let row = self.session.run(self.session.query_typed_one(&sql, &[])).await?;
         let newest: i64 = row.try_get(0).map_err(|error| self.session.fault(&error))?;
         let mut first = newest + 1 - row_count(staged) as i64;
-        let mut untried = PendingRanges(vec![staged]);
+        let mut untried = PendingRanges::new(staged);
         while let Some(messages) = untried.next() {
             let end = first + row_count(messages) as i64;
             let part = format!("WHERE staged.{ORDINAL} >= {first} AND staged.{ORDINAL} < {end}");
-            let sql = format!("{insert} {part} {order}; {NEXT_SAVEPOINT}");
+            let sql = format!("{insert} {part} ORDER BY staged.{ORDINAL}; {NEXT_SAVEPOINT}");
             let refusal = self.refusal_of(self.session.batch_execute(&sql)).await?;
             if refusal.is_none() || messages.len() == 1 {
                 first = end;
@@ -247,14 +258,8 @@ impl Loader {
         }
     }
 
-    async fn copy(&self, mut tuples: Bytes) -> Result<(), Error> {
-        let mut sink = pin!(self.session.copy_in(&self.copy).await?);
-        sink.feed(Bytes::from_static(COPY_HEADER)).await?;
-        while !tuples.is_empty() {
-            sink.feed(tuples.split_to(tuples.len().min(PIECE_BYTES))).await?;
-        }
-        sink.feed(Bytes::from_static(COPY_TRAILER)).await?;
-        sink.finish().await?;
+    async fn copy(&self, tuples: Bytes) -> Result<(), Error> {
+        copy_in(&self.session, &self.copy, tuples).await?;
         self.session.batch_execute(NEXT_SAVEPOINT).await
     }
 }

@@ -66,7 +66,10 @@ struct MarkRow {
 }
 
 /// A table as it is now, and this transaction's id as `xmin` would show it.
-async fn look(session: &Session, table: &str) -> Result<(Option<Relation>, String), Fault> {
+pub(super) async fn look(
+    session: &Session,
+    table: &str,
+) -> Result<(Option<Relation>, String), Fault> {
     const LOOK: &str = "SELECT oid, relfilenode, (pg_catalog.txid_current() % 4294967296)::text \
         FROM (SELECT) one LEFT JOIN pg_catalog.pg_class ON oid = pg_catalog.to_regclass($1)";
     let row = session.run(session.query_typed_one(LOOK, &[(&table, Type::TEXT)])).await?;

@@ -8,6 +8,7 @@ mod connection;
 mod encode;
 mod fit;
 mod history;
+mod keyed;
 mod load;
 mod marks;
 mod names;

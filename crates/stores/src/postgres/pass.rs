@@ -5,18 +5,29 @@
 use std::sync::Arc;
 
 use forebay_core::{Fault, blocking};
+use forebay_rows::keyed::Op;
 use forebay_rows::{Rows, TableSchema};
+use tokio::sync::Mutex;
 use tokio::task::{JoinError, JoinSet};
 
 use super::Session;
 use super::catalog::TableColumn;
 use super::encode::Tuples;
 use super::history::LastRow;
+use super::keyed::{Applier, Versions};
 use super::load::{LoadResult, Loader};
 use super::table::{ColumnMapping, Needs, Table};
 
 /// How far encoding may run ahead of the server.
 const AHEAD_BYTES: usize = 4 << 20;
+/// The server holds changes in memory, and spills to a file past its `work_mem`.
+const AHEAD_BYTES_IF_KEYED: usize = 1 << 20;
+
+#[derive(Clone)]
+enum Sender {
+    Rows(Arc<Loader>),
+    Changes(Arc<Applier>),
+}
 
 pub(super) struct Pass {
     session: Arc<Session>,
@@ -26,7 +37,9 @@ pub(super) struct Pass {
     /// `None` before the first rows.
     needs: Option<Needs>,
     mapping: ColumnMapping,
-    loader: Option<Arc<Loader>>,
+    /// Set if the table is keyed.
+    pub(super) versions: Option<Arc<Mutex<Versions>>>,
+    sender: Option<Sender>,
     encoded: Tuples,
     /// At most one load. Dropping the set ends it.
     loading: JoinSet<Result<LoadResult, Fault>>,
@@ -39,18 +52,40 @@ impl Pass {
         session: Arc<Session>,
         table: Arc<Table>,
         columns: Option<Vec<TableColumn>>,
+        versions: Option<Versions>,
     ) -> Self {
-        let (needs, mapping, loader, encoded, loading, loaded, last_row) = Default::default();
-        Self { session, table, columns, needs, mapping, loader, encoded, loading, loaded, last_row }
+        let versions = versions.map(|it| Arc::new(Mutex::new(it)));
+        let (needs, mapping, sender, encoded, loading, loaded, last_row) = Default::default();
+        Self {
+            session,
+            table,
+            columns,
+            versions,
+            needs,
+            mapping,
+            sender,
+            encoded,
+            loading,
+            loaded,
+            last_row,
+        }
     }
 
     /// Makes the mapping fit these rows. Those that were encoded under another are loaded first.
     async fn map(&mut self, rows: &Rows, shapes: &TableSchema) -> Result<(), Fault> {
-        let (idle, is_first) = (rows.idle_columns(), self.needs.is_none());
-        let mut needs = self
-            .needs
-            .take()
-            .unwrap_or_else(|| Needs { left_out: idle.to_vec(), has_rescued: false });
+        let (mut idle, mut first) = (rows.idle_columns().to_vec(), Needs::default());
+        if let Some(changes) = &rows.changes {
+            if !changes.ops.contains(&Op::Upsert) {
+                return self.map_key(rows, &changes.key).await;
+            }
+            if !changes.is_partial {
+                idle.retain(|place| !changes.unchanged.contains_key(place));
+            }
+            (first.key, first.is_partial) = (changes.key.clone(), changes.is_partial);
+        }
+        let known = self.needs.take().filter(|it| it.key == first.key);
+        let is_first = known.is_none();
+        let mut needs = known.unwrap_or_else(|| Needs { left_out: idle.clone(), ..first });
         let count = needs.left_out.len();
         needs.left_out.retain(|place| idle.binary_search(place).is_ok());
         let mut is_stale = is_first || needs.left_out.len() < count;
@@ -65,24 +100,39 @@ impl Pass {
             let schema = (&**rows.batch.schema_ref(), shapes);
             self.mapping =
                 self.table.lay_out(&self.session, &mut self.columns, schema, &needs).await?;
-            self.loader = None;
+            self.sender = None;
         }
         self.needs = Some(needs);
         if !self.mapping.marks_absent && self.mapping.needs_defaults(rows) {
             self.drain().await?;
-            (self.mapping.marks_absent, self.loader) = (true, None);
+            (self.mapping.marks_absent, self.sender) = (true, None);
+        }
+        Ok(())
+    }
+
+    /// The same for rows that write no values, and so must not shape the table.
+    async fn map_key(&mut self, rows: &Rows, key: &Arc<[String]>) -> Result<(), Fault> {
+        if !key.is_empty() && *key != self.mapping.key {
+            self.drain().await?;
+            self.mapping =
+                self.table.map_key(self.columns.as_deref(), rows.batch.schema_ref(), key)?;
+            (self.needs, self.sender) = (None, None);
         }
         Ok(())
     }
 
     pub(super) async fn add(&mut self, rows: &Rows, shapes: &TableSchema) -> Result<(), Fault> {
         self.map(rows, shapes).await?;
-        let rejections = blocking(|| self.encoded.append(&self.mapping, rows))?;
+        let rejections = blocking(|| match &rows.changes {
+            Some(changes) => self.encoded.append_changes(&self.mapping, rows, changes),
+            None => self.encoded.append(&self.mapping, rows),
+        })?;
         self.loaded.rejections.extend(rejections);
         if let Some(finished) = self.loading.try_join_next() {
             self.count(finished)?;
         }
-        if self.loading.is_empty() || self.encoded.bytes.len() >= AHEAD_BYTES {
+        let ahead_bytes = if self.versions.is_some() { AHEAD_BYTES_IF_KEYED } else { AHEAD_BYTES };
+        if self.loading.is_empty() || self.encoded.bytes.len() >= ahead_bytes {
             self.send().await?;
         }
         Ok(())
@@ -93,12 +143,20 @@ impl Pass {
         if self.encoded.messages.is_empty() {
             return Ok(());
         }
-        let loader = match self.loader.take() {
-            Some(loader) => loader,
-            None => Loader::new(self.session.clone(), &self.table, &self.mapping).await?.into(),
+        let (session, mapping) = (self.session.clone(), &self.mapping);
+        let sender = match (self.sender.take(), self.versions.clone()) {
+            (Some(sender), _) => sender,
+            (None, None) => Sender::Rows(Loader::new(session, &self.table, mapping).await?.into()),
+            (None, Some(versions)) => {
+                let (place, columns) = ((session, self.table.clone()), self.columns.clone());
+                Sender::Changes(Applier::new(place, columns, mapping, versions).await?.into())
+            }
         };
-        self.loading.spawn(loader.clone().load(std::mem::take(&mut self.encoded)));
-        self.loader = Some(loader);
+        let tuples = std::mem::take(&mut self.encoded);
+        match self.sender.insert(sender).clone() {
+            Sender::Rows(loader) => self.loading.spawn(loader.load(tuples)),
+            Sender::Changes(applier) => self.loading.spawn(applier.load(tuples)),
+        };
         Ok(())
     }
 
@@ -119,7 +177,10 @@ impl Pass {
             finished.map_err(|error| Fault::retry(format!("a COPY broke off: {error}")))??;
         if let Some(tuples) = loaded.last_message {
             self.last_row = Some(LastRow::of(&self.mapping, &tuples));
+        } else if loaded.rows > 0 && self.columns.is_some() {
+            self.last_row.get_or_insert_default();
         }
+        self.loaded.stale += loaded.stale;
         self.loaded.rows += loaded.rows;
         self.loaded.rejections.extend(loaded.rejections);
         Ok(())

@@ -32,6 +32,8 @@ pub(super) struct ErrorClassifier {
     table: Arc<Table>,
     /// The columns that get the rows' values.
     loaded: Vec<String>,
+    /// Whether each row must bring all that the table needs. A partial one may update a row.
+    needs_whole_rows: bool,
     /// Constraints that the catalog was asked about already.
     cleared: Mutex<HashSet<String>>,
 }
@@ -39,7 +41,8 @@ pub(super) struct ErrorClassifier {
 impl ErrorClassifier {
     pub(super) fn new(table: Arc<Table>, mapping: &ColumnMapping) -> Self {
         let loaded = mapping.columns.iter().map(|column| column.own.name.clone()).collect();
-        Self { table, loaded, cleared: Mutex::default() }
+        let needs_whole_rows = !mapping.is_partial && !mapping.is_only_key;
+        Self { table, loaded, needs_whole_rows, cleared: Mutex::default() }
     }
 
     /// Undoes the statement that failed, and says why a row was refused. Anything else is a fault.
@@ -93,7 +96,9 @@ impl ErrorClassifier {
 
     /// Whether a declared schema lacks this column, so that no message could have a value for it.
     fn is_never_given(&self, column: &str) -> bool {
-        self.table.has_declared_schema && !self.loaded.iter().any(|name| name == column)
+        self.table.has_declared_schema
+            && self.needs_whole_rows
+            && !self.loaded.iter().any(|name| name == column)
     }
 
     async fn numbered_column(

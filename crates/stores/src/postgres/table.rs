@@ -4,12 +4,14 @@
 //! the table's types cannot change between the look and the COPY.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::{Field, Schema};
 use forebay_core::settings::SettingError;
 use forebay_core::units::ByteSize;
 use forebay_core::{Fault, Rejection};
+use forebay_rows::keyed::Key;
 use forebay_rows::types::Type as RowType;
 use forebay_rows::{Mode, RowSpec, Rows, TableSchema};
 use tokio_postgres::types::Type;
@@ -31,8 +33,9 @@ pub(super) struct Table {
     pub(super) schema_prefix: String,
     /// Quoted and qualified.
     pub(super) sql: String,
-    /// The columns of `key`, as rows name them.
-    pub(super) key: Vec<String>,
+    /// As the catalog has it, without its schema.
+    pub(super) name: String,
+    pub(super) key: Option<Key>,
     /// The column that holds the whole payload, outside payload mode.
     pub(super) body_column: Option<&'static str>,
     pub(super) has_declared_schema: bool,
@@ -51,12 +54,20 @@ pub(super) struct Needs {
     pub(super) left_out: Vec<usize>,
     /// `_rescued` is only added to an existing table once it has a value.
     pub(super) has_rescued: bool,
+    /// The columns of the key, as the rows name them.
+    pub(super) key: Arc<[String]>,
+    pub(super) is_partial: bool,
 }
 
 /// Which column of the rows goes where.
 #[derive(Default)]
 pub(super) struct ColumnMapping {
     pub(super) columns: Vec<Column>,
+    /// The columns of the key, as the rows name them.
+    pub(super) key: Arc<[String]>,
+    /// Whether it is for rows that need no other column, such as deletes.
+    pub(super) is_only_key: bool,
+    pub(super) is_partial: bool,
     pub(super) has_row_security: bool,
     /// The names of the columns that are left out, and that an upsert sets to their defaults.
     pub(super) reset: Vec<String>,
@@ -112,7 +123,6 @@ fn names_of(schema: &Schema) -> Vec<String> {
 impl Table {
     pub(super) fn new(
         &Request { name, is_route, .. }: &Request,
-        key: Vec<String>,
         max_rewrite: ByteSize,
         spec: &RowSpec,
     ) -> Result<Self, SettingError> {
@@ -121,9 +131,6 @@ impl Table {
         if table.is_empty() || schema == Some("") {
             let error = SettingError::new(format!("`{name}` does not name a table"));
             return Err(error.help("write TABLE or SCHEMA.TABLE, without quotes"));
-        }
-        if key.iter().collect::<HashSet<_>>().len() < key.len() {
-            return Err(SettingError::new("this names a column twice").at("key"));
         }
         let schema_prefix = schema.map_or(String::new(), |it| quoted(&identifier(it)) + ".");
         let sql = format!("{schema_prefix}{}", quoted(&identifier(table)));
@@ -135,7 +142,8 @@ impl Table {
         Ok(Self {
             schema_prefix,
             sql,
-            key,
+            name: identifier(table),
+            key: spec.key().cloned(),
             body_column,
             is_route,
             has_declared_schema: spec.declared_schema().is_some(),
@@ -145,15 +153,47 @@ impl Table {
         })
     }
 
-    pub(super) fn is_key(&self, name: &str) -> bool {
-        self.key.iter().any(|key| key.eq_ignore_ascii_case(name))
+    /// The columns of the key, if the config names them.
+    pub(super) fn named_key(&self) -> &[String] {
+        match &self.key {
+            Some(Key::Columns(names)) => names,
+            _ => &[],
+        }
     }
 
-    fn key_places(&self, schema: &Schema) -> Result<Vec<usize>, String> {
-        self.key
-            .iter()
-            .map(|name| place_of(schema.fields(), name).ok_or_else(|| name.clone()))
-            .collect()
+    /// What row-level security must allow for any row to be written.
+    pub(super) fn commands(&self) -> &'static [&'static str] {
+        if self.key.is_some() { &["INSERT", "SELECT", "UPDATE"] } else { &["INSERT"] }
+    }
+
+    pub(super) fn is_key(&self, name: &str) -> bool {
+        self.named_key().iter().any(|key| key.eq_ignore_ascii_case(name))
+    }
+
+    /// Maps only the key's columns, and neither makes the table nor adds to it.
+    pub(super) fn map_key(
+        &self,
+        columns: Option<&[TableColumn]>,
+        schema: &Schema,
+        key: &Arc<[String]>,
+    ) -> Result<ColumnMapping, Fault> {
+        let (mut mapping, places) = ColumnMapping::with_key(schema, key);
+        mapping.is_only_key = true;
+        let Some(columns) = columns else { return Ok(mapping) };
+        let found = matches(schema, &names_of(schema), columns);
+        for field in places {
+            let own = found[field].ok_or_else(|| {
+                let name = schema.field(field).name();
+                Fault::halt(format!(
+                    "{} has no column `{name}`, which is part of `key`; add it, or change `key`",
+                    self.sql
+                ))
+            })?;
+            mapping
+                .columns
+                .push(Column { is_key: true, ..self.column(schema, field, &columns[own])? });
+        }
+        Ok(mapping)
     }
 
     /// Makes the table, or adds to its `columns`. `shapes` says what fills each.
@@ -164,12 +204,10 @@ impl Table {
         (schema, shapes): (&Schema, &TableSchema),
         needs: &Needs,
     ) -> Result<ColumnMapping, Fault> {
-        let key = match self.key_places(schema) {
-            Ok(key) => key,
-            Err(name) => {
-                return Ok(ColumnMapping { missing_key: Some(name), ..ColumnMapping::default() });
-            }
-        };
+        let (mut mapping, key) = ColumnMapping::with_key(schema, &needs.key);
+        if mapping.missing_key.is_some() {
+            return Ok(mapping);
+        }
         let (fields, names) = (schema.fields(), names_of(schema));
         let table = columns.as_deref().unwrap_or_default();
         let mut found = matches(schema, &names, table);
@@ -191,9 +229,9 @@ impl Table {
             session.run_script(&script).await?;
             found = matches(schema, &names, columns.insert(self.describe(session).await?));
         }
-        let has_row_security =
-            catalog::has_row_security(session, &self.sql, !key.is_empty()).await?;
-        let mut mapping = ColumnMapping { has_row_security, ..ColumnMapping::default() };
+        mapping.has_row_security =
+            catalog::has_row_security(session, &self.sql, self.commands()).await?;
+        mapping.is_partial = needs.is_partial;
         let table = columns.as_deref().unwrap_or_default();
         for (field, found) in found.into_iter().enumerate() {
             let (is_key, is_left_out) =
@@ -201,7 +239,9 @@ impl Table {
             match found.map(|at| &table[at]) {
                 Some(own) if own.is_computed && !is_key => {}
                 Some(own) if is_left_out && !is_key => {
-                    mapping.reset.extend(Some(own.name.clone()).filter(|_| !own.is_fixed_identity));
+                    if !own.is_fixed_identity && !needs.is_partial {
+                        mapping.reset.push(own.name.clone());
+                    }
                 }
                 Some(own) => {
                     mapping.columns.push(Column { is_key, ..self.column(schema, field, own)? })
@@ -274,6 +314,16 @@ fn definition(field: &Field, name: &str) -> String {
 }
 
 impl ColumnMapping {
+    /// One with no columns yet, and the places of the key's fields.
+    fn with_key(schema: &Schema, key: &Arc<[String]>) -> (Self, Vec<usize>) {
+        let places = key.iter().map(|name| place_of(schema.fields(), name).ok_or(name));
+        let (places, missing_key) = match places.collect() {
+            Ok(places) => (places, None),
+            Err(name) => (Vec::new(), Some(name.clone())),
+        };
+        (Self { key: key.clone(), missing_key, ..Self::default() }, places)
+    }
+
     /// Whether `rows` has rescued values that the table has no column for.
     pub(super) fn lacks_rescued(&self, rows: &RecordBatch) -> bool {
         self.unplaced.iter().any(|at| {
@@ -284,23 +334,32 @@ impl ColumnMapping {
 
     /// Whether some of `rows` lack a field whose column has a default.
     pub(super) fn needs_defaults(&self, rows: &Rows) -> bool {
-        self.columns.iter().any(|it| it.default().is_some() && rows.absent(it.field).is_some())
+        let is_unchanged =
+            |field| rows.changes.as_ref().is_some_and(|it| it.unchanged.contains_key(&field));
+        let is_lacking = |field| rows.absent(field).is_some() || is_unchanged(field);
+        self.columns.iter().any(|it| it.default().is_some() && is_lacking(it.field))
+    }
+
+    #[inline]
+    pub(super) fn check_key(&self) -> Result<(), Rejection> {
+        let Some(name) = &self.missing_key else { return Ok(()) };
+        let reason = format!("the column `{name}` is part of `key`, but the rows lack it");
+        Err(Rejection::new(reason).in_column(name))
     }
 
     #[inline]
     pub(super) fn check_row(&self, rows: &RecordBatch, row: usize) -> Result<(), Rejection> {
-        let unplaced = self.unplaced.iter().find(|at| rows.column(**at).is_valid(row));
-        let (name, problem) = match (&self.missing_key, unplaced) {
-            (Some(name), _) => (name, "is part of `key`, but the rows lack it"),
-            (_, Some(at)) => (
-                rows.schema_ref().field(*at).name(),
-                "cannot be added, as the table has too many; declare a schema",
-            ),
-            (None, None) if self.columns.is_empty() => {
-                return Err(Rejection::new("the row has no value for any column"));
-            }
-            (None, None) => return Ok(()),
-        };
-        Err(Rejection::new(format!("the column `{name}` {problem}")).in_column(name))
+        self.check_key()?;
+        if let Some(at) = self.unplaced.iter().find(|at| rows.column(**at).is_valid(row)) {
+            let name = rows.schema_ref().field(*at).name();
+            let reason = format!(
+                "the column `{name}` cannot be added, as the table has too many; declare a schema"
+            );
+            return Err(Rejection::new(reason).in_column(name));
+        }
+        if self.columns.is_empty() {
+            return Err(Rejection::new("the row has no value for any column"));
+        }
+        Ok(())
     }
 }

@@ -18,6 +18,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::catalog::{exists, exists_or_lock, has_row_security};
+use super::keyed::{SideTable, Versions};
 use super::marks::{Marks, SearchResult};
 use super::pass::Pass;
 use super::schema::Described;
@@ -26,7 +27,6 @@ use super::widen::{Obstacle, alterations};
 use super::{Postgres, Session};
 use crate::Request;
 use crate::changelog::PrivateKey;
-use crate::columns::check_column;
 use crate::table::{MAX_ATTEMPTS, Survey, unsettled};
 
 /// A rewrite locks the table, and this much takes a few seconds.
@@ -36,9 +36,6 @@ const MAX_REWRITE: ByteSize = ByteSize(256 << 20);
 #[serde(deny_unknown_fields)]
 #[schemars(transform = plain_keys)]
 pub(super) struct TargetOptions {
-    /// The columns that make it an upsert.
-    #[serde(default)]
-    key: Vec<String>,
     /// The largest table that is rewritten unaided to widen a column. Default: `256MiB`.
     max_rewrite: Option<ByteSize>,
 }
@@ -57,11 +54,8 @@ impl TableTarget {
         to: &Request,
         spec: RowSpec,
     ) -> Result<Self, SettingError> {
-        let TargetOptions { key, max_rewrite } = to.options.parse()?;
-        for (index, column) in key.iter().enumerate() {
-            check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
-        }
-        let table = Arc::new(Table::new(to, key, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
+        let TargetOptions { max_rewrite } = to.options.parse()?;
+        let table = Arc::new(Table::new(to, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
         Ok(Self { postgres, table, spec, last_search: Arc::default() })
     }
 
@@ -160,8 +154,12 @@ impl Target for TableTarget {
                 return Err(Fault::halt(message).because(Cause::Permissions));
             }
         }
-        let is_upsert = !self.table.key.is_empty();
-        let is_staged = has_row_security(&session, &self.table.sql, is_upsert).await? || is_upsert;
+        let is_keyed = self.table.key.is_some();
+        if is_keyed {
+            SideTable::beside(&self.table).test(&session).await?;
+        }
+        let is_staged =
+            has_row_security(&session, &self.table.sql, self.table.commands()).await? || is_keyed;
         let sql =
             "SELECT WHERE pg_catalog.has_database_privilege(pg_catalog.current_database(), 'TEMP')";
         if is_staged && session.rows(sql, &[]).await?.is_empty() {
@@ -253,7 +251,15 @@ impl TableWriter {
         if std::mem::replace(&mut self.is_in_transaction, true) {
             session.run_script("ROLLBACK").await?;
         }
+        let side = table.key.as_ref().map(|_| SideTable::beside(table));
+        if let Some(side) = &side {
+            side.create_if_missing(session).await?;
+        }
         self.marks.begin(session).await?;
+        // Before any lock on the table, which would keep the holder from adding a column.
+        if let Some(side) = &side {
+            side.lock(session).await?;
+        }
         let is_there = exists_or_lock(session, &table.sql).await?;
         let columns = if is_there { Some(table.describe(session).await?) } else { None };
         let mut found = table.adopt(columns, lane);
@@ -261,13 +267,19 @@ impl TableWriter {
             self.obstacles.extend(table.survey(session, &mut found, Survey::Unaided).await?);
         }
         self.obstacles.iter().for_each(|obstacle| obstacle.apply(&mut found));
-        session.run_script("SAVEPOINT batch").await.map(|()| found)
+        Ok(found)
     }
 
     async fn load(&mut self, batch: &Batch, found: &Described) -> Result<Reading, Fault> {
         let mut pipeline = self.spec.pipeline(batch).for_table(found.schema.clone());
+        let (session, table) = (&self.session, &self.table);
+        let versions = match table.key {
+            Some(_) => Some(Versions::open(session, table).await?),
+            None => None,
+        };
+        session.run_script("SAVEPOINT batch").await?;
         let new_pass =
-            || Pass::new(self.session.clone(), self.table.clone(), found.columns.clone());
+            || Pass::new(session.clone(), table.clone(), found.columns.clone(), versions.clone());
         let (mut pass, mut has_started) = (new_pass(), false);
         let mut outcome = loop {
             match pipeline.next().await? {
@@ -286,6 +298,7 @@ impl TableWriter {
         };
         pass.drain().await?;
         outcome.rows = pass.loaded.rows;
+        outcome.stale += pass.loaded.stale;
         outcome.rejections.extend(pass.loaded.rejections);
         let columns = pass.columns.as_deref().unwrap_or_default();
         self.table.annotate(&self.session, columns, found, pipeline.table()).await?;
@@ -293,6 +306,9 @@ impl TableWriter {
             self.table.reshape(&self.session, (found, pipeline.table()), batch.notices()).await?;
         }
         self.session.run_script("RELEASE batch").await?;
+        if let Some(versions) = &pass.versions {
+            versions.lock().await.save(session, table).await?;
+        }
         self.marks.swap(&self.session, batch.mark(), outcome.rows, pass.last_row).await?;
         Ok(Reading::Loaded(outcome))
     }
