@@ -97,7 +97,8 @@ pub fn json_schema(text: &[u8]) {
     let Some((schema, body)) = str::from_utf8(text).ok().and_then(|it| it.split_once('\n')) else {
         return;
     };
-    let Ok(types) = JsonTypes::of_json_schema(schema, &[("other".into(), schema.into())]) else {
+    let Ok(types) = JsonTypes::of_json_schema(schema, &[("other".into(), schema.into())], true)
+    else {
         return;
     };
     _ = JsonParser::new(UTF_8, false).parse(

@@ -54,6 +54,7 @@ pub use envelope::is_reserved;
 pub use infer::{Hold, Role, Seen, Shape};
 pub use json::{JsonWriter, write_bare, write_json_lines};
 pub use json_rows::RowWriter;
+pub use logical::Infinity;
 pub use outline::Outline;
 pub use pipeline::{Pipeline, Rows, Step};
 pub use reader::Scalar;

@@ -17,6 +17,7 @@ use crate::JsonWriter;
 use crate::envelope::{ORIGIN_NAMES, Part, RESCUED};
 use crate::format::Visitor;
 use crate::json_rows::row_message;
+use crate::logical::Infinity;
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::schema::parse_row_type;
 use crate::table::{Digits, parse_time};
@@ -176,6 +177,7 @@ fn typed<'a>(value: Scalar<'_>, kind: &Type, bytes: &'a mut Vec<u8>) -> Option<S
     }
     crate::write_bare(value, bytes);
     let text = str::from_utf8(bytes).ok()?;
+    let infinity = || Infinity::of(Scalar::Text(text));
     // A time too far away to have a date is its count.
     Some(match *kind {
         Type::Int => Scalar::Int(text.parse().ok()?),
@@ -189,18 +191,12 @@ fn typed<'a>(value: Scalar<'_>, kind: &Type, bytes: &'a mut Vec<u8>) -> Option<S
             *bytes = BASE64_STANDARD.decode(text).ok()?;
             Scalar::Bytes(bytes)
         }
-        Type::Date => parse_time(text).or_else(|| {
-            let days = text.parse().map(|it: chrono::NaiveDate| it.to_epoch_days());
-            days.ok().or(text.parse().ok()).map(Scalar::Date)
-        })?,
+        Type::Date => parse_time(text)
+            .or_else(|| infinity().map(Infinity::days).or(text.parse().ok()).map(Scalar::Date))?,
         _ => parse_time(text).or_else(|| {
-            let far = text
-                .trim_end_matches('Z')
-                .parse()
-                .map(|it: chrono::NaiveDateTime| it.and_utc().timestamp_micros());
             let scalar =
                 if *kind == Type::Timestamp { Scalar::Timestamp } else { Scalar::LocalTimestamp };
-            far.ok().or(text.parse().ok()).map(scalar)
+            infinity().map(Infinity::micros).or(text.parse().ok()).map(scalar)
         })?,
     })
 }

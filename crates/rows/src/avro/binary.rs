@@ -8,6 +8,7 @@ use forebay_core::Rejection;
 use super::cursor::{Cursor, Malformed};
 use super::json;
 use super::plan::{Branch, Member, Node, NodeId, Plan};
+use crate::logical::{BytesMeaning, TextMeaning};
 use crate::output::Output;
 use crate::reader::{Kind, Scalar};
 
@@ -28,6 +29,10 @@ fn read(plan: &Plan, id: NodeId, cursor: &mut Cursor, out: &mut Output) -> Resul
         Node::Float => out.scalar(Scalar::Float(f32::from_le_bytes(cursor.array()?))),
         Node::Double => out.scalar(Scalar::Double(f64::from_le_bytes(cursor.array()?))),
         Node::String => out.scalar(Scalar::Text(cursor.string()?)),
+        Node::Text(meaning) => write_text(*meaning, cursor.string()?, out),
+        Node::VariableDecimal => {
+            BytesMeaning::WideDecimal { scale: cursor.long()? }.write(cursor.bytes()?, out)
+        }
         Node::Bytes(None, meaning) => meaning.write(cursor.bytes()?, out),
         Node::Bytes(Some(size), meaning) => meaning.write(cursor.take(*size)?, out),
         Node::Enum(symbols) => out.scalar(Scalar::Text(cursor.choice(symbols)?)),
@@ -53,6 +58,11 @@ fn read(plan: &Plan, id: NodeId, cursor: &mut Cursor, out: &mut Output) -> Resul
             out.nested(Kind::Object, |out| read_fields(plan, members, cursor, out))
         }
     }
+}
+
+/// Text that is not of its type is passed on as it is.
+pub fn write_text(meaning: TextMeaning, text: &str, out: &mut Output) -> Result<(), Rejection> {
+    if meaning.write(text, out)? { Ok(()) } else { out.scalar(Scalar::Text(text)) }
 }
 
 #[inline]
@@ -105,7 +115,8 @@ impl Skipper<'_> {
             Node::Number(_) | Node::Enum(_) => cursor.long().map(drop),
             Node::Float => cursor.take(4).map(drop),
             Node::Double => cursor.take(8).map(drop),
-            Node::String | Node::Bytes(None, _) => cursor.bytes().map(drop),
+            Node::String | Node::Text(_) | Node::Bytes(None, _) => cursor.bytes().map(drop),
+            Node::VariableDecimal => cursor.long().and_then(|_| cursor.bytes()).map(drop),
             Node::Bytes(Some(size), _) => cursor.take(*size).map(drop),
             Node::Union(branches) => self.skip(cursor.choice(branches)?.node, depth, cursor),
             Node::Array(item) => cursor.items(|cursor| self.skip(*item, depth, cursor)),

@@ -6,7 +6,7 @@ use forebay_core::Rejection;
 
 use super::binary::Skipper;
 use super::cursor::{Cursor, Malformed, write_length};
-use super::plan::Plan;
+use super::plan::{Plan, Reading};
 use super::schema;
 
 pub const MAGIC: &[u8] = b"Obj\x01";
@@ -43,8 +43,8 @@ impl<'a> Header<'a> {
         Ok(Self { schema, blocks: Blocks { codec: Codec::named(codec)?, sync } })
     }
 
-    pub fn plan(&self, reader: Option<&serde_json::Value>) -> Result<Plan, Rejection> {
-        schema::read_json(self.schema).and_then(|it| Plan::new(vec![it], reader)).map_err(|why| {
+    pub fn plan(&self, reading: &Reading) -> Result<Plan, Rejection> {
+        schema::read_json(self.schema).and_then(|it| Plan::new(vec![it], reading)).map_err(|why| {
             Rejection::new(format!("the schema in the Avro container cannot be used: {why}"))
         })
     }
@@ -191,7 +191,12 @@ impl Splitter {
         write_length(header.schema.len(), &mut new_header);
         new_header.extend([header.schema, &[0], &header.blocks.sync].concat());
         let header_bytes = head.len() - cursor.rest.len();
-        Ok(Self { plan: header.plan(None)?, blocks: header.blocks, new_header, header_bytes })
+        Ok(Self {
+            plan: header.plan(&Reading::default())?,
+            blocks: header.blocks,
+            new_header,
+            header_bytes,
+        })
     }
 
     /// The whole size of the block that starts with these bytes.

@@ -6,8 +6,9 @@ use forebay_core::Rejection;
 use forebay_core::text::UTF8_MARK;
 use serde_json::{Map, Value};
 
-use super::binary::within;
+use super::binary::{within, write_text};
 use super::plan::{Branch, Member, Node, NodeId, Plan};
+use crate::logical::BytesMeaning;
 use crate::output::Output;
 use crate::reader::{Kind, Scalar};
 
@@ -37,12 +38,17 @@ pub fn read(plan: &Plan, id: NodeId, value: &Value, out: &mut Output) -> Result<
             out.scalar(Scalar::Float(real(value).filter(fits).ok_or_else(mismatch)? as f32))
         }
         (Node::String, Value::String(text)) => out.scalar(Scalar::Text(text)),
+        (Node::Text(meaning), Value::String(text)) => write_text(*meaning, text, out),
+        (Node::VariableDecimal, _) => {
+            let parts = value["scale"].as_i64().zip(value["value"].as_str().and_then(bytes_of));
+            let (scale, unscaled) = parts.ok_or_else(mismatch)?;
+            BytesMeaning::WideDecimal { scale }.write(&unscaled, out)
+        }
         (Node::Enum(symbols), Value::String(symbol)) if symbols.contains(symbol) => {
             out.scalar(Scalar::Text(symbol))
         }
         (Node::Bytes(size, meaning), Value::String(text)) => {
-            let bytes: Option<Vec<u8>> = text.chars().map(|it| it.try_into().ok()).collect();
-            let bytes = bytes.filter(|bytes| size.is_none_or(|size| size == bytes.len()));
+            let bytes = bytes_of(text).filter(|bytes| size.is_none_or(|size| size == bytes.len()));
             meaning.write(&bytes.ok_or_else(mismatch)?, out)
         }
         (Node::Union(branches), _) => {
@@ -112,6 +118,10 @@ fn branch_of<'a>(
     let takes_it =
         |branch: &&Branch| matches!(plan.nodes[branch.node], Node::Null) == value.is_null();
     wrapped.or_else(|| Some((branches.iter().find(takes_it)?, value)))
+}
+
+fn bytes_of(text: &str) -> Option<Vec<u8>> {
+    text.chars().map(|it| it.try_into().ok()).collect()
 }
 
 fn real(value: &Value) -> Option<f64> {

@@ -19,7 +19,7 @@ use forebay_core::Rejection;
 use self::container::Header;
 pub use self::container::{OpenBlock, Splitter};
 pub(crate) use self::cursor::Cursor;
-pub(crate) use self::plan::{Plan, TAG};
+pub(crate) use self::plan::{Plan, Reading, TAG};
 pub(crate) use self::schema::read_json;
 pub(crate) use self::settings::{AvroSettings, parser};
 use crate::format::Visitor;
@@ -35,8 +35,7 @@ const MAX_CONTAINER_BYTES: usize = 256 << 20;
 struct Schemas {
     /// For a datum that does not say what wrote it.
     given: Option<GivenSchema>,
-    /// What other writers' records are brought to.
-    reader: Option<serde_json::Value>,
+    reading: Reading,
 }
 
 struct GivenSchema {
@@ -142,7 +141,7 @@ impl AvroParser {
         if let Some((_, plan)) = self.recent_containers.iter().find(|it| it.0 == header.schema) {
             return Ok(Arc::clone(plan));
         }
-        let plan = Arc::new(header.plan(self.schemas.reader.as_ref())?);
+        let plan = Arc::new(header.plan(&self.schemas.reading)?);
         self.recent_containers.truncate(KEPT - 1);
         self.recent_containers.insert(0, (header.schema.to_vec(), Arc::clone(&plan)));
         Ok(plan)

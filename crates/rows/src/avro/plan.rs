@@ -11,7 +11,7 @@ use apache_avro::schema::{InnerDecimalSchema, Name, UuidSchema};
 use serde_json::Value;
 
 use super::{columns, resolve, schema};
-use crate::logical::{BytesMeaning, NumberMeaning};
+use crate::logical::{BytesMeaning, ConnectType, NumberMeaning, TextMeaning};
 use crate::types::Type;
 
 pub type NodeId = usize;
@@ -24,6 +24,10 @@ pub enum Node {
     Float,
     Double,
     String,
+    /// A `string` that stands for something else.
+    Text(TextMeaning),
+    /// A record of an `int` for the scale, and `bytes`.
+    VariableDecimal,
     /// `bytes`, or with a size, `fixed`.
     Bytes(Option<usize>, BytesMeaning),
     Enum(Vec<String>),
@@ -62,14 +66,23 @@ pub struct Plan {
     pub kind: Arc<Type>,
 }
 
+/// What a consumer asks of every writer's records.
+#[derive(Default, Clone)]
+pub struct Reading {
+    /// The schema that they are brought to.
+    pub reader: Option<Value>,
+    /// Whether the names that Kafka Connect's converter gives to types count.
+    pub is_debezium: bool,
+}
+
 impl Plan {
     /// `writer` ends with the schema itself, after any whose names it uses.
-    pub fn new(writer: Vec<Value>, reader: Option<&Value>) -> Result<Self, String> {
+    pub fn new(writer: Vec<Value>, reading: &Reading) -> Result<Self, String> {
         let mut nodes = Vec::new();
-        let root = compile(writer, &mut nodes)?;
+        let root = compile(writer, reading.is_debezium, &mut nodes)?;
         let mut typed_root = root;
-        if let Some(reader) = reader {
-            typed_root = compile(vec![reader.clone()], &mut nodes)?;
+        if let Some(reader) = &reading.reader {
+            typed_root = compile(vec![reader.clone()], reading.is_debezium, &mut nodes)?;
             resolve::apply(&mut nodes, root, typed_root);
         }
         let kind = Arc::new(columns::type_of(&nodes, typed_root));
@@ -77,11 +90,16 @@ impl Plan {
     }
 }
 
-fn compile(schemas: Vec<Value>, nodes: &mut Vec<Node>) -> Result<NodeId, String> {
+fn compile(
+    schemas: Vec<Value>,
+    is_debezium: bool,
+    nodes: &mut Vec<Node>,
+) -> Result<NodeId, String> {
+    let spellings = if is_debezium { Value::Array(schemas.clone()) } else { Value::Null };
     let mut compiler = Compiler { nodes, named: HashMap::new() };
     let mut last = Err("there is no schema".to_owned());
-    for schema in schema::parse_all(schemas)? {
-        last = Ok(compiler.add(&schema)?);
+    for (at, schema) in schema::parse_all(schemas)?.iter().enumerate() {
+        last = Ok(compiler.add(schema, &spellings[at])?);
     }
     last
 }
@@ -92,7 +110,8 @@ struct Compiler<'a> {
 }
 
 impl Compiler<'_> {
-    fn add(&mut self, schema: &Schema) -> Result<NodeId, String> {
+    /// The library drops Kafka Connect's attributes, so they are taken from the JSON in `spelt`.
+    fn add(&mut self, schema: &Schema, spelt: &Value) -> Result<NodeId, String> {
         if let Schema::Ref { name } = schema {
             return self.named.get(name).copied().ok_or_else(|| format!("`{name}` is not defined"));
         }
@@ -100,21 +119,22 @@ impl Compiler<'_> {
         let id = self.nodes.len();
         self.nodes.push(Node::Null);
         self.named.extend(schema.name().map(|name| (name.clone(), id)));
-        self.nodes[id] = match schema {
-            Schema::Array(array) => Node::Array(self.add(&array.items)?),
-            Schema::Map(map) => Node::Map(self.add(&map.types)?),
+        let node = match schema {
+            Schema::Array(array) => Node::Array(self.add(&array.items, &spelt["items"])?),
+            Schema::Map(map) => Node::Map(self.add(&map.types, &spelt["values"])?),
             Schema::Union(union) => {
-                let branches = union.variants().iter().map(|variant| self.branch(variant));
+                let variants = union.variants().iter().enumerate();
+                let branches = variants.map(|(at, variant)| self.branch(variant, &spelt[at]));
                 let mut branches = branches.collect::<Result<Vec<_>, _>>()?;
                 tag_lookalikes(&mut branches, union.variants(), self.nodes);
                 Node::Union(branches)
             }
             Schema::Record(record) => {
-                let members = record.fields.iter().map(|field| {
+                let members = record.fields.iter().enumerate().map(|(at, field)| {
                     Ok(Member {
                         name: field.name.clone(),
                         aliases: field.aliases.clone(),
-                        node: self.add(&field.schema)?,
+                        node: self.add(&field.schema, &spelt["fields"][at]["type"])?,
                         default: field.custom_attributes.get(schema::DEFAULT_ATTRIBUTE).cloned(),
                         is_written: true,
                     })
@@ -123,18 +143,37 @@ impl Compiler<'_> {
             }
             _ => leaf(schema),
         };
+        self.nodes[id] = self.connect_type(&node, spelt).unwrap_or(node);
         Ok(id)
     }
 
-    fn branch(&mut self, schema: &Schema) -> Result<Branch, String> {
-        let node = self.add(schema)?;
+    /// What a node stands for, if it has a logical type's name and is written as that type is.
+    fn connect_type(&self, node: &Node, spelt: &Value) -> Option<Node> {
+        let name = spelt["connect.name"].as_str()?;
+        match (ConnectType::named(name, &spelt["connect.parameters"], true)?, node) {
+            (ConnectType::Number(meaning), Node::Number(_)) => Some(Node::Number(meaning)),
+            (ConnectType::Bytes(meaning), Node::Bytes(size, _)) => {
+                Some(Node::Bytes(*size, meaning))
+            }
+            (ConnectType::Text(meaning), Node::String) => Some(Node::Text(meaning)),
+            (ConnectType::VariableDecimal, Node::Record(members)) => {
+                let parts: Vec<_> = members.iter().map(|it| &self.nodes[it.node]).collect();
+                let is_usual = matches!(parts[..], [Node::Number(_), Node::Bytes(None, _)]);
+                is_usual.then_some(Node::VariableDecimal)
+            }
+            _ => None,
+        }
+    }
+
+    fn branch(&mut self, schema: &Schema, spelt: &Value) -> Result<Branch, String> {
+        let node = self.add(schema, spelt)?;
         let unnamed = match &self.nodes[node] {
             Node::Boolean => "boolean",
             Node::Number(meaning) if meaning.is_int() => "int",
             Node::Number(_) => "long",
             Node::Float => "float",
             Node::Double => "double",
-            Node::String => "string",
+            Node::String | Node::Text(_) => "string",
             Node::Bytes(..) => "bytes",
             Node::Array(_) => "array",
             Node::Map(_) => "map",
@@ -154,7 +193,7 @@ fn tag_lookalikes(branches: &mut [Branch], schemas: &[Schema], nodes: &[Node]) {
         Node::Record(_) | Node::Map(_) => Some(Look::Object),
         Node::Enum(_) => Some(Look::Symbol),
         Node::Bytes(_, BytesMeaning::Plain) => Some(Look::Bytes),
-        Node::String => Some(Look::Text),
+        Node::String | Node::Text(_) => Some(Look::Text),
         _ => None,
     };
     let looks: Vec<_> = branches.iter().zip(schemas).map(look).collect();

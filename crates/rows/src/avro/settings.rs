@@ -7,7 +7,7 @@ use forebay_core::access::Access;
 use forebay_core::settings::{SettingError, Settings};
 use serde_json::Value;
 
-use super::plan::Plan;
+use super::plan::{Plan, Reading};
 use super::{AvroParser, GivenSchema, SINGLE_OBJECT_MAGIC, Schemas, columns, schema};
 use crate::registry::{Language, Registry, with_registry_keys};
 use crate::types::Field;
@@ -23,9 +23,11 @@ with_registry_keys! {
 pub fn parser(
     options: &Settings,
     declared: Option<&[Field]>,
+    is_debezium: bool,
 ) -> Result<(AvroParser, Registry), SettingError> {
     let settings: AvroSettings = options.parse()?;
     let (mut registry, mut schemas) = (Registry::new(options, Language::Avro)?, Schemas::default());
+    schemas.reading.is_debezium = is_debezium;
     if let Some(path) = &settings.schema_file {
         let path = options.resolve(path);
         let unusable = |why| {
@@ -34,18 +36,20 @@ pub fn parser(
         };
         let bytes = std::fs::read(&path).map_err(|error| error.to_string());
         let schema = bytes.and_then(|bytes| schema::read_json(&bytes)).map_err(unusable)?;
-        schemas.given = Some(given(schema.clone(), "`avro.schema_file`").map_err(unusable)?);
-        (registry.avro_reader, schemas.reader) = (Some(schema.clone()), Some(schema));
+        let given = given(schema.clone(), "`avro.schema_file`", &schemas.reading);
+        schemas.given = Some(given.map_err(unusable)?);
+        schemas.reading.reader = Some(schema);
     } else if let (Some(columns), None) = (declared, &settings.registry) {
-        let given = given(columns::schema_of(columns), "the consumer's `schema`");
+        let given = given(columns::schema_of(columns), "the consumer's `schema`", &schemas.reading);
         schemas.given = Some(given.map_err(SettingError::new)?);
     }
+    registry.reading = schemas.reading.clone();
     registry.has_schema_file = schemas.given.is_some();
     Ok((AvroParser { schemas: Arc::new(schemas), ..AvroParser::default() }, registry))
 }
 
-fn given(schema: Value, origin: &'static str) -> Result<GivenSchema, String> {
-    let plan = Plan::new(vec![schema.clone()], None)?;
+fn given(schema: Value, origin: &'static str, reading: &Reading) -> Result<GivenSchema, String> {
+    let plan = Plan::new(vec![schema.clone()], reading)?;
     let single_object_prefix = [SINGLE_OBJECT_MAGIC, &schema::fingerprint(schema)?].concat();
     Ok(GivenSchema { plan, single_object_prefix, origin })
 }

@@ -225,7 +225,7 @@ fn a_few_bytes_cannot_stand_for_unbounded_work() {
         (container(&doubling, b""), "its values expand"),
         (container(&field(json!("R")), b""), "deeper than 128"),
         (container(&field(json!("bytes")), &long(i64::MAX)), "ends in the middle"),
-        (container(&field(decimal(9, 0)), &counted(&[1; 1000])), "a thousand digits"),
+        (container(&field(decimal(9, 0)), &counted(&[1; 2000])), "two thousand digits"),
         (block_of(&nulls, "zstandard", 1, &bomb), "more than 64 MiB"),
         (block_of(&nulls, "snappy", 1, b"\xFF\xFF\xFF\xFF\x0F----"), "more than 64 MiB"),
     ] {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::types::{JsonTypes, Meaning};
-use crate::logical::{BytesMeaning, NumberMeaning};
+use crate::logical::{BytesMeaning, ConnectType, NumberMeaning};
 use crate::types::Type;
 use crate::unwrap::present;
 
@@ -52,7 +52,7 @@ impl ConnectSchemas {
             ..=MAX_SCHEMA_BYTES => serde_json::from_str(schema).map_err(|error| error.to_string()),
             _ => Err("it is larger than 4 MiB".into()),
         };
-        let meaning = parsed.and_then(|it| meaning_of(&it));
+        let meaning = parsed.and_then(|it| meaning_of(&it, false));
         let meaning = meaning.map_err(|why| {
             Rejection::new(format!("its Kafka Connect schema cannot be used: {why}"))
         })?;
@@ -79,18 +79,19 @@ pub(crate) fn connect_key(key: &Bytes) -> Option<Option<Bytes>> {
     })
 }
 
-fn meaning_of(schema: &Value) -> Result<Meaning, String> {
-    if let Some(meaning) = schema["name"].as_str().and_then(|it| logical(it, &schema["parameters"]))
-    {
-        return Ok(meaning);
+fn meaning_of(schema: &Value, is_debezium: bool) -> Result<Meaning, String> {
+    let name = schema["name"].as_str().unwrap_or_default();
+    if let Some(logical) = ConnectType::named(name, &schema["parameters"], is_debezium) {
+        return Ok(logical.into());
     }
-    let inner = |key: &str| meaning_of(&schema[key]).map(Box::new);
+    let inner = |key: &str| meaning_of(&schema[key], is_debezium).map(Box::new);
     Ok(match schema["type"].as_str().ok_or("a part of it has no `type`")? {
         "array" => Meaning::Array(inner("items")?),
         "map" => Meaning::Map(inner("values")?),
         "struct" => {
             let field = |it: &Value| {
-                Ok((it["field"].as_str().ok_or("a field has no name")?.to_owned(), meaning_of(it)?))
+                let name = it["field"].as_str().ok_or("a field has no name")?;
+                Ok((name.to_owned(), meaning_of(it, is_debezium)?))
             };
             let fields = schema["fields"].as_array().ok_or("a struct has no `fields`")?;
             Meaning::Struct(fields.iter().map(field).collect::<Result<_, String>>()?)
@@ -108,40 +109,6 @@ pub(super) fn primitive(name: &str) -> Option<Meaning> {
         "float" | "float32" => Meaning::Float,
         "double" | "float64" => Meaning::Double,
         "bytes" => Meaning::Bytes(BytesMeaning::Plain),
-        _ => return None,
-    })
-}
-
-/// Connect's logical types, and those that Debezium adds.
-pub(super) fn logical(name: &str, parameters: &Value) -> Option<Meaning> {
-    let number = |key: &str| {
-        let value = &parameters[key];
-        value.as_u64().and_then(|it| it.try_into().ok()).or_else(|| value.as_str()?.parse().ok())
-    };
-    let time = |digits| Meaning::Number(NumberMeaning::Time { digits });
-    let timestamp =
-        |digits, is_local| Meaning::Number(NumberMeaning::Timestamp { digits, is_local });
-    Some(match name.rsplit_once('.')? {
-        ("org.apache.kafka.connect.data", "Decimal") => {
-            let scale: usize = number("scale")?;
-            Meaning::Bytes(BytesMeaning::decimal(
-                number("connect.decimal.precision").unwrap_or(38).max(scale).max(1),
-                scale,
-            ))
-        }
-        ("org.apache.kafka.connect.data" | "io.debezium.time", "Date") => {
-            Meaning::Number(NumberMeaning::Date)
-        }
-        ("org.apache.kafka.connect.data" | "io.debezium.time", "Time") => time(3),
-        ("org.apache.kafka.connect.data", "Timestamp") => timestamp(3, false),
-        ("io.debezium.time", "MicroTime") => time(6),
-        ("io.debezium.time", "NanoTime") => time(9),
-        ("io.debezium.time", "Timestamp") => timestamp(3, true),
-        ("io.debezium.time", "MicroTimestamp") => timestamp(6, true),
-        ("io.debezium.time", "NanoTimestamp") => timestamp(9, true),
-        ("io.debezium.time", "ZonedTimestamp") => Meaning::Time(Type::Timestamp),
-        ("io.debezium.data", "Json") => Meaning::JsonText,
-        ("io.debezium.data", "VariableScaleDecimal") => Meaning::ScaledDecimal,
         _ => return None,
     })
 }

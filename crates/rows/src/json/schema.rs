@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::connect;
 use super::types::{JsonTypes, Meaning};
 use crate::limits::{MAX_COLUMNS, MAX_TYPE_DEPTH};
+use crate::logical::ConnectType;
 use crate::types::Type;
 
 struct Walker<'a> {
@@ -15,19 +16,22 @@ struct Walker<'a> {
     /// The schemas that are being read, so that one within itself ends.
     open: Vec<&'a Value>,
     room: usize,
+    is_debezium: bool,
 }
 
 impl JsonTypes {
     pub(crate) fn of_json_schema(
         schema: &str,
         references: &[(String, String)],
+        is_debezium: bool,
     ) -> Result<Self, String> {
         let parse = |text: &str| {
             serde_json::from_str::<Value>(text).map_err(|error| format!("it is not JSON ({error})"))
         };
         let others = references.iter().map(|(name, text)| Ok((&name[..], parse(text)?)));
         let (root, others) = (parse(schema)?, others.collect::<Result<Vec<_>, String>>()?);
-        let mut walker = Walker { others: &others, open: Vec::new(), room: 4 * MAX_COLUMNS };
+        let mut walker =
+            Walker { others: &others, open: Vec::new(), room: 4 * MAX_COLUMNS, is_debezium };
         Ok(Self::new(walker.meaning(&root, &root), false))
     }
 }
@@ -56,11 +60,11 @@ impl<'a> Walker<'a> {
             return Some(self.meaning(document.pointer(pointer)?, document));
         }
         // Kafka Connect's converter keeps its own types in these keywords.
-        let logical = schema["title"]
-            .as_str()
-            .and_then(|it| connect::logical(it, &schema["connect.parameters"]));
-        if let Some(meaning) =
-            logical.or_else(|| connect::primitive(schema["connect.type"].as_str()?))
+        let title = schema["title"].as_str().unwrap_or_default();
+        let logical = ConnectType::named(title, &schema["connect.parameters"], self.is_debezium);
+        if let Some(meaning) = logical
+            .map(Meaning::from)
+            .or_else(|| connect::primitive(schema["connect.type"].as_str()?))
         {
             return Some(meaning);
         }

@@ -7,9 +7,9 @@ use base64::prelude::BASE64_STANDARD;
 use forebay_core::Rejection;
 use indexmap::IndexMap;
 
-use crate::embedded::{self, copy_value};
+use crate::embedded::copy_value;
 use crate::format::Visitor;
-use crate::logical::{BytesMeaning, NumberMeaning};
+use crate::logical::{BytesMeaning, ConnectType, NumberMeaning, TextMeaning};
 use crate::output::Output;
 use crate::reader::{Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::table::cut;
@@ -37,13 +37,24 @@ pub(super) enum Meaning {
     Bytes(BytesMeaning),
     /// A date or a timestamp in ISO 8601.
     Time(Type),
-    JsonText,
+    Text(TextMeaning),
     /// An object with `scale`, and `value` in base64.
-    ScaledDecimal,
+    VariableDecimal,
     Array(Box<Meaning>),
     /// An object, or a list of pairs where its keys are not text.
     Map(Box<Meaning>),
     Struct(IndexMap<String, Meaning>),
+}
+
+impl From<ConnectType> for Meaning {
+    fn from(logical: ConnectType) -> Self {
+        match logical {
+            ConnectType::Number(number) => Self::Number(number),
+            ConnectType::Bytes(bytes) => Self::Bytes(bytes),
+            ConnectType::Text(text) => Self::Text(text),
+            ConnectType::VariableDecimal => Self::VariableDecimal,
+        }
+    }
 }
 
 impl JsonTypes {
@@ -154,15 +165,17 @@ fn convert(
 ) -> Read<Option<()>> {
     #[derive(serde::Deserialize)]
     struct Scaled {
-        scale: usize,
+        scale: i64,
         value: String,
     }
     if reader.peek()? != Kind::Scalar {
         reader.copy_json(text)?;
-        let scaled =
-            serde_json::from_slice(text).ok().filter(|_| matches!(meaning, Meaning::ScaledDecimal));
+        let scaled = serde_json::from_slice(text)
+            .ok()
+            .filter(|_| matches!(meaning, Meaning::VariableDecimal));
         let written = scaled.and_then(|Scaled { scale, value }| {
-            Some(BytesMeaning::decimal(1, scale).write(&BASE64_STANDARD.decode(value).ok()?, out))
+            let unscaled = BASE64_STANDARD.decode(value).ok()?;
+            Some(BytesMeaning::WideDecimal { scale }.write(&unscaled, out))
         });
         return Ok(written.transpose()?);
     }
@@ -191,8 +204,8 @@ fn convert(
             | (Type::Timestamp, Some(time @ Scalar::Timestamp(_))) => Some(out.scalar(time)),
             _ => None,
         },
-        (Meaning::JsonText, Scalar::Text(_)) => {
-            return Ok(embedded::copy_text(spelt, out.tape())?.then_some(()));
+        (Meaning::Text(meaning), Scalar::Text(_)) => {
+            return Ok(meaning.write(spelt, out)?.then_some(()));
         }
         _ => None,
     };
@@ -219,8 +232,9 @@ impl Meaning {
             Self::Float => Type::Float,
             Self::Double => Type::Double,
             Self::Bytes(bytes) => bytes.column_type(),
-            Self::JsonText => Type::Json,
-            Self::ScaledDecimal => crate::infer::WIDE_DECIMAL,
+            Self::Text(text) => text.column_type(),
+            // No one decimal type holds every scale.
+            Self::VariableDecimal => Type::String,
             Self::Array(item) => Type::Array(Box::new(item.kind()?)),
             Self::Map(value) => Type::Map(Box::new(value.kind()?)),
             Self::Struct(fields) => {

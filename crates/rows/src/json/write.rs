@@ -12,6 +12,7 @@ use base64::prelude::BASE64_STANDARD;
 use chrono::{DateTime, NaiveDate};
 use forebay_core::{Fault, Timestamp};
 
+use crate::logical::Infinity;
 use crate::reader::{KnownKey, Scalar};
 use crate::scalars::Scalars;
 use crate::types::is_json;
@@ -167,6 +168,7 @@ pub fn write_bare(value: Scalar<'_>, out: &mut Vec<u8>) {
         Scalar::Number(text) | Scalar::Text(text) => out.extend_from_slice(text.as_bytes()),
         Scalar::Decimal { unscaled, scale } => write_decimal(unscaled, scale.into(), out),
         Scalar::Bytes(bytes) => out.extend_from_slice(BASE64_STANDARD.encode(bytes).as_bytes()),
+        _ if let Some(infinity) = Infinity::of(value) => out.extend(infinity.text().bytes()),
         Scalar::Date(days) => match NaiveDate::from_epoch_days(days) {
             Some(date) => _ = write!(out, "{date}"),
             None => write_serde(&days, out),

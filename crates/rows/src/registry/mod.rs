@@ -55,8 +55,7 @@ pub(crate) struct Registry {
     client: Option<Client>,
     decodes_keys: bool,
     pub(crate) revisions: OnceLock<Arc<dyn SchemaRevisions>>,
-    /// What other writers' Avro records are brought to.
-    pub(crate) avro_reader: Option<serde_json::Value>,
+    pub(crate) reading: avro::Reading,
     /// Whether the config has a schema for a message whose revision may not be fetched.
     pub(crate) has_schema_file: bool,
     cache: Mutex<HashMap<Name, Schema>>,
@@ -309,12 +308,14 @@ impl Registry {
                 let texts = references.iter().map(|it| &it.1).chain([schema]);
                 let schemas =
                     texts.map(|it| avro::read_json(it.as_bytes())).collect::<Result<_, _>>()?;
-                let reader = self.avro_reader.as_ref().filter(|_| side == Side::Value);
-                Schema::Avro(Arc::new(avro::Plan::new(schemas, reader)?))
+                let mut reading = self.reading.clone();
+                reading.reader.take_if(|_| side != Side::Value);
+                Schema::Avro(Arc::new(avro::Plan::new(schemas, &reading)?))
             }
             Language::Protobuf => Schema::Protobuf(Arc::new(ProtoFile::new(schema, references)?)),
             Language::Json => {
-                Schema::Json(Arc::new(JsonTypes::of_json_schema(schema, references)?))
+                let types = JsonTypes::of_json_schema(schema, references, self.reading.is_debezium);
+                Schema::Json(Arc::new(types?))
             }
         })
     }

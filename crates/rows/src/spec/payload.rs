@@ -231,7 +231,8 @@ fn grammar(
             let is_plain = |it: &ColumnSettings| it.path.is_none() && it.pattern.is_none();
             let record = declared
                 .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
-            let parser = crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]));
+            let parser =
+                crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]), false);
             parser.map(|it| (Grammar::Avro(it.0), it.1)).map_err(|it| it.at("avro"))?
         }
         FormatName::Protobuf => {

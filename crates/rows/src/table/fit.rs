@@ -10,6 +10,7 @@ use super::number::{Digits, short_double, with_decimal_point};
 use super::time::{Moment, Pattern, Zone};
 use crate::infer::{Hold, Seen, Syntax, WIDE_DECIMAL};
 use crate::json::write_bare;
+use crate::logical::Infinity;
 use crate::reader::Scalar;
 use crate::spec::Unknown;
 use crate::types::Type;
@@ -114,14 +115,17 @@ pub(super) fn push(
         Data::Binary(strings) => strings.push(fit.bytes()?),
         Data::Date(values) => values.push(match value {
             Scalar::Date(days) => days,
+            _ if let Some(infinity) = Infinity::of(value) => infinity.days(),
             _ => fit.moment(pattern)?.days()?,
         }),
         Data::Timestamp(values) => values.push(match value {
             Scalar::Timestamp(micros) => micros,
+            _ if let Some(infinity) = Infinity::of(value) => infinity.micros(),
             _ => fit.moment(pattern)?.utc_micros(rules.zone)?,
         }),
         Data::TimestampNtz(values) => values.push(match value {
             Scalar::LocalTimestamp(micros) => micros,
+            _ if let Some(infinity) = Infinity::of(value) => infinity.micros(),
             _ => fit.moment(pattern)?.local_micros()?,
         }),
         Data::Json(_) | Data::List { .. } | Data::Map { .. } | Data::Struct(_) => return None,

@@ -143,9 +143,7 @@ impl Moment {
 /// Reads ISO 8601 as a declared column does, cut to the microsecond.
 pub fn parse_time(text: &str) -> Option<Scalar<'static>> {
     Some(match iso(text.as_bytes())? {
-        moment @ Moment::Local(_) if text.len() == "2025-01-01".len() => {
-            Scalar::Date(moment.days()?)
-        }
+        moment @ Moment::Local(_) if !text.contains(':') => Scalar::Date(moment.days()?),
         moment @ Moment::Local(_) => Scalar::LocalTimestamp(moment.local_micros()?),
         moment => Scalar::Timestamp(moment.utc_micros(Zone::Utc)?),
     })
@@ -155,12 +153,20 @@ fn number(digits: &[u8]) -> Option<u32> {
     digits.iter().try_fold(0, |sum, digit| Some(sum * 10 + char::from(*digit).to_digit(10)?))
 }
 
-fn iso(text: &[u8]) -> Option<Moment> {
-    let (&[y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1], mut rest) = text.split_first_chunk()?
-    else {
-        return None;
+/// A year before 0 or after 9999 has a sign, and may have more than four digits.
+fn split_year(text: &[u8]) -> Option<(i32, &[u8])> {
+    let (sign, unsigned) = match text {
+        [b'+', rest @ ..] => (1, rest),
+        [b'-', rest @ ..] => (-1, rest),
+        _ => return Some((number(text.get(..4)?)? as i32, &text[4..])),
     };
-    let year = number(&[y0, y1, y2, y3])? as i32;
+    let len = unsigned.iter().position(|it| *it == b'-').filter(|len| (4..=6).contains(len))?;
+    Some((sign * number(&unsigned[..len])? as i32, &unsigned[len..]))
+}
+
+fn iso(text: &[u8]) -> Option<Moment> {
+    let (year, rest) = split_year(text)?;
+    let (&[b'-', m0, m1, b'-', d0, d1], mut rest) = rest.split_first_chunk()? else { return None };
     let date = NaiveDate::from_ymd_opt(year, number(&[m0, m1])?, number(&[d0, d1])?)?;
     let mut time = NaiveTime::MIN;
     if let &[b'T' | b't' | b' ', h0, h1, b':', m0, m1, ref after @ ..] = rest {
