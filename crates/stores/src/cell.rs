@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use chrono::{DateTime, NaiveDate};
-use forebay_rows::{Scalar, write_bare};
+use forebay_rows::{Infinity, Scalar, write_bare};
 
 pub(crate) const DAY_MICROS: i64 = 86_400_000_000;
 
@@ -14,6 +14,7 @@ pub(crate) fn to_text(cell: Scalar<'_>) -> Option<Cow<'_, str>> {
         Scalar::Text(text) | Scalar::Number(text) => return Some(text.into()),
         Scalar::Float(value) => format!("{value:?}"),
         Scalar::Double(value) => format!("{value:?}"),
+        _ if let Some(infinity) = Infinity::of(cell) => return Some(infinity.text().into()),
         Scalar::Date(days) => NaiveDate::from_epoch_days(days)?.to_string(),
         Scalar::LocalTimestamp(micros) => {
             format!("{:?}", DateTime::from_timestamp_micros(micros)?.naive_utc())

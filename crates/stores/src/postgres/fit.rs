@@ -6,8 +6,8 @@
 use bytes::BufMut;
 use chrono::{NaiveTime, Timelike};
 use forebay_core::Value;
-use forebay_rows::Scalar;
 use forebay_rows::types::Type as RowType;
+use forebay_rows::{Infinity, Scalar};
 use tokio_postgres::types::{Kind, Type};
 
 use super::number::{Limits, to_integer, with_number, write_numeric};
@@ -158,12 +158,21 @@ impl ColumnType {
                 Some(Value::Uuid(bytes)) => out.extend_from_slice(&bytes),
                 _ => return Err("is not a UUID"),
             },
+            (Self::Date, _) if let Some(infinity) = Infinity::of(cell) => {
+                out.put_i32(if infinity == Infinity::Future { i32::MAX } else { i32::MIN });
+            }
+            (Self::Timestamp { .. }, _) if let Some(infinity) = Infinity::of(cell) => {
+                out.put_i64(if infinity == Infinity::Future { i64::MAX } else { i64::MIN });
+            }
             (Self::Date, _) => {
                 let days = micros_since_2000(cell, false, DAY_MICROS)? / DAY_MICROS;
                 out.put_i32(days as i32);
             }
             (Self::Timestamp { has_zone, step_micros }, _) => {
                 out.put_i64(micros_since_2000(cell, *has_zone, *step_micros)?);
+            }
+            (Self::Time { .. }, Scalar::Text(text)) if is_end_of_day(text) => {
+                out.put_i64(DAY_MICROS)
             }
             (Self::Time { step_micros }, Scalar::Text(text)) => {
                 let time: NaiveTime = text.parse().map_err(|_| "is not a time of day")?;
@@ -178,6 +187,10 @@ impl ColumnType {
         }
         Ok(())
     }
+}
+
+fn is_end_of_day(time: &str) -> bool {
+    time.strip_prefix("24:00:00").is_some_and(|rest| matches!(rest.trim_end_matches('0'), "" | "."))
 }
 
 fn write_text(cell: Scalar, max_chars: usize, out: &mut Vec<u8>) -> Result<(), MismatchReason> {
@@ -269,6 +282,23 @@ mod tests {
         assert!(!fits(&Type::TIMESTAMPTZ, 3, Scalar::Timestamp(1)));
         assert!(fits(&Type::TIMESTAMP, -1, Scalar::Text("2025-03-30 02:30:00.1234567+01")));
         assert!(!fits(&Type::DATE, -1, Scalar::Text("2025-03-30T02:30:00Z")));
+    }
+
+    #[test]
+    fn the_ends_of_time_are_postgres_own() {
+        let written = |column: Type, cell| {
+            let mut out = Vec::new();
+            ColumnType::of(&column, 3).unwrap().0.write(cell, &mut out).unwrap();
+            out
+        };
+        assert_eq!(written(Type::DATE, Scalar::Date(-i32::MAX)), i32::MIN.to_be_bytes());
+        assert_eq!(written(Type::TIMESTAMP, Scalar::Text("infinity")), i64::MAX.to_be_bytes());
+        assert_eq!(
+            written(Type::TIMESTAMPTZ, Scalar::Timestamp(-i64::MAX)),
+            i64::MIN.to_be_bytes()
+        );
+        assert_eq!(written(Type::TIME, Scalar::Text("24:00:00.000")), DAY_MICROS.to_be_bytes());
+        assert!(!fits(&Type::TIME, -1, Scalar::Text("24:00:00.001")));
     }
 
     #[test]
