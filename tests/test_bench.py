@@ -69,6 +69,7 @@ def test_peak_memory_is_the_commands_own_and_not_the_harnesses(tmp_path):
         ("rabbitmq-rabbitmq", "rabbitmq"),
         ("amqp-drain", "rabbitmq"),
         ("postgres-load", "postgres"),
+        ("postgres-upsert", "postgres"),
         ("publisher-rabbitmq", "rabbitmq"),
         ("publisher-kafka", "kafka"),
     ],
