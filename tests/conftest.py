@@ -16,7 +16,7 @@ from testbed import live
 from testbed import registry as registry_stand_in
 from testbed.editor import Editor
 from testbed.forebay import Forebay, find_binary
-from testbed.host import CHECKOUT, MissingToolError
+from testbed.host import CHECKOUT, MissingToolError, unique
 from testbed.services.pool import Pool, private_service, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 from testbed.small_disk import mounted
@@ -236,3 +236,10 @@ def table(request, tools, tmp_path):
     if request.param == "delta":
         return Table.delta(tools, tmp_path / "tables/t")
     return Table.iceberg(tools, request.getfixturevalue("catalog"))
+
+
+@pytest.fixture
+def mirror(forebay, postgres, catalog, tools):
+    """Places for the mirrors of a database's tables."""
+    module = resolve_name("testbed.mirror")
+    return module.Mirror(forebay, module.new_database(postgres), catalog, tools, unique("n"))

@@ -54,6 +54,7 @@ class PostgresService(Service):
             "ssl_cert_file": self.certificates.server_cert,
             "ssl_key_file": self.certificates.server_key,
             "timezone": "UTC",
+            "wal_level": "logical",
         }
         flags = [f"--{name}={value}" for name, value in settings.items()]
         self.spawn([self.programs / "postgres", "-D", "data", *flags], user=self.user)
