@@ -207,25 +207,42 @@ def test_a_truncate_spares_newer_rows_and_outlasts_older_changes(forebay, keyed)
     assert keyed.rows() == [(2,), (4,), (5,)]
 
 
-def test_unchanged_values_follow_a_row_whose_key_changes(forebay, kafka, keyed):
-    def change_of_key(lsn, old, new):
-        delete = record(old, event("d", lsn, id=old), newkey=new)
-        create = record(new, event("c", lsn, id=new, n=lsn, text=UNCHANGED), oldkey=old)
-        return [delete, record(old, None, newkey=new), create]
+def change_of_key(lsn, old, new):
+    delete = record(old, event("d", lsn, id=old), newkey=new)
+    create = record(new, event("c", lsn, id=new, n=lsn, text=UNCHANGED), oldkey=old)
+    return [delete, record(old, None, newkey=new), create]
 
+
+def test_unchanged_values_follow_a_row_whose_key_changes(forebay, kafka, keyed):
     topic = kafka.create()
     keyed.follow(forebay, kafka, topic, MIRROR | {"key": "auto"})
     forebay.start()
     kafka.publish(topic, [record(n, event("c", n, id=n, n=n, text=f"t{n}")) for n in (1, 2, 3)])
     forebay.wait_for("c", delivered=3)
-    # In another partition, the create may come before its delete.
+    # Through another node, the create may come before its delete.
     *deletes, create = change_of_key(30, 2, 20)
-    updates = [record(n, event("u", 40 + n, id=n, n=0, text=UNCHANGED)) for n in (3, 4)]
+    update = record(3, event("u", 40, id=3, n=0, text=UNCHANGED))
     chain = change_of_key(10, 1, 10) + change_of_key(20, 10, 100)
-    kafka.publish(topic, [*chain, create, *deletes, *updates])
-    forebay.wait_for("c", delivered=13, dead_letters=1)
-    assert keyed.rows("n", "text") == [(3, 0, "t3"), (20, 30, "t2"), (100, 20, "t1")]
+    kafka.publish(topic, [*chain, create, *deletes, update])
+    forebay.wait_for("c", delivered=12, dead_letters=1)
     assert "`text` was left out as unchanged" in reasons(forebay)[0]
+    forebay.cli("dead-letters", "replay", "c")
+    forebay.wait_for("c", delivered=13, dead_letters=0)
+    assert keyed.rows("n", "text") == [(3, 0, "t3"), (20, 30, "t2"), (100, 20, "t1")]
+
+
+def test_a_change_of_key_waits_for_a_partition_that_is_far_behind(forebay, kafka, in_postgres):
+    topic, filler = kafka.create(partitions=4), "x" * 20_000
+    for key in range(8):
+        rows = [record(key, event("c", 1000 * key + 1, id=key, n=0, text="first"))]
+        for lsn in range(1000 * key + 2, 1000 * key + 200):
+            rows.append(record(key, event("u", lsn, id=key, n=0, text=f"{lsn}{filler}")))
+        rows.append(record(key, event("u", 1000 * key + 200, id=key, n=0, text=f"last {key}")))
+        kafka.publish(topic, rows + change_of_key(1000 * key + 300, key, 100 + key))
+    in_postgres.follow(forebay, kafka, topic, MIRROR | {"key": "auto"})
+    forebay.start()
+    forebay.wait_for("c", delivered=8 * 203)
+    assert in_postgres.rows("text") == [(100 + key, f"last {key}") for key in range(8)]
 
 
 def test_random_changes_in_random_batches_give_what_one_at_a_time_would(forebay, keyed):

@@ -65,7 +65,11 @@ pub(super) struct State {
 
 impl Shared {
     pub fn fail(&self, fault: Fault) {
-        self.state.lock().fault.get_or_insert(fault);
+        let mut state = self.state.lock();
+        state.fault.get_or_insert(fault);
+        // What has been fetched may be gone from the broker.
+        state.progress.release(&[], Instant::now());
+        drop(state);
         self.changed.notify_one();
     }
 }
@@ -194,31 +198,35 @@ impl Member {
             polled_at: Instant::now(),
             must_find_ends: false,
         };
-        let (mut paused, mut checked_at) = (BTreeSet::new(), Instant::now());
+        let (mut paused, mut is_all_paused, mut checked_at) =
+            (BTreeSet::new(), false, Instant::now());
         loop {
             let must_wait = |state: &mut State| {
                 !state.closing && state.progress.waiting_bytes() >= buffer_bytes
             };
             let mut state = self.shared.state.lock();
-            if paused.is_empty() {
+            if !is_all_paused {
                 self.shared.room.wait_while_for(&mut state, must_wait, PAUSE_AFTER);
             }
             if state.closing || state.fault.is_some() {
                 return Ok(());
             }
-            let full = must_wait(&mut state);
+            let (full, overfull) = (must_wait(&mut state), state.progress.overfull(buffer_bytes));
             drop(state);
 
             // After a pause librdkafka tells of each partition's end anew.
-            let must_pause = std::mem::take(&mut poll_state.must_find_ends) || full;
-            self.pause_or_resume(client, must_pause, &mut paused)
-                .map_err(|error| self.explain(&error))?;
+            is_all_paused = std::mem::take(&mut poll_state.must_find_ends) || full;
+            match is_all_paused {
+                true => self.pause_all(client, &mut paused),
+                false => self.pause_only(client, overfull, &mut paused),
+            }
+            .map_err(|error| self.explain(&error))?;
             self.store_offsets(client);
             self.fetch(client, &mut poll_state)?;
             if checked_at.elapsed() >= CHECK_EVERY {
                 self.check_topic(client)?;
                 checked_at = Instant::now();
-                if paused.is_empty() {
+                if !is_all_paused {
                     self.shared.state.lock().progress.check_silence();
                 }
             }
@@ -226,23 +234,28 @@ impl Member {
         }
     }
 
-    /// A pause outlasts the partition's assignment, so all that were ever paused are resumed.
-    fn pause_or_resume(
+    fn pause_all(&self, client: &Client, paused: &mut BTreeSet<i32>) -> KafkaResult<()> {
+        self.shared.state.lock().progress.invalidate_ends();
+        let assigned = client.assignment()?;
+        paused.extend(numbers(&assigned));
+        client.pause(&assigned)
+    }
+
+    /// A pause outlasts the partition's assignment, so all others that were ever paused are resumed.
+    fn pause_only(
         &self,
         client: &Client,
-        full: bool,
+        wanted: BTreeSet<i32>,
         paused: &mut BTreeSet<i32>,
     ) -> KafkaResult<()> {
-        if full {
-            self.shared.state.lock().progress.invalidate_ends();
-            let assigned = client.assignment()?;
-            paused.extend(numbers(&assigned));
-            client.pause(&assigned)
-        } else if paused.is_empty() {
-            Ok(())
-        } else {
-            client.resume(&list(&self.topic, std::mem::take(paused), Offset::Invalid)?)
+        if wanted == *paused {
+            return Ok(());
         }
+        let listed = |partitions| list(&self.topic, partitions, Offset::Invalid);
+        client.resume(&listed(&*paused - &wanted)?)?;
+        client.pause(&listed(&wanted - &*paused)?)?;
+        *paused = wanted;
+        Ok(())
     }
 
     /// Buffers a chunk of records. A poll that serves a rebalance ends the chunk.
@@ -292,7 +305,7 @@ impl Member {
             poll_state.must_find_ends = true;
         }
         self.shared.changed.notify_one();
-        state.progress.add(poll_state.chunk.drain(..))
+        state.progress.add(poll_state.chunk.drain(..), poll_state.polled_at)
     }
 
     fn handle_error(

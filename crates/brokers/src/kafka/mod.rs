@@ -8,6 +8,7 @@ mod destination;
 mod eventhubs;
 mod faults;
 mod group;
+mod key_changes;
 mod native;
 mod producer;
 mod progress;

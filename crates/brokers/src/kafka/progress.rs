@@ -7,9 +7,12 @@
 //!
 //! Every offset here is that of the next record to read, as in Kafka's commits.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
 
-use forebay_core::{Backlog, Incoming, PartitionId, Room};
+use forebay_core::{Backlog, Incoming, PartitionId, Room, Timestamp};
+
+use super::key_changes::{KeyChanges, Reach};
 
 /// A partition with a backlog is reported as stalled once it has given nothing for this many
 /// checks.
@@ -76,8 +79,10 @@ struct Assignment {
     first_end: i64,
     /// Whether nothing more can be read for now.
     at_end: bool,
-    /// How many of the waiting records are its own.
+    /// How many of the waiting and held records are its own.
     waiting: usize,
+    /// That of the last record that was fetched.
+    published_at: Option<Timestamp>,
     /// Where the brokers last said that it ends, open transactions included.
     high_watermark: i64,
     /// The high watermark at assignment. The one that librdkafka has cached can be older.
@@ -103,6 +108,7 @@ pub(super) struct Progress {
     assignments_made: u64,
     waiting: VecDeque<Fetched>,
     waiting_bytes: usize,
+    key_changes: KeyChanges,
     has_read: bool,
 }
 
@@ -123,6 +129,7 @@ impl Progress {
             first_end: end.unwrap_or(-1),
             at_end: end.is_some_and(|end| start.next > end || (start.next == end && !has_overlap)),
             waiting: 0,
+            published_at: None,
             high_watermark: high_watermark.unwrap_or(-1),
             first_high_watermark: high_watermark.unwrap_or(-1),
             is_end_known: end.is_some(),
@@ -134,6 +141,7 @@ impl Progress {
     /// Records that the engine has not taken yet are left to the partition's next owner.
     pub fn revoke(&mut self, partitions: &[i32]) {
         self.assignments.retain(|partition, _| !partitions.contains(partition));
+        self.key_changes.revoke(partitions);
         self.waiting.retain(|record| self.assignments.contains_key(&record.partition));
         self.waiting_bytes = self.waiting.iter().map(|record| record.size_bytes).sum();
     }
@@ -144,7 +152,7 @@ impl Progress {
 
     /// Leaves out the records from before each assignment's start, unless their offsets were
     /// reused.
-    pub fn add(&mut self, records: impl Iterator<Item = Fetched>) -> Vec<Divergence> {
+    pub fn add(&mut self, records: impl Iterator<Item = Fetched>, now: Instant) -> Vec<Divergence> {
         let mut divergences = Vec::new();
         for record in records {
             let assignment = self.assignments.get_mut(&record.partition);
@@ -167,11 +175,40 @@ impl Progress {
             }
             assignment.fetched = record.offset + 1;
             assignment.waiting += 1;
-            self.waiting_bytes += record.size_bytes;
-            self.waiting.push_back(record);
+            assignment.published_at = record.incoming.message.published_at;
+            if let Some(record) = self.key_changes.hold(record, now) {
+                self.enqueue(record);
+            }
             self.has_read = true;
         }
+        if !self.key_changes.is_empty() {
+            let reach = |(&partition, it): (&i32, &Assignment)| Reach {
+                partition,
+                published_at: it.published_at,
+                is_quiet: (it.at_end && it.is_end_known) || it.silent_checks >= SILENT_CHECKS,
+            };
+            self.release(&Vec::from_iter(self.assignments.iter().map(reach)), now);
+        }
         divergences
+    }
+
+    /// With no `partitions` to wait for, nothing stays held.
+    pub fn release(&mut self, partitions: &[Reach], now: Instant) {
+        self.key_changes.release(partitions, now).into_iter().for_each(|it| self.enqueue(it));
+    }
+
+    fn enqueue(&mut self, record: Fetched) {
+        self.waiting_bytes += record.size_bytes;
+        self.waiting.push_back(record);
+    }
+
+    /// The partitions to pause because too many of their records are held.
+    pub fn overfull(&mut self, limit_bytes: usize) -> BTreeSet<i32> {
+        let overfull: BTreeSet<_> = self.key_changes.overfull(limit_bytes).collect();
+        for (_, assignment) in self.assignments.iter_mut().filter(|it| overfull.contains(it.0)) {
+            assignment.is_end_known = false;
+        }
+        overfull
     }
 
     /// The partition is fetched from its beginning, for the records at the reused offsets. Its
@@ -226,7 +263,7 @@ impl Progress {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.waiting.is_empty() && self.assignments.values().all(|it| it.at_end && it.is_end_known)
+        self.assignments.values().all(|it| it.waiting == 0 && it.at_end && it.is_end_known)
     }
 
     pub fn has_read(&self) -> bool {
@@ -312,13 +349,14 @@ mod tests {
         offsets: Range<i64>,
         epoch: i32,
     ) -> Vec<Divergence> {
-        progress.add(offsets.map(|offset| Fetched {
+        let records = offsets.map(|offset| Fetched {
             incoming: Incoming::new(Message::default(), Identity::None),
             partition,
             offset,
             epoch: Some(epoch),
             size_bytes: 10,
-        }))
+        });
+        progress.add(records, Instant::now())
     }
 
     fn commits(progress: &mut Progress) -> Vec<(i32, i64)> {

@@ -151,7 +151,6 @@ fn a_change_of_key_moves_the_row() {
         "Delete {id:1970-01-02}",
         "Move {id:1970-01-03}",
         "Delete {id:1970-01-02}",
-        "OldKey {id:1970-01-02}",
         "Upsert {id:1970-01-03} ~big",
         "Upsert {id:1970-01-03,big:x}",
     ];

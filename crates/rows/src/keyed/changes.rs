@@ -21,9 +21,6 @@ pub enum Op {
     /// key has a row or a newer delete. The row keeps its version. So its values are still there
     /// for the upsert that completes a change of key.
     Move,
-    /// Changes nothing. It names the row that has the unchanged values of the upsert that follows
-    /// in its message, in case that comes before its move.
-    OldKey,
 }
 
 /// The key's columns have a value in every row but a truncate.
@@ -44,7 +41,8 @@ impl Changes {
     pub fn unavailable(column: &str) -> Rejection {
         let reason = format!(
             "the value of `{column}` was left out as unchanged, and the table has no row to take it \
-             from; snapshot the source table again, or give it `REPLICA IDENTITY FULL`"
+             from; if the row's key has just changed, replay this message, and otherwise snapshot \
+             the source table again, or give it `REPLICA IDENTITY FULL`"
         );
         Rejection::new(reason).in_column(column)
     }

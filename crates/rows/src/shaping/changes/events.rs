@@ -194,13 +194,7 @@ impl Rows<'_> {
         {
             self.add(reader, Op::Delete, (before, None), None)?;
         }
-        self.add(reader, Op::Upsert, (after, event.before.as_ref()), None)?;
-        if is_rekeyed && !self.facts.unchanged.is_empty() {
-            self.add_empty(Op::OldKey);
-            let count = self.documents.rows.len();
-            self.documents.rows.swap(count - 2, count - 1);
-        }
-        Ok(())
+        self.add(reader, Op::Upsert, (after, event.before.as_ref()), None)
     }
 
     /// Whether the target follows the change of the message's key that this header tells of.

@@ -46,9 +46,6 @@ impl ChangeRules {
                 // A tombstone may lack a header that the other messages have.
                 op => (is_chosen || chosen[index].is_none() && !self.is_debezium).then_some(op),
             };
-            if op != Some(Op::Upsert) {
-                kept.pop_if(|it| it.op == Op::OldKey);
-            }
             if let Some(op) = op {
                 row.op = op;
                 kept.push(row);

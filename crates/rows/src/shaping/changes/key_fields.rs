@@ -7,7 +7,7 @@ use forebay_sql::{Reference, Step};
 
 use super::message_key::{Form, MessageKeys};
 use super::rules::{ChangeRules, KeyInput};
-use crate::debezium::{NEW_KEY, OLD_KEY, as_declared};
+use crate::debezium::{NEW_KEY, as_declared};
 use crate::infer::Syntax;
 use crate::is_json;
 use crate::keyed::{Facts, Op};
@@ -68,7 +68,7 @@ impl KeyFiller {
     ) -> Read<bool> {
         let rules = around.rules;
         around.facts.is_tombstone |= !rules.is_debezium && row.op == Op::Delete;
-        let is_only_key = around.facts.is_tombstone || matches!(row.op, Op::Move | Op::OldKey);
+        let is_only_key = around.facts.is_tombstone || row.op == Op::Move;
         let lacks = |input: &&KeyInput| documents.root(row, &input.reference.column).is_none();
         let lacking = rules.key_inputs.iter().find(lacks);
         let may_take = rules.trusts_message_key || rules.is_debezium;
@@ -87,8 +87,8 @@ impl KeyFiller {
                 _ => Ok(true),
             };
         }
-        if matches!(row.op, Op::Move | Op::OldKey) {
-            let header = around.message.header(if row.op == Op::Move { NEW_KEY } else { OLD_KEY });
+        if row.op == Op::Move {
+            let header = around.message.header(NEW_KEY);
             let read = |text: &str| around.keys.read_other(text, &rules.key_schemas);
             if header.map(|it| it.to_text()).as_deref().and_then(read).is_none() {
                 return Ok(false);

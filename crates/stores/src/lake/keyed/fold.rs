@@ -111,7 +111,7 @@ impl<'a> Fold<'a> {
         }
     }
 
-    /// `lent` is the row that the change before has named or deleted.
+    /// `lent` is the row that the change before has deleted.
     fn apply(
         &mut self,
         number: usize,
@@ -127,10 +127,6 @@ impl<'a> Fold<'a> {
         let mut row = Some(Source::Change(number as u32));
         match op {
             Op::Truncate => unreachable!("it ends a slice"),
-            Op::OldKey => {
-                *lent = Some(held).filter(|it| it.row.is_some());
-                return Ok(());
-            }
             Op::Move => match borrowed.filter(|_| held.row.is_none() && !is_stale) {
                 Some(moved) => (self.below[number], version) = (moved.row, moved.version),
                 None => return Ok(()),
@@ -141,7 +137,7 @@ impl<'a> Fold<'a> {
             }
             Op::Delete => (*lent, row) = (Some(held).filter(|it| it.row.is_some()), None),
             Op::Upsert if self.slice.incomplete.contains(number as u32) => {
-                self.below[number] = held.row.or(borrowed.and_then(|it| it.row));
+                self.below[number] = held.row;
                 if self.below[number].is_none() {
                     self.require_no_values(number as u32)?;
                 }

@@ -208,9 +208,6 @@ impl Applier {
     }
 
     async fn write(&self, sql: &Statements, step: &Step<'_>) -> Result<(), Failure> {
-        let pairs = step.writes().filter_map(|it| Some((&*it.tuple, it.old_key?)));
-        let (new, old) = pairs.unzip();
-        self.run(sql, &sql.copy_old_rows, &[new, old]).await?;
         let (patches, whole): (Vec<&Write>, Vec<_>) = step.writes().partition(|it| it.is_patch);
         let tuples = [patches.iter().map(|it| &*it.tuple).collect()];
         if !self.is_partial

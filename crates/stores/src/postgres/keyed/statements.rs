@@ -33,8 +33,6 @@ pub(super) struct Statements {
     /// `None` if the key's columns cannot be updated.
     pub(super) move_rows: Option<String>,
     pub(super) delete: String,
-    /// Adds the rows of `$1` that are missing, with the unchanged values of the rows of `$2`.
-    pub(super) copy_old_rows: String,
     /// Returns the place of a record whose key has no row.
     pub(super) find_missing: String,
     /// `None` if all columns are in the key.
@@ -108,10 +106,10 @@ impl Parts<'_> {
         }
     }
 
-    fn insert(&self, has_row: bool, from: &str) -> String {
+    fn insert(&self, from: &str) -> String {
         let given = || self.mapping.columns.iter().enumerate().filter(|it| !it.1.own.is_computed);
         let names = list(given().map(|it| it.1), name);
-        let values = given().map(|it| self.value(it, has_row)).collect::<Vec<_>>().join(", ");
+        let values = given().map(|it| self.value(it, false)).collect::<Vec<_>>().join(", ");
         let updates = self.updated().map(|it| name(it.1));
         let updates = updates.chain(self.mapping.reset.iter().map(|it| quoted(it)));
         let updates: Vec<_> = updates.map(|name| format!("{name} = excluded.{name}")).collect();
@@ -140,17 +138,14 @@ impl Parts<'_> {
             return None;
         }
         Some(format!(
-            "UPDATE {} t SET {} FROM {} WHERE {} AND {} RETURNING a.{PLACE}",
+            "UPDATE {} t SET {} FROM {} JOIN {} USING ({PLACE}) WHERE {} AND {} RETURNING a.{PLACE}",
             self.table,
             list(self.key(), |it| format!("{} = {}", name(it), sent("b", it))),
-            self.pairs(),
+            self.records(1, "a"),
+            self.records(2, "b"),
             self.has_key_of("t", "a"),
             self.is_missing("b")
         ))
-    }
-
-    fn pairs(&self) -> String {
-        format!("{} JOIN {} USING ({PLACE})", self.records(1, "a"), self.records(2, "b"))
     }
 
     fn find_equal_keys(&self) -> Option<String> {
@@ -189,8 +184,6 @@ impl Statements {
         let sent_types = columns.iter().map(|column| &column.sent_type);
         let parts = Parts { table, mapping };
         let (records, is_missing) = (parts.records(1, "a"), parts.is_missing("a"));
-        let old_rows =
-            format!("{} JOIN {table} t ON {}", parts.pairs(), parts.has_key_of("t", "b"));
         Ok(Self {
             array_type: Type::new(String::new(), array_oid, Kind::Simple, String::new()),
             record_oid,
@@ -202,11 +195,10 @@ impl Statements {
                 "DELETE FROM {table} t USING {records} WHERE {}",
                 parts.has_key_of("t", "a")
             ),
-            copy_old_rows: parts.insert(true, &format!("{old_rows} WHERE {is_missing}")),
             find_missing: format!("SELECT a.{PLACE} FROM {records} WHERE {is_missing} LIMIT 1"),
             patch: parts.patch(),
-            insert_missing: parts.insert(false, &format!("{records} WHERE {is_missing}")),
-            upsert: parts.insert(false, &records),
+            insert_missing: parts.insert(&format!("{records} WHERE {is_missing}")),
+            upsert: parts.insert(&records),
             find_equal_keys: parts.find_equal_keys(),
             copy: format!("COPY {stage} FROM STDIN (FORMAT binary)"),
         })

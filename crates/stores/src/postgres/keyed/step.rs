@@ -1,7 +1,7 @@
 //! Folds a run of changes into a few statements that do what the changes would one at a time.
 //!
-//! The statements run in this order: moves, deletes, copies from old keys, patches, whole rows. A step
-//! ends before a change for which that would be the wrong order.
+//! The statements run in this order: moves, deletes, patches, whole rows. A step ends before a change
+//! for which that would be the wrong order.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -45,8 +45,6 @@ pub(super) struct Write<'a> {
     pub(super) is_patch: bool,
     /// The first column that the first upsert leaves as it is.
     pub(super) unchanged: Option<usize>,
-    /// The row to take unchanged values from if the key has none.
-    pub(super) old_key: Option<&'a [u8]>,
 }
 
 #[derive(Default, Clone, Copy)]
@@ -54,8 +52,6 @@ struct KeyState {
     /// The place of its write.
     write: Option<usize>,
     is_deleted: bool,
-    /// Whether a write may take values from its row.
-    is_old_key: bool,
 }
 
 impl<'a> Step<'a> {
@@ -66,18 +62,14 @@ impl<'a> Step<'a> {
         (known, draft): (&Known, &mut Draft),
     ) -> Self {
         let mut step = Self::default();
-        while let [first, others @ ..] = *changes {
-            // A move belongs to the delete before it, and an old key to the upsert after it.
-            let (change, partner) = match (first.op, others.first()) {
-                (Op::Delete, Some(next)) if next.op == Op::Move => (first, Some(next)),
-                (Op::OldKey, Some(next)) if next.op == Op::Upsert => (next, Some(first)),
-                _ => (first, None),
-            };
+        while let [change, others @ ..] = *changes {
+            // A move belongs to the delete before it.
+            let partner = others.first().filter(|it| (change.op, it.op) == (Op::Delete, Op::Move));
             if !step.may_take(change, partner, context) {
                 break;
             }
             *changes = &others[usize::from(partner.is_some())..];
-            if matches!(change.op, Op::Move | Op::OldKey) {
+            if change.op == Op::Move {
                 continue;
             }
             let held = draft.held(known, change.key);
@@ -91,7 +83,7 @@ impl<'a> Step<'a> {
                 if change.unchanged.is_none() {
                     draft.last_row = Some(change.tuple.clone());
                 }
-                step.upsert(change, partner, context);
+                step.upsert(change, context);
                 continue;
             }
             if let Some(to) = partner {
@@ -108,8 +100,6 @@ impl<'a> Step<'a> {
             (Op::Truncate, _) => false,
             (Op::Delete, _) if context.refers_to_itself && !self.writes.is_empty() => false,
             (Op::Delete, Some(to)) => state(change).or(state(to)).is_none(),
-            (Op::Delete, None) => state(change).is_none_or(|it| !it.is_old_key),
-            (_, Some(old)) => state(old).is_none_or(|it| it.write.is_none()),
             _ => true,
         }
     }
@@ -144,7 +134,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn upsert(&mut self, change: &Change, old: Option<&Change>, context: Context<'a>) {
+    fn upsert(&mut self, change: &Change, context: Context<'a>) {
         let (tuple, unchanged) = (&context.tuples[change.tuple.clone()], change.unchanged);
         let state = self.keys.entry(change.key).or_default();
         if let Some(write) = state.write.and_then(|place| self.writes[place].as_mut()) {
@@ -155,16 +145,11 @@ impl<'a> Step<'a> {
             return;
         }
         state.write = Some(self.writes.len());
-        let old = old.filter(|_| unchanged.is_some());
-        if let Some(old) = old {
-            self.keys.entry(old.key).or_default().is_old_key = true;
-        }
         self.writes.push(Some(Write {
             tuple: tuple.into(),
             // The server checks NOT NULL before it looks for the key, so an insert would fail.
             is_patch: context.is_partial || unchanged.is_some(),
             unchanged,
-            old_key: old.map(|old| &context.tuples[old.tuple.clone()]),
         }));
     }
 

@@ -205,7 +205,6 @@ fn op_name(op: Op) -> &'static str {
         Op::Delete => "delete",
         Op::Truncate => "truncate",
         Op::Move => "new key",
-        Op::OldKey => "old key",
     }
 }
 
