@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import psycopg
-from conftest import skipped_if_not_installed
 from psycopg.types.json import Jsonb
 
+from conftest import skipped_if_not_installed
 from testbed import debezium, unique, wait_until
 from testbed.mirror import column_types
 
@@ -155,7 +155,8 @@ def test_every_table_equals_its_source_after_kills(mirror, private_postgres, kaf
         history = forebay.rows(f"history/{name}", "_op")
         assert Counter(it["_op"] for it in history) == Counter(OPS[it["op"]] for it in events[name])
     assert not any(
-        "__debezium" in str(it) for it in forebay.rows("history/accounts", "notes, doc, photo, tags")
+        "__debezium" in str(it)
+        for it in forebay.rows("history/accounts", "notes, doc, photo, tags")
     )
     texts = dict.fromkeys(["clock", "span", "exact", "flags", "code"], "text")
     natural = column_types(source, "extremes") | {"millis": "timestamp without time zone"} | texts

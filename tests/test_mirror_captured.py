@@ -126,7 +126,9 @@ def test_a_table_with_the_sources_own_types_is_filled(mirror, kafka, captured, s
 
 
 def timestamp(micros):
-    return "infinity" if micros == 2**63 - 1 else datetime(1970, 1, 1) + micros * timedelta.resolution
+    return (
+        "infinity" if micros == 2**63 - 1 else datetime(1970, 1, 1) + micros * timedelta.resolution
+    )
 
 
 def clock(micros):

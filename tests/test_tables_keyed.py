@@ -101,7 +101,9 @@ def test_a_table_of_spark_follows_its_changes_and_loses_its_twins(forebay, table
         f"CREATE TABLE {{t}} (id BIGINT NOT NULL, name STRING NOT NULL) USING {table.format} "
         f"TBLPROPERTIES ({setting})"
     )
-    table.sql("INSERT INTO {t} VALUES (1, 'a'), (1, 'twin'), (2, 'b'), (3, 'c'), (4, 'd'), (5, 'e')")
+    table.sql(
+        "INSERT INTO {t} VALUES (1, 'a'), (1, 'twin'), (2, 'b'), (3, 'c'), (4, 'd'), (5, 'e')"
+    )
     use(forebay, table, {"compact": False}, batch={"ttl": "20ms"})
     forebay.start()
     feed(forebay, [put(1, 1, name="A"), put(2, 1), delete(5, 1)])
@@ -115,8 +117,8 @@ def test_a_table_of_spark_follows_its_changes_and_loses_its_twins(forebay, table
 
     rewrite = "OPTIMIZE {t}"
     if table.format == "iceberg":
-        name = table.place["name"]
-        rewrite = f"CALL {{catalog}}.system.rewrite_data_files('{name}', options => map('rewrite-all', 'true'))"
+        arguments = f"'{table.place['name']}', options => map('rewrite-all', 'true')"
+        rewrite = f"CALL {{catalog}}.system.rewrite_data_files({arguments})"
     table.sql(rewrite)
     feed(forebay, [put(1, 0, name="old"), put(2, 2, name="B"), put(5, 0, name="old")])
     forebay.wait_for("c", delivered=6, stale=2)

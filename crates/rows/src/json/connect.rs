@@ -52,11 +52,10 @@ impl ConnectSchemas {
             ..=MAX_SCHEMA_BYTES => serde_json::from_str(schema).map_err(|error| error.to_string()),
             _ => Err("it is larger than 4 MiB".into()),
         };
-        let meaning = parsed.and_then(|it| meaning_of(&it, false));
-        let meaning = meaning.map_err(|why| {
+        let types = parsed.and_then(|it| JsonTypes::of_connect_schema(&it, false));
+        let types = types.map(Arc::new).map_err(|why| {
             Rejection::new(format!("its Kafka Connect schema cannot be used: {why}"))
         })?;
-        let types = Arc::new(JsonTypes::new(meaning, true));
         self.0.truncate(KEPT_SCHEMAS - 1);
         self.0.insert(0, (schema.to_owned(), types.clone()));
         Ok((payload, Some(types)))
@@ -64,8 +63,8 @@ impl ConnectSchemas {
 }
 
 impl JsonTypes {
-    pub(crate) fn of_connect_schema(schema: &Value, _is_debezium: bool) -> Result<Self, String> {
-        Ok(Self::new(meaning_of(schema)?, true))
+    pub(crate) fn of_connect_schema(schema: &Value, is_debezium: bool) -> Result<Self, String> {
+        Ok(Self::new(meaning_of(schema, is_debezium)?, true))
     }
 }
 

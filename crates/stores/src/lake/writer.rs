@@ -88,7 +88,7 @@ impl Writer for LakeWriter {
                 return Ok(());
             };
             let lost = match staging {
-                Staging::Appends(staged) => return self.append(&staged, batch.mark()).await,
+                Staging::Appends(staged) => return self.append(*staged, batch.mark()).await,
                 Staging::Upserts(mut upserts) => {
                     if upserts.commit(&self.upkeep.table, batch.mark()).await? {
                         self.note_commit(batch.mark());
@@ -123,7 +123,7 @@ impl LakeWriter {
         Self { evolution, upkeep, held: None, prepared: None }
     }
 
-    async fn append(&mut self, staged: &StagedFiles, mark: Mark) -> Result<(), Fault> {
+    async fn append(&mut self, staged: StagedFiles, mark: Mark) -> Result<(), Fault> {
         let unchanged = Change::of(&staged.layout, &staged.names);
         let change = Change { added: &staged.finished, mark: Some(mark), ..unchanged };
         let judge = |view: &View, _: &[DataFile]| match view.mark {

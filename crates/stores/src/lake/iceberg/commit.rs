@@ -1,6 +1,6 @@
 //! Writes the manifests of one change, and says what the catalog must do to commit it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use forebay_core::{Fault, Timestamp};
