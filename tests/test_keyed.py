@@ -24,6 +24,7 @@ MAKE_LAKE_TABLE = """
     else:
         t.catalog.create_namespace(t.name.rpartition(".")[0])
         t.catalog.create_table(t.name, rows.schema).append(rows)
+    None
 """
 
 
@@ -247,7 +248,7 @@ def test_a_change_of_key_waits_for_a_partition_that_is_far_behind(forebay, kafka
 
 def test_random_changes_in_random_batches_give_what_one_at_a_time_would(forebay, keyed):
     rng, rows, revs, stale = random.Random(21), {}, {}, 0
-    options = {"version": "rev", "partial": True, "batch": {"messages": 150}}
+    options = {"version": "rev", "partial": True, "batch": {"messages": 150, "ttl": "1s"}}
     keyed.aim(forebay, DELETES | options)
     for start in range(0, 1800, 900):
         for number in range(start, start + 900):

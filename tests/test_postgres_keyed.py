@@ -36,6 +36,10 @@ def db(postgres):
     database = Database(postgres)
     database.sql("CREATE SCHEMA {s}")
     yield database
+    # A session's temporary tables are its user's.
+    database.sql(
+        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE usename = '{s}'"
+    )
     database.sql("DROP SCHEMA {s} CASCADE; DROP ROLE IF EXISTS {s}")
 
 
@@ -131,7 +135,7 @@ def test_versions_outlast_a_restore_and_a_wider_key(forebay, postgres, db):
 
 
 def test_versions_are_merged_bit_by_bit_and_none_is_lost(forebay, db):
-    db.aim(forebay, BY_REV, batch={"messages": 1000})
+    db.aim(forebay, BY_REV, batch={"messages": 1000, "ttl": "1s"})
     # The older change of a key comes 5,000 messages late, while merges are under way.
     pairs = [(change(key, 2), change(key - 2500, 1)) for key in range(12_000)]
     changes = [it for pair in pairs for it in pair if it["id"] >= 0]
@@ -142,10 +146,12 @@ def test_versions_are_merged_bit_by_bit_and_none_is_lost(forebay, db):
     assert runs < 12
 
 
-def test_two_nodes_share_routed_tables_through_a_pooler(new_forebay, pgbouncer, db):
+def test_two_nodes_share_routed_tables_through_a_pooler(new_forebay, pgbouncer):
+    db = Database(pgbouncer)
+    db.sql("CREATE SCHEMA {s}")
     nodes = [new_forebay(), new_forebay()]
     for first, node in enumerate(nodes):
-        db.aim(node, BY_REV, pgbouncer.url, "{kind}", batch={"messages": 60})
+        db.aim(node, BY_REV, pgbouncer.url, "{kind}", batch={"messages": 60, "ttl": "50ms"})
         revs = range(first, 20, 2)
         feed(node, [change(n, rev, kind="abc"[n % 3]) for rev in revs for n in range(60)])
     for node in nodes:

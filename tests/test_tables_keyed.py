@@ -119,7 +119,7 @@ def test_a_table_of_spark_follows_its_changes_and_loses_its_twins(forebay, table
     if table.format == "iceberg":
         arguments = f"'{table.place['name']}', options => map('rewrite-all', 'true')"
         rewrite = f"CALL {{catalog}}.system.rewrite_data_files({arguments})"
-    table.sql(rewrite)
+    table.run("len(t.statement(rewrite).collect())", rewrite=rewrite)
     feed(forebay, [put(1, 0, name="old"), put(2, 2, name="B"), put(5, 0, name="old")])
     forebay.wait_for("c", delivered=6, stale=2)
     assert values(table, "name", reader="spark") == [(1, "A"), (2, "B"), (4, "D")]

@@ -59,6 +59,8 @@ def _literal(value: Any, kind: str) -> str | None:
     match value:
         case None:
             return None
+        case True | False | "true" | "false" if kind == "bit(1)":
+            return str(int(value in (True, "true")))
         case bytes():
             return f"\\x{value.hex()}"
         case list():
@@ -78,7 +80,11 @@ def spelt(source: Postgres, table: str, rows: Iterable[Mapping[str, Any]]) -> Ro
         with cursor.copy(b"COPY twin FROM STDIN") as copy:
             for row in rows:
                 copy.write_row([_literal(row.get(name), kind) for name, kind in types.items()])
-        texts = ", ".join(f"{name}::text" for name in types)
+        # Debezium drops the zeros at the end of a number whose column has no scale.
+        texts = ", ".join(
+            f"trim_scale({name})::text AS {name}" if kind == "numeric" else f"{name}::text"
+            for name, kind in types.items()
+        )
         return cursor.execute(f"SELECT {texts} FROM twin ORDER BY twin::text".encode()).fetchall()
 
 
@@ -156,4 +162,11 @@ class Mirror:
         for reader in readers:
             rows = self.rows(reader, name)
             assert {*rows[0]} <= {*expected[0]}, f"the columns of {name} in {reader}"
-            assert spelt(source, name, map(decode, rows)) == expected, f"{name} in {reader}"
+            found = spelt(source, name, map(decode, rows))
+            wrong = [
+                (column, str(value)[:60], str(wanted[column])[:60])
+                for row, wanted in zip(found, expected, strict=False)
+                for column, value in row.items()
+                if value != wanted[column]
+            ]
+            assert found == expected, f"{name} in {reader}, {len(found)} rows: {wrong[:9]}"

@@ -11,7 +11,7 @@ mod values;
 
 pub(crate) use self::event::{Event, Image, Operation};
 pub(crate) use self::facts::Fact;
-pub(crate) use self::schemaless::{Hints, as_declared, copy_as_declared};
+pub(crate) use self::schemaless::{Hints, as_declared, copy_as_declared, copy_undeclared};
 pub(crate) use self::source::SourceTable;
 pub(crate) use self::values::{PLACEHOLDER, is_blank};
 

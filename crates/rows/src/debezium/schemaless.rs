@@ -51,6 +51,21 @@ pub(crate) fn copy_as_declared(reader: &mut impl Reader, kind: &Type, out: &mut 
     Ok(())
 }
 
+/// The same for a column that is inferred. JSON has no number for these floats, and a column of
+/// text spells each as it came.
+pub(crate) fn copy_undeclared(out: &mut Tape, reader: &mut impl Reader) -> Read {
+    if reader.peek()? != Kind::Scalar {
+        return out.copy_from(reader);
+    }
+    out.scalar(match reader.scalar()? {
+        Scalar::Text("NaN") => Scalar::Double(f64::NAN),
+        Scalar::Text("Infinity") => Scalar::Double(f64::INFINITY),
+        Scalar::Text("-Infinity") => Scalar::Double(f64::NEG_INFINITY),
+        value => value,
+    });
+    Ok(())
+}
+
 /// Passes a value, and spells it if it is a decimal that brings its scale.
 fn scaled_decimal(reader: &mut impl Reader) -> Read<Option<String>> {
     #[derive(Deserialize)]

@@ -8,62 +8,41 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::ConnectSchemas;
 use super::types::{JsonTypes, Meaning};
 use crate::logical::{BytesMeaning, ConnectType, NumberMeaning};
 use crate::types::Type;
 use crate::unwrap::present;
 
-/// Reading a schema takes many times its size.
-const MAX_SCHEMA_BYTES: usize = 4 << 20;
-const KEPT_SCHEMAS: usize = 64;
-
 #[derive(Deserialize)]
 pub(super) struct Envelope<'a> {
     #[serde(borrow, default, deserialize_with = "present")]
-    schema: Option<&'a RawValue>,
+    pub(super) schema: Option<&'a RawValue>,
     #[serde(borrow, default, deserialize_with = "present")]
-    payload: Option<&'a RawValue>,
+    pub(super) payload: Option<&'a RawValue>,
 }
 
-/// The latest schemas, as they were spelt and as they are.
-#[derive(Default, Clone)]
-pub(super) struct ConnectSchemas(Vec<(String, Arc<JsonTypes>)>);
-
-impl ConnectSchemas {
+impl<'a> Envelope<'a> {
     /// The payload, with its types unless the schema is null.
-    pub(super) fn open<'a>(
-        &mut self,
-        envelope: &Envelope<'a>,
+    pub(super) fn open(
+        &self,
+        schemas: &ConnectSchemas,
     ) -> Result<(&'a str, Option<Arc<JsonTypes>>), Rejection> {
-        let (schema, payload) = envelope.schema.zip(envelope.payload).ok_or_else(|| {
+        let (schema, payload) = self.schema.zip(self.payload).ok_or_else(|| {
             Rejection::new(
                 "the body lacks Kafka Connect's `schema` and `payload`; set `schemas.enable=true` on \
                  the converter, or remove `unwrap`",
             )
         })?;
-        let (schema, payload) = (schema.get(), payload.get());
-        if schema == "null" {
-            return Ok((payload, None));
+        match schema.get() {
+            "null" => Ok((payload.get(), None)),
+            schema => Ok((payload.get(), schemas.get(schema)?.types.clone())),
         }
-        if let Some((_, types)) = self.0.iter().find(|it| it.0 == schema) {
-            return Ok((payload, Some(types.clone())));
-        }
-        let parsed = match schema.len() {
-            ..=MAX_SCHEMA_BYTES => serde_json::from_str(schema).map_err(|error| error.to_string()),
-            _ => Err("it is larger than 4 MiB".into()),
-        };
-        let types = parsed.and_then(|it| JsonTypes::of_connect_schema(&it, false));
-        let types = types.map(Arc::new).map_err(|why| {
-            Rejection::new(format!("its Kafka Connect schema cannot be used: {why}"))
-        })?;
-        self.0.truncate(KEPT_SCHEMAS - 1);
-        self.0.insert(0, (schema.to_owned(), types.clone()));
-        Ok((payload, Some(types)))
     }
 }
 
 impl JsonTypes {
-    pub(crate) fn of_connect_schema(schema: &Value, is_debezium: bool) -> Result<Self, String> {
+    pub(super) fn of_connect_schema(schema: &Value, is_debezium: bool) -> Result<Self, String> {
         Ok(Self::new(meaning_of(schema, is_debezium)?, true))
     }
 }

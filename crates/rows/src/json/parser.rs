@@ -1,9 +1,12 @@
 //! Finds the documents of a body of JSON, and the types that come with them.
 
+use std::sync::Arc;
+
 use forebay_core::Rejection;
 use forebay_core::text::{self, Encoding};
 
-use super::connect::{ConnectSchemas, Envelope};
+use super::connect::Envelope;
+use super::{ConnectSchemas, Content};
 use super::{JsonReader, JsonTypes};
 use crate::format::Visitor;
 use crate::reader::Read;
@@ -16,7 +19,7 @@ use crate::text::{BodyText, FRAMED};
 pub(crate) struct JsonParser {
     encoding: &'static Encoding,
     /// Set if each document is Kafka Connect's envelope.
-    connect: Option<ConnectSchemas>,
+    connect: Option<Arc<ConnectSchemas>>,
     unescaped: String,
     replayed: TypedRows,
 }
@@ -24,7 +27,9 @@ pub(crate) struct JsonParser {
 impl JsonParser {
     pub(crate) fn new(encoding: &'static Encoding, is_connect: bool) -> Self {
         let (unescaped, replayed) = Default::default();
-        Self { encoding, connect: is_connect.then(ConnectSchemas::default), unescaped, replayed }
+        let content = Content::Whole { is_debezium: false };
+        let connect = is_connect.then(|| Arc::new(ConnectSchemas::new(content)));
+        Self { encoding, connect, unescaped, replayed }
     }
 
     pub(crate) fn is_connect(&self) -> bool {
@@ -99,7 +104,8 @@ impl JsonParser {
         }
         for envelope in serde_json::Deserializer::from_str(&body.text).into_iter::<Envelope>() {
             let envelope = envelope.map_err(|error| no_envelope(&error.to_string()))?;
-            let (payload, types) = self.connect.get_or_insert_default().open(&envelope)?;
+            let (payload, types) =
+                envelope.open(self.connect.as_ref().expect("it is Connect's"))?;
             let text = BodyText::inner(payload);
             let mut reader = JsonReader::new(&text, &mut self.unescaped);
             match types {

@@ -69,11 +69,12 @@ impl KeyOrder {
     const LONGEST: usize = 200;
 
     /// Passes an object, and adds the fields that are needed to the open object of a tape.
-    pub(super) fn copy(
+    pub(super) fn copy<R: Reader>(
         &mut self,
-        reader: &mut impl Reader,
+        reader: &mut R,
         shaping: &Shaping,
         tape: &mut Tape,
+        copy_value: impl Fn(&mut Tape, &mut R) -> Read,
     ) -> Read {
         let mut place = 0;
         each_field(reader, |reader| {
@@ -97,7 +98,7 @@ impl KeyOrder {
                 }
             };
             place += 1;
-            if is_needed { tape.copy_from(reader) } else { reader.skip() }
+            if is_needed { copy_value(tape, reader) } else { reader.skip() }
         })
     }
 }
@@ -294,7 +295,7 @@ impl Collector<'_> {
         } else if *is_xml {
             copy_fields(reader, tape, |key| self.shaping.needs(key))?;
         } else {
-            self.keys.copy(reader, self.shaping, tape)?;
+            self.keys.copy(reader, self.shaping, tape, Tape::copy_from)?;
         }
         tape.end();
         if !outer.iter().map(|it| it.place.at).eq(self.outer_places.iter().copied()) {

@@ -199,17 +199,17 @@ fn grammar(
         table: own.clone().unwrap_or_default(),
         base_dir: table.base_dir.clone(),
     };
-    let is_connect = wrappers.contains(&Wrapper::Connect);
+    let [is_connect, is_debezium] =
+        [Wrapper::Connect, Wrapper::Debezium].map(|it| wrappers.contains(&it));
     let alone = |grammar| (grammar, Registry::default());
     Ok(match keys.format {
         FormatName::Json => {
             let options = options(&keys.json);
             let registry =
                 options.parse().and_then(|_: JsonSettings| Registry::new(&options, Language::Json));
-            (
-                Grammar::Json(JsonParser::new(encoding, is_connect)),
-                registry.map_err(|it| it.at("json"))?,
-            )
+            let mut registry = registry.map_err(|it| it.at("json"))?;
+            registry.reading.is_debezium = is_debezium;
+            (Grammar::Json(JsonParser::new(encoding, is_connect)), registry)
         }
         FormatName::String => alone(Grammar::String(encoding)),
         FormatName::Bytes => alone(Grammar::Bytes),
@@ -229,10 +229,14 @@ fn grammar(
         FormatName::Avro => {
             // Columns that pick or convert values say nothing of how the record was written.
             let is_plain = |it: &ColumnSettings| it.path.is_none() && it.pattern.is_none();
-            let record = declared
-                .filter(|it| keys.rows.is_none() && it.settings.columns.iter().all(is_plain));
-            let parser =
-                crate::avro::parser(&options(&keys.avro), record.map(|it| &it.fields[..]), false);
+            let record = declared.filter(|it| {
+                keys.rows.is_none() && !is_debezium && it.settings.columns.iter().all(is_plain)
+            });
+            let parser = crate::avro::parser(
+                &options(&keys.avro),
+                record.map(|it| &it.fields[..]),
+                is_debezium,
+            );
             parser.map(|it| (Grammar::Avro(it.0), it.1)).map_err(|it| it.at("avro"))?
         }
         FormatName::Protobuf => {

@@ -21,19 +21,33 @@ const MODIFIER_BASE: i32 = 4;
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum ColumnType {
     Bool,
-    Int { size_bytes: usize },
+    Int {
+        size_bytes: usize,
+    },
     Real,
     Double,
     Numeric(Limits),
-    Text { max_chars: usize },
+    Text {
+        max_chars: usize,
+    },
+    /// As text. Debezium sends a single bit as a boolean.
+    Bits,
     Bytes,
     Json,
     Jsonb,
     Uuid,
     Date,
-    Time { step_micros: i64 },
-    Timestamp { has_zone: bool, step_micros: i64 },
-    Array { element_oid: u32, element: Box<ColumnType> },
+    Time {
+        step_micros: i64,
+    },
+    Timestamp {
+        has_zone: bool,
+        step_micros: i64,
+    },
+    Array {
+        element_oid: u32,
+        element: Box<ColumnType>,
+    },
 }
 
 /// Why a value does not fit; it completes "the value …".
@@ -77,6 +91,7 @@ impl ColumnType {
             Type::MONEY => {
                 return Some((Self::Numeric(Limits { whole: 17, places: 2 }), Type::NUMERIC));
             }
+            Type::BIT | Type::VARBIT => return Some((Self::Bits, Type::TEXT)),
             Type::CHAR => return None,
             Type::INTERVAL | Type::TIMETZ if modifier >= 0 => return None,
             _ => match column.kind() {
@@ -104,7 +119,7 @@ impl ColumnType {
     pub(super) fn may_take(&self, kind: &RowType) -> bool {
         let is_time = matches!(kind, RowType::Date | RowType::Timestamp | RowType::TimestampNtz);
         match (self, kind) {
-            (Self::Text { .. } | Self::Json | Self::Jsonb, _) => true,
+            (Self::Text { .. } | Self::Bits | Self::Json | Self::Jsonb, _) => true,
             (Self::Array { element, .. }, RowType::Array(item)) => element.may_take(item),
             (Self::Array { .. }, _) => false,
             (_, RowType::String | RowType::Json) => true,
@@ -121,6 +136,9 @@ impl ColumnType {
     pub(super) fn write(&self, cell: Scalar, out: &mut Vec<u8>) -> Result<(), MismatchReason> {
         match (self, cell) {
             (Self::Text { max_chars }, _) => write_text(cell, *max_chars, out)?,
+            (Self::Bits, Scalar::Bool(true) | Scalar::Text("true")) => out.push(b'1'),
+            (Self::Bits, Scalar::Bool(false) | Scalar::Text("false")) => out.push(b'0'),
+            (Self::Bits, _) => write_text(cell, usize::MAX, out)?,
             (Self::Int { size_bytes }, _) => {
                 let value = match cell {
                     Scalar::Int(value) => value.into(),

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use forebay_core::{Message, Notices, Rejection};
 
-use super::connect::Schema;
 use super::message_key::{Form, MessageKeys};
 use super::rules::ChangeRules;
 use crate::debezium::{
-    Event, Hints, Image, NEW_KEY, OLD_KEY, Operation, SourceTable, copy_as_declared, is_blank,
+    Event, Hints, Image, NEW_KEY, OLD_KEY, Operation, SourceTable, copy_as_declared,
+    copy_undeclared, is_blank,
 };
 use crate::format::{Body, Parser, Visitor};
+use crate::json::ConnectSchema;
 use crate::keyed::{Facts, Op};
 use crate::payload::tombstone_rows;
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop, each_field};
@@ -53,7 +54,7 @@ struct Rows<'a> {
     rules: &'a ChangeRules,
     message: (usize, &'a Message),
     skips_rows: bool,
-    schema: Option<&'a Schema>,
+    schema: Option<&'a ConnectSchema>,
     /// That of the rows, if the format gives types.
     kind: Option<Arc<Type>>,
     buffers: &'a mut Buffers,
@@ -367,7 +368,8 @@ impl Visitor for Copier<'_> {
         reader.peek()?;
         out.begin(Kind::Object)?;
         match shaping.payload().and_then(|it| it.declared.as_ref()) {
-            None => order.copy(reader, shaping, out)?,
+            None if kind.is_none() => order.copy(reader, shaping, out, copy_undeclared)?,
+            None => order.copy(reader, shaping, out, Tape::copy_from)?,
             Some(declared) => each_field(reader, |reader| {
                 let name = reader.key()?.0;
                 out.key(name, KeyKind::Plain);

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use forebay_core::{Fault, Record, Rejection};
 
-use super::connect::{Schema, Schemas};
 use crate::embedded::within;
 use crate::envelope::is_binary;
 use crate::format::{Parser, Visitor, read_key};
+use crate::json::{ConnectSchema, ConnectSchemas};
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar};
 use crate::registry::Written;
 use crate::tape::Tape;
@@ -32,7 +32,7 @@ pub(in crate::shaping) struct MessageKeys {
     /// Its fields' names. The same names come in the same `Arc`.
     pub(super) names: Arc<[String]>,
     pub(super) kind: Option<Arc<Type>>,
-    pub(super) schema: Option<Arc<Schema>>,
+    pub(super) schema: Option<Arc<ConnectSchema>>,
     scratch: Tape,
 }
 
@@ -71,7 +71,7 @@ impl MessageKeys {
     pub(super) fn read(
         &mut self,
         message: usize,
-        schemas: &Schemas,
+        schemas: &ConnectSchemas,
         uses_types: bool,
     ) -> Read<Form> {
         (self.kind, self.schema) = (None, None);
@@ -108,7 +108,7 @@ impl MessageKeys {
 
     /// Replaces the key that was read by another with the same fields, which a header spells as
     /// JSON. `None` if its values cannot be given the same types.
-    pub(super) fn read_other(&mut self, header: &str, schemas: &Schemas) -> Option<()> {
+    pub(super) fn read_other(&mut self, header: &str, schemas: &ConnectSchemas) -> Option<()> {
         let (payload, schema) = schemas.open(header.as_bytes()).ok()?;
         let (mut other, schema) = (Tape::default(), schema.or(self.schema.clone()));
         let copier = &mut Copier { out: &mut other, kind: &mut None };
@@ -133,7 +133,12 @@ impl MessageKeys {
 }
 
 /// A key that is no JSON is its text.
-fn read_text(key: &[u8], schema: Option<&Schema>, scratch: &mut Tape, copier: &mut Copier) -> Read {
+fn read_text(
+    key: &[u8],
+    schema: Option<&ConnectSchema>,
+    scratch: &mut Tape,
+    copier: &mut Copier,
+) -> Read {
     let text = String::from_utf8_lossy(key);
     let read = within(&text, |reader| match schema.and_then(|it| it.types.as_ref()) {
         Some(types) => types.read(reader, scratch, copier),

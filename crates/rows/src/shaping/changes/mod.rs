@@ -4,7 +4,6 @@
 //! A delete is a row like any other until its key has been through `mask` and `select`. So it has
 //! the key that the row which it deletes was given.
 
-mod connect;
 mod events;
 mod filter;
 mod gaps;

@@ -4,9 +4,9 @@ use forebay_core::Rejection;
 use forebay_core::settings::SettingError;
 use forebay_sql::{Context, Expression, Reference, Step};
 
-use super::connect::{Content, Schemas};
 use crate::debezium::Fact;
 use crate::envelope::Part;
+use crate::json::{ConnectSchemas, Content};
 use crate::keyed::{Key, Keying, Sharing};
 use crate::shaping::documents::is_alike;
 use crate::shaping::evaluate::Formula;
@@ -34,8 +34,8 @@ pub(in crate::shaping) struct ChangeRules {
     /// The declared columns in which a row that is no delete must have a value.
     pub(in crate::shaping) required: Vec<String>,
     pub(in crate::shaping) sharing: Sharing,
-    pub(super) key_schemas: Schemas,
-    pub(super) event_schemas: Schemas,
+    pub(super) key_schemas: ConnectSchemas,
+    pub(super) event_schemas: ConnectSchemas,
 }
 
 /// A value that the key needs, before `select`.
@@ -67,8 +67,8 @@ impl ChangeRules {
             fields: payload.declared.iter().flat_map(|it| it.first_fields()).collect(),
             required: required_columns(payload),
             sharing: Sharing::default(),
-            key_schemas: Schemas::new(Content::Key { is_debezium }),
-            event_schemas: Schemas::new(Content::Event),
+            key_schemas: ConnectSchemas::new(Content::Whole { is_debezium }),
+            event_schemas: ConnectSchemas::new(Content::Event),
         };
         let Some(keying) = keying else { return Ok(rules) };
         for column in keying.key.columns() {

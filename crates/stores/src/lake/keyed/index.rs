@@ -43,13 +43,15 @@ pub(super) struct Indexed {
     pub(super) newest: Newest,
     deleted: RoaringBitmap,
     deleted_in_draft: RoaringBitmap,
+    /// Whether `deleted` has rows that `file` does not list yet. A restore may bring those back.
+    is_ahead: bool,
     is_draft: bool,
 }
 
 impl Indexed {
     fn new(file: DataFile, deleted: RoaringBitmap, is_draft: bool) -> Self {
-        let (newest, deleted_in_draft) = Default::default();
-        Self { file, newest, deleted, deleted_in_draft, is_draft }
+        let (newest, deleted_in_draft, is_ahead) = Default::default();
+        Self { file, newest, deleted, deleted_in_draft, is_ahead, is_draft }
     }
 
     fn has(&self, row: u32) -> bool {
@@ -94,16 +96,17 @@ impl KeyIndex {
             known.deleted_in_draft.clear();
             // We know which rows our own commits have deleted.
             if !has_others {
-                known.file.deletes.clone_from(&file.deletes);
+                (known.file.deletes, known.is_ahead) = (file.deletes.clone(), false);
             }
-            known.file.deletes != file.deletes
+            known.is_ahead || known.file.deletes != file.deletes
         });
         files.sort_by_cached_key(|it| FileNames::parse(&it.name).map(|it| it.batch));
         let (deleted, mut unread) = (deleted_rows(view, &files).await?, Vec::new());
         for (file, deleted) in files.into_iter().zip(deleted) {
             match self.numbers.get(&file.name).and_then(|it| self.files.get_mut(it)) {
                 Some(known) if known.deleted.is_subset(&deleted) => {
-                    (known.file.deletes, known.deleted) = (file.deletes, deleted);
+                    (known.file.deletes, known.deleted, known.is_ahead) =
+                        (file.deletes, deleted, false);
                 }
                 _ => {
                     self.numbers.remove(&file.name).map(|it| self.files.remove(&it));
@@ -242,6 +245,7 @@ impl KeyIndex {
 
     pub(super) fn commit_draft(&mut self, added: &[NewFile]) {
         for indexed in self.files.values_mut() {
+            indexed.is_ahead |= !indexed.deleted_in_draft.is_empty();
             indexed.deleted |= std::mem::take(&mut indexed.deleted_in_draft);
         }
         for NewFile { file, .. } in added {
