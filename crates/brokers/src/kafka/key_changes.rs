@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use forebay_core::{Message, Timestamp};
 use serde_json::Value;
 
-use super::progress::Fetched;
+use super::record::Fetched;
 
 /// How long the other half may take to reach a partition that has nothing more.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
 /// A delete, its tombstone and the create.
 const RECORDS_A_CHANGE: usize = 3;
 

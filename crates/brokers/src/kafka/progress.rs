@@ -13,6 +13,7 @@ use std::time::Instant;
 use forebay_core::{Backlog, Incoming, PartitionId, Room, Timestamp};
 
 use super::key_changes::{KeyChanges, Reach};
+use super::record::Fetched;
 
 /// A partition with a backlog is reported as stalled once it has given nothing for this many
 /// checks.
@@ -32,14 +33,6 @@ pub(super) struct InitialOffsets {
     pub end: Option<i64>,
     /// Past `end` if a transaction is known to be open.
     pub high_watermark: Option<i64>,
-}
-
-pub(super) struct Fetched {
-    pub incoming: Incoming,
-    pub partition: i32,
-    pub offset: i64,
-    pub epoch: Option<i32>,
-    pub size_bytes: usize,
 }
 
 /// The log was truncated and written again: an offset before `next` now holds another record.

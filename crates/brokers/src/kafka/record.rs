@@ -10,6 +10,14 @@ use rdkafka::producer::BaseRecord;
 use super::native;
 use super::retention::TIME_HEADER;
 
+pub(super) struct Fetched {
+    pub incoming: Incoming,
+    pub partition: i32,
+    pub offset: i64,
+    pub epoch: Option<i32>,
+    pub size_bytes: usize,
+}
+
 /// Copies records out of librdkafka's buffers, many to an allocation.
 pub(super) struct RecordReader {
     topic: String,

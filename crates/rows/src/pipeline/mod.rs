@@ -26,6 +26,7 @@ use crate::keyed::Keyer;
 use crate::types::{Field, Type};
 use crate::{RowSpec, TableSchema};
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each chunk")]
 pub enum Step {
     /// The schema of the rows that follow. If it comes again, forget all rows so far.
     Start(SchemaRef),

@@ -1,6 +1,7 @@
 //! A folder in S3, GCS or Azure Blob.
 
 use std::error::Error as _;
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -140,6 +141,15 @@ impl Folder for Bucket {
         let tail =
             self.wait(self.client.get_range(&path, end.saturating_sub(size_bytes)..end)).await?;
         if_present(tail).map_err(|error| self.fault("read", &error))
+    }
+
+    async fn read_ranges(
+        &self,
+        name: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Option<Vec<Bytes>>, Fault> {
+        let parts = self.wait(self.client.get_ranges(&self.path(name)?, ranges)).await?;
+        if_present(parts).map_err(|error| self.fault("read", &error))
     }
 
     async fn swap(

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -185,6 +186,23 @@ impl Folder for LocalFolder {
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(size_bytes)))?;
             let mut tail = Vec::new();
             file.read_to_end(&mut tail).map(|_| Some(tail.into()))
+        })
+    }
+
+    async fn read_ranges(
+        &self,
+        name: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Option<Vec<Bytes>>, Fault> {
+        self.at("read", name, |path| {
+            let Some(mut file) = if_present(File::open(path))? else { return Ok(None) };
+            let end = file.metadata()?.len();
+            let read = |range: &Range<u64>| {
+                let mut part = vec![0; range.end.min(end).saturating_sub(range.start) as usize];
+                file.seek(SeekFrom::Start(range.start))?;
+                file.read_exact(&mut part).map(|()| part.into())
+            };
+            ranges.iter().map(read).collect::<io::Result<_>>().map(Some)
         })
     }
 

@@ -8,6 +8,7 @@ mod local;
 #[cfg(feature = "cloud")]
 mod store;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -40,6 +41,12 @@ pub trait Folder: Send + Sync {
 
     /// The last `size_bytes` of a file, or all of a smaller one.
     async fn read_tail(&self, name: &str, size_bytes: u64) -> Result<Option<Bytes>, Fault>;
+
+    async fn read_ranges(
+        &self,
+        name: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Option<Vec<Bytes>>, Fault>;
 
     /// The file's path, if it can be read in parts without loading it.
     fn local_path(&self, _name: &str) -> Option<PathBuf> {

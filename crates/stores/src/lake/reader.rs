@@ -1,4 +1,4 @@
-//! Reads a table's Parquet files.
+//! Reads a table's Parquet files, and fetches only the row groups and columns that are asked for.
 
 use std::sync::Arc;
 
@@ -8,21 +8,21 @@ use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
 use arrow_select::filter::filter_record_batch;
 use forebay_core::{Fault, blocking};
 use iceberg::spec::PrimitiveLiteral;
+use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
-    ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+    ArrowReaderMetadata, ArrowReaderOptions, RowSelection, RowSelectionPolicy,
 };
+use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
 use parquet::errors::ParquetError;
-use parquet::file::reader::ChunkReader;
 use roaring::RoaringBitmap;
 
 use super::columns::Column;
 use super::conform::{Naming, with_row_names};
 use super::format::{DataFile, View};
 use super::names::is_inside;
-use crate::folder::disk_fault;
-use crate::parquet_file::{Footer, OriginalsReader};
+use crate::Folder;
+use crate::parquet_file::{Footer, OriginalsReader, Tail};
 
 /// About what a chunk may take in memory.
 const CHUNK_BYTES: i64 = 4 << 20;
@@ -36,8 +36,10 @@ pub(super) struct Selection<'a> {
 }
 
 pub(super) struct FileReader {
+    folder: Arc<dyn Folder>,
+    name: String,
     place: String,
-    chunks: ParquetRecordBatchReader,
+    chunks: ParquetPushDecoder,
     originals: Option<OriginalsReader>,
     /// How many rows have been read.
     position: u32,
@@ -57,27 +59,19 @@ fn place_in(view: &View, name: &str) -> Result<String, Fault> {
 impl FileReader {
     pub(super) async fn open(view: &View, name: &str, part: Selection<'_>) -> Result<Self, Fault> {
         let place = place_in(view, name)?;
-        let opened = match view.folder.local_path(name) {
-            Some(path) => {
-                let file =
-                    std::fs::File::open(&path).map_err(|it| disk_fault("read", &path, &it))?;
-                blocking(|| Self::start(&place, file, part))
-            }
-            None => {
-                let content = view.folder.read(name).await?;
-                Self::start(&place, content.ok_or_else(|| damaged(&place, "it is gone"))?.0, part)
-            }
-        };
-        opened.map_err(|error| damaged(&place, error))
+        let tail = Tail::read(&*view.folder, name).await?;
+        let tail = tail.ok_or_else(|| damaged(&place, "it is gone"))?;
+        let (chunks, originals) = Self::start(tail, part).map_err(|it| damaged(&place, it))?;
+        let (folder, name) = (view.folder.clone(), name.to_owned());
+        Ok(Self { folder, name, place, chunks, originals, position: 0 })
     }
 
     fn start(
-        place: &str,
-        content: impl ChunkReader + 'static,
+        tail: Tail,
         part: Selection<'_>,
-    ) -> Result<Self, ParquetError> {
-        let found = ArrowReaderMetadata::load(
-            &content,
+    ) -> Result<(ParquetPushDecoder, Option<OriginalsReader>), ParquetError> {
+        let found = ArrowReaderMetadata::try_new(
+            tail.metadata()?.into(),
             ArrowReaderOptions::new().with_skip_arrow_metadata(true),
         )?;
         let schema = Schema::new(found.schema().fields().iter().map(in_micros).collect::<Vec<_>>());
@@ -90,7 +84,7 @@ impl FileReader {
             .map(|it| it.num_rows() * CHUNK_BYTES / it.total_byte_size().max(1));
         let rows_a_chunk = rows_a_chunk.min().unwrap_or(1).clamp(1, MAX_CHUNK_ROWS);
         let metadata = ArrowReaderMetadata::try_new(footer.clone(), options)?;
-        let mut chunks = ParquetRecordBatchReaderBuilder::new_with_metadata(content, metadata);
+        let mut chunks = ParquetPushDecoderBuilder::new_with_metadata(metadata);
         if let Some(columns) = part.columns {
             let places = Naming::Files.places(columns, found.schema().fields());
             let mask = ProjectionMask::roots(found.parquet_schema(), places.into_iter().flatten());
@@ -103,18 +97,27 @@ impl FileReader {
                 // The other policy decodes the rows between, however many there are.
                 .with_row_selection_policy(RowSelectionPolicy::Selectors);
         }
-        Ok(Self {
-            place: place.to_owned(),
-            chunks: chunks.with_batch_size(rows_a_chunk as usize).build()?,
-            originals: OriginalsReader::of(footer.file_metadata()).filter(|_| part.rows.is_none()),
-            position: 0,
-        })
+        let mut chunks = chunks.with_batch_size(rows_a_chunk as usize).build()?;
+        if let Some(content) = tail.into_whole_file() {
+            chunks.push_range(0..content.len() as u64, content)?;
+        }
+        Ok((chunks, OriginalsReader::of(footer.file_metadata()).filter(|_| part.rows.is_none())))
     }
 
     pub(super) async fn next_chunk(&mut self) -> Result<Option<RecordBatch>, Fault> {
         // A disk never waits, and a task can be stopped only where it does.
         tokio::task::yield_now().await;
-        blocking(|| self.chunks.next()).transpose().map_err(|it| damaged(&self.place, it))
+        loop {
+            let decoded = blocking(|| self.chunks.try_decode());
+            let ranges = match decoded.map_err(|it| damaged(&self.place, it))? {
+                DecodeResult::Data(rows) => return Ok(Some(rows)),
+                DecodeResult::Finished => return Ok(None),
+                DecodeResult::NeedsData(ranges) => ranges,
+            };
+            let parts = self.folder.read_ranges(&self.name, &ranges).await?;
+            let parts = parts.ok_or_else(|| damaged(&self.place, "it is gone"))?;
+            self.chunks.push_ranges(ranges, parts).map_err(|it| damaged(&self.place, it))?;
+        }
     }
 
     /// The next rows that are not `deleted`, with their originals.

@@ -1,6 +1,7 @@
 //! What a Parquet file's footer says of its columns.
 
 use arrow_schema::Schema;
+use bytes::Bytes;
 use forebay_core::Fault;
 use forebay_rows::types::Type;
 use forebay_rows::{Shape, TableSchema};
@@ -16,6 +17,34 @@ const FIRST_READ_BYTES: u64 = 64 << 10;
 /// A footer's length, and the magic number.
 const TRAILER_BYTES: usize = 8;
 
+/// The end of a file, with all of its footer.
+pub(crate) struct Tail(Bytes);
+
+impl Tail {
+    /// `None` if the file is gone.
+    pub(crate) async fn read(folder: &dyn Folder, name: &str) -> Result<Option<Self>, Fault> {
+        let Some(mut tail) = folder.read_tail(name, FIRST_READ_BYTES).await? else {
+            return Ok(None);
+        };
+        if let Some(size_bytes) = size_of_footer(&tail).filter(|it| *it > tail.len()) {
+            tail = folder.read_tail(name, size_bytes as u64).await?.unwrap_or_default();
+        }
+        Ok(Some(Self(tail)))
+    }
+
+    pub(crate) fn metadata(&self) -> Result<ParquetMetaData, ParquetError> {
+        let Self(tail) = self;
+        let start = size_of_footer(tail).and_then(|it| tail.len().checked_sub(it));
+        let start = start.ok_or_else(|| ParquetError::General("it has no footer".into()))?;
+        ParquetMetaDataReader::decode_metadata(&tail[start..tail.len() - TRAILER_BYTES])
+    }
+
+    #[cfg(feature = "lake")]
+    pub(crate) fn into_whole_file(self) -> Option<Bytes> {
+        Some(self.0).filter(|it| (it.len() as u64) < FIRST_READ_BYTES)
+    }
+}
+
 pub(crate) struct Footer {
     pub(crate) schema: Schema,
     metadata: ParquetMetaData,
@@ -27,23 +56,12 @@ impl Footer {
         folder: &dyn Folder,
         name: &str,
     ) -> Result<Option<Result<Self, ParquetError>>, Fault> {
-        let Some(mut tail) = folder.read_tail(name, FIRST_READ_BYTES).await? else {
-            return Ok(None);
-        };
-        if let Some(size_bytes) = size_of_footer(&tail).filter(|it| *it > tail.len()) {
-            tail = folder.read_tail(name, size_bytes as u64).await?.unwrap_or_default();
-        }
-        Ok(Some(Self::parse(&tail)))
-    }
-
-    fn parse(tail: &[u8]) -> Result<Self, ParquetError> {
-        let start = size_of_footer(tail).and_then(|it| tail.len().checked_sub(it));
-        let start = start.ok_or_else(|| ParquetError::General("it has no footer".into()))?;
-        let metadata =
-            ParquetMetaDataReader::decode_metadata(&tail[start..tail.len() - TRAILER_BYTES])?;
-        let file = metadata.file_metadata();
-        let schema = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
-        Ok(Self { schema, metadata })
+        let Some(tail) = Tail::read(folder, name).await? else { return Ok(None) };
+        Ok(Some(tail.metadata().and_then(|metadata| {
+            let file = metadata.file_metadata();
+            let schema = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
+            Ok(Self { schema, metadata })
+        })))
     }
 
     /// Whether Forebay could write every column as it is.

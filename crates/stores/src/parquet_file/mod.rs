@@ -17,6 +17,8 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tokio::task::JoinHandle;
 
 pub(crate) use self::footer::Footer;
+#[cfg(feature = "lake")]
+pub(crate) use self::footer::Tail;
 pub(crate) use self::originals::OriginalsReader;
 use self::originals::OriginalsWriter;
 pub(crate) use self::waiting::{MAX_OPEN_FILES, WaitingRows};
