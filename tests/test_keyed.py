@@ -106,6 +106,35 @@ def test_a_delete_needs_only_its_key_and_a_later_row_starts_afresh(forebay, keye
     assert (lane["delivered"], lane["dead_letters"], lane["stale"]) == (7, 1, 0)
 
 
+def test_an_object_is_neither_a_key_nor_a_version(forebay, keyed):
+    keyed.aim(forebay, {"key": ["id"], "version": "rev"})
+    deliver(forebay, [{"id": 1, "rev": 5}])
+    odd = [{"id": {"a": 1}, "rev": 6}, {"id": 1, "rev": {"a": 1}}]
+    lane = deliver(forebay, [*odd, {"id": 1, "rev": 4}])
+    assert (keyed.rows("rev"), lane["dead_letters"], lane["stale"]) == ([(1, 5)], 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"select": ["id", "note"]}, "unknown column `rev`"),
+        ({"mode": "passthrough"}, 'add mode = "payload"'),
+    ],
+)
+def test_a_key_or_version_that_no_row_can_have_fails_the_check(forebay, options, said):
+    consume(forebay, {"address": "delta:t", "key": ["id"], "version": "rev"}, **options)
+    assert said in forebay.cli("check", expect=2).stderr
+
+
+def test_a_body_of_null_is_a_tombstone(forebay, kafka, in_postgres):
+    topic = kafka.create()
+    kafka.publish(topic, [record(n, {"id": n}) for n in (1, 2)] + [Message(b"null", '{"id": 1}')])
+    in_postgres.follow(forebay, kafka, topic, {"key": "auto"})
+    forebay.start()
+    forebay.wait_for("c", delivered=3)
+    assert in_postgres.rows() == [(2,)]
+
+
 def test_a_partial_row_leaves_absent_columns_and_writes_explicit_nulls(forebay, keyed):
     keyed.aim(forebay, {"key": ["id"], "partial": True})
     deliver(forebay, [{"id": n, "a": "a", "b": "b", "c": "c"} for n in (1, 2)])

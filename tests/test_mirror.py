@@ -24,7 +24,9 @@ ALTER TABLE accounts ALTER notes SET STORAGE EXTERNAL, ALTER doc SET STORAGE EXT
     ALTER scores SET STORAGE EXTERNAL;
 CREATE TABLE lines (sku text, day date, price numeric, PRIMARY KEY (sku, day));
 ALTER TABLE lines REPLICA IDENTITY FULL;
-CREATE TABLE scratch (id bigint PRIMARY KEY, note text);
+CREATE TABLE scratch (id bigint PRIMARY KEY, note text) PARTITION BY RANGE (id);
+CREATE TABLE scratch_low PARTITION OF scratch FOR VALUES FROM (MINVALUE) TO (30);
+CREATE TABLE scratch_rest PARTITION OF scratch DEFAULT;
 CREATE TABLE extremes (
     id int PRIMARY KEY, day date, micros timestamp, millis timestamp(3), zoned timestamptz,
     clock time, span interval, exact numeric, ratio float8, flags bit(10), doc jsonb, code uuid);
@@ -121,6 +123,7 @@ def test_every_table_equals_its_source_after_kills(mirror, private_postgres, kaf
     source.query(SCHEMA)
     source.query(EXTREMES, {"first": 1})
     connector = {**debezium.postgres_connector(source.url, prefix), **debezium.LOSSLESS}
+    connector["table.exclude.list"] = "public.scratch_.*"
     mirror.configure(kafka, prefix, batch={"ttl": "100ms"})
     worker = debezium.Debezium(tmp_path / "debezium", kafka.url, connector)
     source.cleanup.callback(worker.destroy)

@@ -1,11 +1,13 @@
 """Keyed Delta and Iceberg tables beside upkeep and other writers."""
 
+import json
 import random
 import shutil
 
 import pytest
 
 from testbed import wait_until
+from testbed.brokers import Message
 from testbed.feed import consume, deliver, feed, reasons, trouble
 from testbed.tables import Table
 
@@ -92,7 +94,31 @@ def test_a_column_widens_in_files_that_have_deletes(forebay, table):
     deliver(forebay, [put(n, 1, price=n) for n in range(3)])
     deliver(forebay, [delete(1, 2)])
     deliver(forebay, [put(2, 2, price=2.5), put(1, 1, price=9)])
-    assert values(table, "price") == [(0, 0), (2, 2.5)]
+    assert deliver(forebay, [put(0, 0, price=9)])["stale"] == 2
+    assert values(table, "price", "_rescued") == [(0, 0, None), (2, 2.5, None)]
+
+
+def test_a_dropped_route_takes_another_key(forebay, kafka, tools):
+    topic, table = kafka.create(), Table.delta(tools, forebay.dir / "lake/a")
+    target = {"address": "delta:lake/{t}", "key": "auto", "batch": {"ttl": "20ms"}}
+    connections = {kafka.type: kafka.connection()}
+    consume(forebay, target, connections=connections, **{"from": topic.source})
+
+    def send(**key):
+        kafka.publish(topic, [Message(json.dumps(key | {"t": "a"}).encode(), json.dumps(key))])
+
+    running = forebay.start()
+    send(id=1)
+    send(id=1, shop=1)
+    forebay.wait_for("c", delivered=1, dead_letters=1)
+    assert reasons(forebay)[0].endswith('(in the route "lake/a")')
+    running.stop()
+    shutil.rmtree(table.folder)
+    forebay.cli("dead-letters", "replay", "c")
+    forebay.start()
+    send(id=1, shop=2)
+    forebay.wait_for("c", delivered=3, dead_letters=0)
+    assert sorted(values(table, "shop")) == [(1, 1), (1, 2)]
 
 
 def test_a_table_of_spark_follows_its_changes_and_loses_its_twins(forebay, table):

@@ -11,9 +11,10 @@ from testbed.services.base import Service, java
 VERSION = "3.7.1.Final"
 CONNECT = [f"org.apache.kafka:connect-{part}:4.3.1" for part in ["runtime", "json"]]
 JSON = "org.apache.kafka.connect.json.JsonConverter"
-#: What docs/mirror.md asks for. Without it, truncates are not sent, and a null becomes its default.
+#: What docs/mirror.md asks for, and explains.
 LOSSLESS = {
     "skipped.operations": "none",
+    "publish.via.partition.root": "true",
     "value.converter": JSON,
     "value.converter.replace.null.with.default": "false",
 }

@@ -203,9 +203,9 @@ impl Batch {
     }
 
     /// Some of its records, as [`read_with_all_headers`](Self::read_with_all_headers) gave them, for
-    /// a target of their own.
+    /// a target of their own with this `name`.
     #[must_use]
-    pub fn part(&self, mark: Mark, records: Arc<[Record]>) -> Self {
+    pub fn part(&self, name: &str, mark: Mark, records: Arc<[Record]>) -> Self {
         const FRAME_RECORDS: usize = 1024;
         let feed = move |_| -> Frames {
             let (records, starts) = (records.clone(), (0..records.len()).step_by(FRAME_RECORDS));
@@ -221,6 +221,7 @@ impl Batch {
             feed: Arc::new(feed),
             preprocessor,
             read_progress: Arc::default(),
+            notices: self.notices.about(name),
             ..self.clone()
         }
     }

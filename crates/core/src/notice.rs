@@ -41,7 +41,7 @@ impl Notice {
 /// whoever raises one must also clear it on finding that all is well.
 #[derive(Clone, derive_more::Debug)]
 #[debug("{:?}", self.list())]
-pub struct Notices(Arc<NoticeList>);
+pub struct Notices(Arc<NoticeList>, Option<Arc<str>>);
 
 struct NoticeList {
     consumer: Option<String>,
@@ -84,7 +84,15 @@ impl Notices {
         changed: Arc<Notify>,
         stored: StoredNotices,
     ) -> Self {
-        Self(Arc::new(NoticeList { consumer, lane, clock, changed, entries: Mutex::new(stored) }))
+        Self(
+            Arc::new(NoticeList { consumer, lane, clock, changed, entries: Mutex::new(stored) }),
+            None,
+        )
+    }
+
+    /// The same notices, for a part of a target. Its events name it.
+    pub(crate) fn about(&self, part: &str) -> Self {
+        Self(self.0.clone(), Some(part.into()))
     }
 
     /// Shows a condition until it is [cleared](Self::clear), or the consumer's settings change.
@@ -94,7 +102,13 @@ impl Notices {
 
     /// Shows something that happened, such as a gap that was skipped, for a week.
     pub fn record(&self, key: &str, message: impl Into<String>) {
-        self.put(key, message.into(), Some(EVENT_LIFETIME));
+        let (message, lifetime) = (message.into(), Some(EVENT_LIFETIME));
+        match &self.1 {
+            Some(part) => {
+                self.put(&format!("{key}:{part}"), format!("in {part}, {message}"), lifetime)
+            }
+            None => self.put(key, message, lifetime),
+        }
     }
 
     pub fn clear(&self, key: &str) {

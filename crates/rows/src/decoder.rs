@@ -35,6 +35,7 @@ pub(crate) struct Options {
     pub(crate) for_messages: bool,
     /// Whether a stage makes other columns of these.
     pub(crate) is_reshaped: bool,
+    pub(crate) is_first_in_table: bool,
     /// The columns that stages hold.
     pub(crate) holds: Vec<(String, Hold)>,
 }
@@ -113,7 +114,8 @@ impl Decoder {
         let columns = Columns::new(decoding, &found, learner, key_follows);
         let (spec, batch, is_settled) = (spec.clone(), batch.clone(), !columns.may_change());
         let (refused, reading) = Default::default();
-        let shaper = Shaper::of(&spec, &batch).map(|it| it.for_table(&found));
+        let shaper =
+            Shaper::of(&spec, &batch).map(|it| it.for_table(&found, options.is_first_in_table));
         Self { spec, batch, options, found, shaper, columns, is_settled, refused, reading }
     }
 

@@ -111,7 +111,7 @@ impl Lineage {
         }
         Err(Rejection::new(format!(
             "the message's key is ({}), and the table's is ({}); name the columns in `key`, or \
-             deliver these messages to a new table",
+             drop the target's table and send all its rows again",
             key.join(", "),
             self.key.join(", ")
         )))

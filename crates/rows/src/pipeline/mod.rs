@@ -87,6 +87,14 @@ impl Pipeline {
         Self { table: Some(table), ..self }
     }
 
+    /// Says whether the table has had no batch of this lane. The key and sources that the lane
+    /// remembers are then those of one that was dropped.
+    #[must_use]
+    pub fn first_in_table(mut self, is_first: bool) -> Self {
+        self.options.is_first_in_table = is_first;
+        self
+    }
+
     /// The schema that the target needs for the rows so far. Its types are final at
     /// [`Step::Start`], and the rest at [`Step::Done`].
     ///

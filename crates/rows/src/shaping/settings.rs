@@ -351,6 +351,12 @@ impl Shaping {
         named.any(|(name, value, _)| is_alike(name, column) && matches!(value, Value::Computed(_)))
     }
 
+    /// `None` unless `select` names every column.
+    pub(crate) fn selected_names(&self) -> Option<Vec<String>> {
+        let selection = self.selection.as_ref().filter(|it| !it.has_rest())?;
+        Some(selection.named().map(|it| it.0.to_owned()).collect())
+    }
+
     /// Whether `select` makes a row's own field of this name, wherever its value comes from.
     pub(crate) fn names(&self, column: &str) -> bool {
         self.selection.iter().flat_map(Selection::named).any(|(name, ..)| is_alike(name, column))

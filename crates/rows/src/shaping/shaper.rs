@@ -124,10 +124,11 @@ impl Shaper {
     }
 
     /// Keeps out the changes that are not for the table with this schema.
-    pub(crate) fn for_table(mut self, table: &TableSchema) -> Self {
+    pub(crate) fn for_table(mut self, table: &TableSchema, is_first_batch: bool) -> Self {
         if self.shaping.payload().is_some_and(|it| it.is_keyed && it.has_changes) {
             let is_new = table.columns().is_empty();
-            let stored = StoredSchema::read(self.batch.state()).ok().filter(|_| !is_new);
+            let stored =
+                StoredSchema::read(self.batch.state()).ok().filter(|_| !is_new && !is_first_batch);
             self.lineage = Some((stored.map(|it| it.lineage).unwrap_or_default(), is_new));
         }
         self

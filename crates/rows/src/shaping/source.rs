@@ -275,6 +275,13 @@ impl Visitor for Rows<'_, '_> {
     }
 
     fn document(&mut self, reader: &mut impl Reader) -> Read {
+        // Some producers spell a tombstone so, and it would blank its key's row.
+        let payload = self.collector.shaping.payload();
+        if payload.is_some_and(|it| it.tombstones == Tombstones::Delete)
+            && reader.peek()? == Kind::Null
+        {
+            return reader.skip().and_then(|()| self.tombstone());
+        }
         self.collector.outer_places.clear();
         self.collector.row.outer = 0..0;
         self.selector.each_row(reader, &mut |reader, outer| self.collector.add(reader, outer))

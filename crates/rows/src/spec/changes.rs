@@ -2,9 +2,11 @@
 
 use forebay_core::settings::SettingError;
 
-use super::PayloadSpec;
 use super::keys::{Mode, RowSettings, Tombstones};
+use super::{PayloadSpec, RowSpec};
+use crate::envelope::ORIGIN_NAMES;
 use crate::keyed::{Key, Keying};
+use crate::types::Field;
 
 pub(super) fn check(
     keys: &RowSettings,
@@ -48,4 +50,35 @@ pub(super) fn check(
         return refuse(key, &problem, "give the watermark and the window a target of their own");
     }
     Ok(())
+}
+
+/// Refuses a `key` or `version` that no row can have.
+pub(super) fn check_columns(spec: &RowSpec) -> Result<(), SettingError> {
+    let Some((keying, known)) = spec.decoding.keying.as_ref().zip(column_names(spec)) else {
+        return Ok(());
+    };
+    let check = |name: &String| {
+        let is_it = |it: &String| it.to_lowercase() == name.to_lowercase();
+        if known.iter().any(is_it) || ORIGIN_NAMES.contains(&name.as_str()) {
+            return Ok(());
+        }
+        let error = SettingError::unknown("column", name, &known);
+        Err(match spec.mode() {
+            Mode::Payload => error,
+            _ => error.help("add mode = \"payload\" if it is a field of the body"),
+        })
+    };
+    for (index, name) in keying.key.columns().iter().enumerate() {
+        check(name).map_err(|it| it.at(index).at("key"))?;
+    }
+    keying.version.iter().try_for_each(check).map_err(|it| it.at("version"))
+}
+
+/// `None` if messages may bring others.
+fn column_names(spec: &RowSpec) -> Option<Vec<String>> {
+    let names = |fields: Vec<Field>| fields.into_iter().map(|it| it.name).collect();
+    spec.stage_columns().or_else(|| spec.known_fields().map(names)).or_else(|| {
+        let selected = spec.decoding.shaping.as_ref()?.selected_names()?;
+        Some([selected, names(spec.decoding.part_fields())].concat())
+    })
 }

@@ -116,6 +116,7 @@ impl RowSpec {
         }
         let spec = Self::new(decoding, windowing);
         spec.check_stages()?;
+        changes::check_columns(&spec)?;
         Ok(spec)
     }
 
@@ -266,6 +267,11 @@ impl RowSpec {
     /// Set for a keyed target, whose rows all have their [`changes`](crate::Rows::changes).
     pub fn key(&self) -> Option<&Key> {
         self.decoding.keying.as_ref().map(|it| &it.key)
+    }
+
+    /// Those that `key` and `version` name.
+    pub fn keyed_columns(&self) -> impl Iterator<Item = &String> {
+        self.decoding.keying.iter().flat_map(|it| it.key.columns().iter().chain(&it.version))
     }
 
     pub fn mode(&self) -> Mode {

@@ -31,7 +31,8 @@ fn held(rule: &Rule, problem: &str) -> Rejection {
         }
         Hold::Frozen(why) => format!(", and {why}"),
         Hold::Scalar => {
-            ", and the target's options or a window need it to stay as it is; correct the sender"
+            ", and `key`, `version`, `partition_by` or a window needs a single value there; correct \
+             the sender"
                 .to_owned()
         }
         Hold::Kind => "; a window reads the column, so correct the sender".to_owned(),

@@ -84,9 +84,10 @@ impl Wanted {
             None => self.time_columns().iter().map(|it| self.users_column(it)).collect(),
         };
         // Inference gives a field another name where a column that is not the payload's has its own.
-        let derived =
-            self.derived_names(layout).into_iter().map(|it| Shape::new(&it, &Type::String));
-        shapes.extend(derived.map(|mut shape| {
+        shapes.extend(self.derived_names(layout).into_iter().map(|name| {
+            // The version is in the files, and a rewrite gives it this type.
+            let kind = if name == VERSION_COLUMN { Type::Binary } else { Type::String };
+            let mut shape = Shape::new(&name, &kind);
             shape.role = Role::Other;
             shape
         }));
@@ -100,7 +101,8 @@ impl Wanted {
                 .into_iter()
                 .for_each(|it| it.hold(&Hold::Frozen(PARTITIONED.into())));
         }
-        let scalars = self.partitioning.fields.iter().map(|it| it.source.join(".")).collect();
+        let partitions = self.partitioning.fields.iter().map(|it| it.source.join("."));
+        let scalars = partitions.chain(self.spec.keyed_columns().cloned()).collect();
         schema.limits = TableLimits {
             scalars,
             keeps_originals: self.keeps_originals,

@@ -167,7 +167,8 @@ impl LakeWriter {
         survey: Survey,
     ) -> Result<Attempt, Fault> {
         let (evolution, table) = (self.evolution.clone(), &*self.upkeep.table.clone());
-        let mut pipeline = evolution.wanted.spec.pipeline(batch).for_table(found.clone());
+        let pipeline = evolution.wanted.spec.pipeline(batch).for_table(found.clone());
+        let mut pipeline = pipeline.first_in_table(self.held.is_none());
         let mut known = found.clone();
         // While no table can be made, the reason, and the messages that have had rows.
         let mut unplaced: Option<(Rejection, Vec<u64>)> = None;

@@ -152,7 +152,7 @@ impl Table {
                 }
             }
         }
-        let (max_columns, scalars) = (Some(MAX_COLUMNS), self.named_key().to_vec());
+        let (max_columns, scalars) = (Some(MAX_COLUMNS), self.keyed_columns.clone());
         schema.limits = TableLimits { is_flat: true, max_columns, scalars, keeps_originals: false };
         Described { columns, schema, is_ours }
     }

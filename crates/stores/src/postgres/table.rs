@@ -36,6 +36,8 @@ pub(super) struct Table {
     /// As the catalog has it, without its schema.
     pub(super) name: String,
     pub(super) key: Option<Key>,
+    /// Those that `key` and `version` name.
+    pub(super) keyed_columns: Vec<String>,
     /// The column that holds the whole payload, outside payload mode.
     pub(super) body_column: Option<&'static str>,
     pub(super) has_declared_schema: bool,
@@ -144,6 +146,7 @@ impl Table {
             sql,
             name: identifier(table),
             key: spec.key().cloned(),
+            keyed_columns: spec.keyed_columns().cloned().collect(),
             body_column,
             is_route,
             has_declared_schema: spec.declared_schema().is_some(),

@@ -27,7 +27,6 @@ use super::widen::{Obstacle, alterations};
 use super::{Postgres, Session};
 use crate::Request;
 use crate::changelog::PrivateKey;
-use crate::columns::check_column;
 use crate::table::{MAX_ATTEMPTS, Survey, unsettled};
 
 /// A rewrite locks the table, and this much takes a few seconds.
@@ -57,9 +56,6 @@ impl TableTarget {
     ) -> Result<Self, SettingError> {
         let TargetOptions { max_rewrite } = to.options.parse()?;
         let table = Arc::new(Table::new(to, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
-        for (index, column) in table.named_key().iter().enumerate() {
-            check_column(&spec, column).map_err(|error| error.at(index).at("key"))?;
-        }
         Ok(Self { postgres, table, spec, last_search: Arc::default() })
     }
 

@@ -179,9 +179,12 @@ impl RoutedWriter {
         }
         let records = part.records.iter().filter(|it| !rejected.contains_key(&it.seq)).cloned();
         let state = known.map(|it| it.schema.clone()).unwrap_or_default();
-        let own = batch.part(mark, records.collect::<Arc<_>>()).with_state(state);
-        let Outcome { rejections, rows, rescued, stale, state, intent, leaves_no_mark, .. } =
+        let own = batch.part(&shown(name), mark, records.collect::<Arc<_>>()).with_state(state);
+        let Outcome { mut rejections, rows, rescued, stale, state, intent, leaves_no_mark, .. } =
             open.writer.prepare(&own).await?;
+        for (_, rejection) in &mut rejections {
+            rejection.reason = format!("{} (in {})", rejection.reason, shown(name));
+        }
         if !self.is_crowded() {
             self.open.insert(name.clone(), open);
         }

@@ -103,8 +103,9 @@ impl Preview<'_> {
                 for (name, part) in by_name {
                     let table =
                         LaneTable::open(config, consumer, lane, Some((&name, &part.route)))?;
-                    let own =
-                        self.table(&table, &batch.part(batch.mark(), part.records.into())).await?;
+                    let own = self
+                        .table(&table, &batch.part(&name, batch.mark(), part.records.into()))
+                        .await?;
                     (outcome.rows, outcome.rescued) =
                         (outcome.rows + own.rows, outcome.rescued + own.rescued);
                     outcome.rejections.extend(own.rejections);
