@@ -173,7 +173,7 @@ fn a_key_of_the_users_own_follows_before() {
         tombstone("shop.public.orders", 1),
         event("d", row(""), NULL),
     ]);
-    assert_eq!(changes, ["Delete {mail:a}", "Upsert {id:1,mail:b}", "Delete {mail:b}"]);
+    assert_eq!(changes, ["Delete {mail:a}", "Upsert {mail:b,id:1}", "Delete {mail:b}"]);
     table.assert_rejected(&["REPLICA IDENTITY FULL"]);
 }
 
