@@ -20,8 +20,6 @@ use super::table::{ColumnMapping, Needs, Table};
 
 /// How far encoding may run ahead of the server.
 const AHEAD_BYTES: usize = 4 << 20;
-/// The server holds changes in memory, and spills to a file past its `work_mem`.
-const AHEAD_BYTES_IF_KEYED: usize = 1 << 20;
 
 #[derive(Clone)]
 enum Sender {
@@ -131,8 +129,7 @@ impl Pass {
         if let Some(finished) = self.loading.try_join_next() {
             self.count(finished)?;
         }
-        let ahead_bytes = if self.versions.is_some() { AHEAD_BYTES_IF_KEYED } else { AHEAD_BYTES };
-        if self.loading.is_empty() || self.encoded.bytes.len() >= ahead_bytes {
+        if self.loading.is_empty() || self.encoded.bytes.len() >= AHEAD_BYTES {
             self.send().await?;
         }
         Ok(())

@@ -11,7 +11,7 @@ use forebay_rows::keyed::{Newest, Version};
 use roaring::RoaringBitmap;
 
 use super::deleted_keys::DeletedKeys;
-use super::places::{Place, Places};
+use super::places::{Found, Place, Places};
 use crate::key_hash::KeyHash;
 use crate::lake::columns::{Column, place_of};
 use crate::lake::deletes::{Deletion, deleted_rows};
@@ -139,26 +139,34 @@ impl KeyIndex {
         let of_key = key.iter().filter_map(|it| Some(&all[place_of(all, it)?]));
         let columns: Vec<Column> =
             view.layout.version_column().into_iter().chain(of_key).cloned().collect();
-        let (file, mut row_count) = (indexed.file.clone(), 0);
+        let (file, mut row_count, mut found) = (indexed.file.clone(), 0, Found::new());
         let mut reader = ColumnReader::open(view, &file, &columns, None).await?;
         while let Some(rows) = reader.next_chunk().await? {
             let keys = blocking(|| KeyHash::of_rows(&rows, &key))?;
-            for ((row, key), version) in (row_count..).zip(keys).zip(versions_in(rows.column(0))) {
-                if indexed.deleted.contains(row) {
-                    continue;
-                }
-                version.iter().for_each(|it| indexed.newest.add(it));
-                let earlier = self.places.insert(key, Place { file: number, row });
-                if let Some(twin) = earlier.filter(|it| it.file == number || self.is_live(*it)) {
-                    self.twins.entry(key).or_default().push(twin);
-                }
-            }
+            let is_live = |row: &u32| !indexed.deleted.contains(*row);
+            let numbered = (row_count..).zip(keys).filter(|it| is_live(&it.0));
+            numbered.for_each(|(row, key)| found.push(key, Place { file: number, row }));
+            // A deleted row's version only loosens the bound.
+            versions_in(rows.column(0)).flatten().for_each(|it| indexed.newest.add(&it));
             row_count += rows.column(0).len() as u32;
+            if found.is_full() {
+                blocking(|| self.insert_all(number, &mut found));
+            }
         }
+        blocking(|| self.insert_all(number, &mut found));
         indexed.file.rows = row_count.into();
         self.numbers.insert(file.name, number);
         self.files.insert(number, indexed);
         Ok(())
+    }
+
+    /// The rows are of the file that is being read.
+    fn insert_all(&mut self, file: u32, found: &mut Found) {
+        for (key, earlier) in self.places.insert_all(found) {
+            if earlier.file == file || self.is_live(earlier) {
+                self.twins.entry(key).or_default().push(earlier);
+            }
+        }
     }
 
     fn take_number(&mut self) -> u32 {

@@ -28,6 +28,25 @@ impl Default for Places {
     }
 }
 
+/// Places by their shards, so that each shard is filled while it is in the CPU's cache.
+pub(super) struct Found(Vec<Vec<(KeyHash, Place)>>);
+
+impl Found {
+    const MOST_A_SHARD: usize = 4000;
+
+    pub(super) fn new() -> Self {
+        Self(vec![Vec::new(); SHARDS])
+    }
+
+    pub(super) fn push(&mut self, key: KeyHash, place: Place) {
+        self.0[split(key).0].push((key, place));
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.0.iter().any(|it| it.len() >= Self::MOST_A_SHARD)
+    }
+}
+
 fn split(key: KeyHash) -> (usize, ShortKey) {
     let [shard, _, _, _, short @ ..] = key.0;
     (shard.into(), short)
@@ -62,6 +81,12 @@ impl Places {
     pub(super) fn insert(&mut self, key: KeyHash, place: Place) -> Option<Place> {
         let (shard, key) = split(key);
         put(&mut self.shards[shard], key, place)
+    }
+
+    /// Empties `found`, and gives the places that it replaces.
+    pub(super) fn insert_all(&mut self, found: &mut Found) -> Vec<(KeyHash, Place)> {
+        let rows = found.0.iter_mut().flat_map(|it| it.drain(..));
+        rows.filter_map(|(key, place)| Some((key, self.insert(key, place)?))).collect()
     }
 
     pub(super) fn absorb(&mut self, newer: Self) {

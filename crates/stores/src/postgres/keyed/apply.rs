@@ -222,7 +222,7 @@ impl Applier {
         if self.is_partial {
             self.run(sql, &sql.insert_missing, &tuples).await?;
         }
-        let tuples = [whole.iter().map(|it| &*it.tuple).collect()];
+        let tuples = [sql.sorted(whole.iter().map(|it| &*it.tuple))];
         self.run(sql, &sql.upsert, &tuples).await.map(drop)
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Statements {
     pub(super) array_type: Type,
     record_oid: u32,
     field_oids: Vec<u32>,
+    /// The place of one of the key's columns.
+    key_place: usize,
     pub(super) refers_to_itself: bool,
     /// The names of the mapping's columns.
     pub(super) columns: Vec<String>,
@@ -174,8 +176,9 @@ impl Statements {
     ) -> Result<Self, Fault> {
         let (columns, table) = (&mapping.columns, table.sql.as_str());
         let (stage, create) = create_staging_table(columns, &format!(", {FLAGS} bytea"));
-        // Compiling a statement takes longer than running it.
-        session.run_script(&format!("{create} SET LOCAL jit = off")).await?;
+        // Compiling a statement takes longer than running it, and its records should not spill.
+        let settings = "SET LOCAL jit = off; SET LOCAL work_mem = '32MB'";
+        session.run_script(&format!("{create} {settings}")).await?;
         let stage = format!("pg_temp.{stage}");
         let parameters = [(&stage as _, Type::TEXT), (&table as _, Type::TEXT)];
         let row = session.run(session.query_typed_one(LOOK, &parameters)).await?;
@@ -188,6 +191,7 @@ impl Statements {
             array_type: Type::new(String::new(), array_oid, Kind::Simple, String::new()),
             record_oid,
             field_oids: sent_types.chain([&Type::BYTEA]).map(Type::oid).collect(),
+            key_place: columns.iter().position(|column| column.is_key).unwrap_or(0),
             refers_to_itself,
             columns: columns.iter().map(|column| column.own.name.clone()).collect(),
             move_rows: parts.move_rows(),
@@ -202,6 +206,13 @@ impl Statements {
             find_equal_keys: parts.find_equal_keys(),
             copy: format!("COPY {stage} FROM STDIN (FORMAT binary)"),
         })
+    }
+
+    /// Roughly as the key's index has them, so that the server visits each of its pages once.
+    pub(super) fn sorted<'a>(&self, tuples: impl Iterator<Item = &'a [u8]>) -> Vec<&'a [u8]> {
+        let mut tuples: Vec<_> = tuples.collect();
+        tuples.sort_by_cached_key(|it| fields(it).nth(self.key_place));
+        tuples
     }
 
     pub(super) fn records<'a>(&'a self, tuples: &'a [&'a [u8]]) -> Records<'a> {
