@@ -28,6 +28,7 @@ CONNECTIONS = {
     "s3": {"type": "store", "url": "s3://b", "options": {"skip_signature": "true"}},
 }
 CONNECTIONS["lake"] = {"type": "iceberg", "url": "http://127.0.0.1:1"}
+CONNECTIONS["log"] = CONNECTIONS["kafka"]
 CONNECTIONS["warehouse"] = CONNECTIONS["warehouse_dev"] = CONNECTIONS["db"]
 PROJECT = {"group": "g", "name": "n", "environments": ["e"], "versions": {"v": "jobs"}}
 #: For the examples that name a schema and leave its columns to the reader.

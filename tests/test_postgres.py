@@ -167,7 +167,7 @@ def test_of_two_rows_with_one_key_the_later_wins(forebay, postgres, table):
         8998,
         8999,
     ]
-    assert "part of `key`" in reasons(forebay)[0]
+    assert "column `id`: it is a part of the key" in reasons(forebay)[0]
 
 
 def test_a_key_without_a_unique_index_pauses_the_lane(forebay, postgres, table):

@@ -20,7 +20,7 @@ def schema(postgres):
 
 def tables(postgres, schema):
     rows = postgres.query("SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema])
-    return sorted({row["tablename"] for row in rows} - {"_forebay_marks"})
+    return sorted({row["tablename"] for row in rows} - {"_forebay_marks", "_forebay_versions"})
 
 
 def folders(forebay):
