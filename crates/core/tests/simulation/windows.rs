@@ -159,13 +159,16 @@ fn a_skip_or_a_fork_after_a_crash_in_mid_commit_repeats_no_window() {
         let (rig, sink) = rig_with_windows(1);
         rig.broker.publish(3);
         rig.drain();
-        sink.lock().kills_after_commit = true;
-        rig.broker.publish(4);
         let life = rig.live(async {
             let _consumer = rig.start().unwrap();
+            // A windowed lane starts with an empty batch, which must not be the one that dies.
+            sleep(seconds(1)).await;
+            sink.lock().kills_after_commit = true;
+            rig.broker.publish(4);
             sleep(seconds(10)).await;
         });
         assert!(life.is_none());
+        assert_eq!(sink.lock().closed_windows.len(), 1, "the crash must follow a closed window");
         change(&mut rig.open().unwrap());
         rig.broker.publish(4);
         let lane = rig.drain().targets.remove(0);
