@@ -24,6 +24,8 @@ mod requests;
 mod sqs;
 #[cfg(any(feature = "amqp", feature = "rabbitmq"))]
 mod stream_cursor;
+#[cfg(any(feature = "amqp", feature = "rabbitmq"))]
+mod stream_lag;
 
 use forebay_core::connector::BrokerConnector;
 

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use forebay_core::{Fault, Identity, Incoming, Message, Room, SourceContext};
+use forebay_core::{Fault, Identity, Incoming, Message, Offset, Room, SourceContext, SourcePartition};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::gap::OnGap;
@@ -46,8 +47,17 @@ pub(crate) enum Start {
 /// Looks at a stream without moving its reader.
 #[async_trait]
 pub(crate) trait Inspect: Sync {
-    /// The first offset that a new reader gets. `None` if no message comes in time.
-    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault>;
+    /// The first message that a new reader gets, and its offset. `None` if none comes in time.
+    async fn message_from(&self, start: Start) -> Result<Option<(u64, Message)>, Fault>;
+
+    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault> {
+        Ok(self.message_from(start).await?.map(|(offset, _)| offset))
+    }
+
+    async fn message_at(&self, offset: u64) -> Result<Option<Message>, Fault> {
+        let found = self.message_from(Start::At(offset)).await?;
+        Ok(found.filter(|it| it.0 == offset).map(|(_, message)| message))
+    }
 
     /// How many offsets the stream holds. It may be five seconds old, and is 0 if unknown.
     async fn length(&self) -> Result<u64, Fault>;
@@ -103,6 +113,10 @@ pub(crate) struct Cursor {
     looked_at: Option<Instant>,
     /// What was read since the last jump, if there was one.
     bytes_since_jump: Option<usize>,
+    /// The offset after the last message that was handed over, unless some since then are gone.
+    covered_to: Option<u64>,
+    /// For the lag.
+    pub handed_over_to: Arc<Mutex<Option<u64>>>,
 }
 
 impl Cursor {
@@ -128,6 +142,8 @@ impl Cursor {
             next_offset: stored.map(|it| it.offset + 1),
             looked_at: None,
             bytes_since_jump: None,
+            covered_to: stored.map(|it| it.offset + 1),
+            handed_over_to: Arc::new(stored.map(|it| it.offset + 1).into()),
         }
     }
 
@@ -157,7 +173,7 @@ impl Cursor {
              so it was made again; reading it from its first message"
         );
         self.context.notices.record("new_stream", notice);
-        (self.generation, self.next_offset) = (self.generation + 1, Some(0));
+        (self.generation, self.next_offset, self.covered_to) = (self.generation + 1, Some(0), None);
     }
 
     /// A message that cannot be read hides its offset. `None` from a broker that took the stream's
@@ -272,6 +288,7 @@ impl Cursor {
                 "the stream `{stream}` went back to offset {offset}"
             )));
         }
+        self.covered_to = self.covered_to.filter(|_| first_offset <= next);
         if first_offset == next + 1 {
             let doubt = format!(
                 "retention has deleted all of the stream `{stream}` before offset {first_offset}. \
@@ -338,7 +355,13 @@ impl Cursor {
         let (generation, checksum) = (self.generation, checksum(&last.message));
         let position = Position { generation, checksum, offset };
         let stream: Arc<str> = position.name(&self.stream).into();
+        // As a group does in Kafka, the consumer's name keeps its offsets apart from another's.
+        let (name, epoch) = (format!("{}/{}", self.context.first_name, self.stream), generation.into());
+        let partition = Arc::new(SourcePartition { name, has_id: false, epoch, is_reset: false });
+        *self.handed_over_to.lock() = Some(offset + 1);
         for (incoming, position) in messages.iter_mut().zip(offsets) {
+            let from = self.covered_to.replace(position + 1).map_or(position, |it| it.min(position));
+            incoming.offset = Some(Offset { partition: partition.clone(), from, at: position });
             incoming.identity = Identity::Position { stream: stream.clone(), position };
         }
         let earlier = self.stored.replace(position).map(|it| it.name(&self.stream));

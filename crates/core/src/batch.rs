@@ -8,8 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::offsets::{BatchOffsets, Filter};
 use crate::{
-    Backlog, Fault, Mark, Message, Notices, Opener, PartitionId, Preprocessor, Rejection,
+    Backlog, Claim, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId, Preprocessor, Rejection,
     SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
 };
 
@@ -67,6 +68,10 @@ pub struct Batch {
     pub(crate) backlog: BacklogReader,
     pub(crate) source_quiet_for: Duration,
     pub(crate) may_shrink: bool,
+    pub(crate) offsets: Option<Arc<BatchOffsets>>,
+    pub(crate) filter: Option<Arc<Filter>>,
+    /// Empty unless it is a [part](Self::part).
+    pub(crate) part_name: String,
 }
 
 #[derive(Default)]
@@ -101,6 +106,9 @@ impl Batch {
             backlog: Arc::new(|| Ok(Some(Backlog::NONE))),
             source_quiet_for: Duration::MAX,
             may_shrink: false,
+            offsets: None,
+            filter: None,
+            part_name: String::new(),
         }
     }
 
@@ -147,6 +155,25 @@ impl Batch {
     /// Whether the lane would answer [`Fault::too_large`] with a smaller batch, and not a pause.
     pub fn may_shrink(&self) -> bool {
         self.may_shrink
+    }
+
+    /// Whether its messages may have offsets that other nodes deliver too.
+    pub fn has_offsets(&self) -> bool {
+        self.offsets.is_some()
+    }
+
+    /// The same batch, without the messages that a target with these offsets has.
+    pub async fn without(&self, held: &Offsets) -> Result<Self, Fault> {
+        let Some(offsets) = &self.offsets else { return Ok(self.clone()) };
+        let read = || (self.feed)(Detail::Body).try_for_each(|frame| frame.map(drop));
+        let filter = offsets.filter(&self.part_name, held, read).await?;
+        self.read_progress.lock().rejections.clear();
+        Ok(Self { filter: Some(filter), ..self.clone() })
+    }
+
+    /// What the commit of a batch from [`without`](Self::without) must store, once it has been read.
+    pub fn claim(&self) -> Option<Claim> {
+        self.filter.as_ref()?.claim(self.offsets.as_ref()?)
     }
 
     pub fn mark(&self) -> Mark {
@@ -222,6 +249,7 @@ impl Batch {
             preprocessor,
             read_progress: Arc::default(),
             notices: self.notices.about(name),
+            part_name: name.to_owned(),
             ..self.clone()
         }
     }
@@ -297,8 +325,12 @@ impl Chunks {
                     self.batch.read_progress.lock().stored_count = Some(self.stored_count);
                     break;
                 };
-                self.unread = frame?.into();
-                self.stored_count += self.unread.len() as u64;
+                let mut records = frame?;
+                self.stored_count += records.len() as u64;
+                if let Batch { filter: Some(filter), offsets: Some(offsets), .. } = &self.batch {
+                    filter.leave_out(offsets, &mut records);
+                }
+                self.unread = records.into();
                 continue;
             };
             let verdict = match record.defect.take() {

@@ -43,12 +43,14 @@ pub struct Fault {
     pub retry_after: Option<Duration>,
     /// Whether a smaller batch might get through.
     pub is_too_large: bool,
+    /// Whether another node has delivered some of the batch, which is no reason to pause.
+    pub is_overtaken: bool,
 }
 
 impl Fault {
     pub fn retry(message: impl Into<String>) -> Self {
         let (kind, message) = (FaultKind::Retry, message.into());
-        Self { kind, cause: None, message, retry_after: None, is_too_large: false }
+        Self { kind, cause: None, message, retry_after: None, is_too_large: false, is_overtaken: false }
     }
 
     pub fn halt(message: impl Into<String>) -> Self {
@@ -65,6 +67,12 @@ impl Fault {
     #[must_use]
     pub fn too_large(self) -> Self {
         Self { is_too_large: true, ..self }
+    }
+
+    /// The lane prepares the batch again at once.
+    #[must_use]
+    pub fn overtaken(self) -> Self {
+        Self { is_overtaken: true, ..self }
     }
 
     #[must_use]

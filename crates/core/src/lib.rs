@@ -23,11 +23,13 @@ mod mark;
 mod message;
 pub mod network;
 mod notice;
+mod offsets;
 mod prefetch;
 mod preprocess;
 pub mod process;
 pub mod publisher;
 pub mod pushed;
+mod ranges;
 pub mod redact;
 pub mod settings;
 mod source;
@@ -51,9 +53,10 @@ pub use link::{
 pub use mark::{LaneId, Mark, SpoolId};
 pub use message::{Header, Message};
 pub use notice::{Notice, Notices};
+pub use offsets::{Claim, Offset, Offsets, SourcePartition};
 pub use preprocess::{DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Opener, Preprocessor};
 pub use source::{
-    Ack, Delivery, Durable, Identity, Incoming, OnAck, Probe, Receiver, Room, Source, SourceContext,
+    Ack, Delivery, Durable, Identity, Incoming, Lag, OnAck, Probe, Receiver, Room, Source, SourceContext,
 };
 pub use stage::{
     DerivedRows, FIRST_DERIVED_SEQ, SetAsideRow, SetAsideWriter, StageState, StageSummary,

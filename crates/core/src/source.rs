@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use crate::prefetch::Prefetch;
-use crate::{Backlog, DEFAULT_MAX_MESSAGE_BYTES, Fault, Message, Notices};
+use crate::{Backlog, DEFAULT_MAX_MESSAGE_BYTES, Fault, Message, Notices, Offset, Timestamp};
 
 /// An address that can be listened to. Making one does no I/O.
 #[async_trait]
@@ -35,6 +35,27 @@ pub trait Source: Any + Send + Sync {
 
     /// Up to `count` waiting messages, none of them acknowledged.
     async fn peek(&self, count: usize) -> Result<Vec<Message>, Fault>;
+
+    /// Whether its messages come with an [`Offset`]. A source that must ask its broker says no
+    /// until it has been [tested](Self::test).
+    fn shares_offsets(&self) -> bool {
+        false
+    }
+
+    /// The message that a [partition](crate::SourcePartition) with no id has at this offset now.
+    async fn read_at(&self, _partition: &str, _offset: u64) -> Result<Option<Message>, Fault> {
+        Ok(None)
+    }
+
+    /// Has every node read the source again from this time on, or from its start, under names that
+    /// no spool and no target knows. It is for a consumer that does not run. Returns how many
+    /// offsets are to be read.
+    async fn reread(&self, _: &SourceContext, _since: Option<Timestamp>) -> Result<u64, Fault> {
+        Err(Fault::halt(
+            "only Kafka and Event Hubs can be read again; for another source that keeps its \
+             messages, add a consumer with a new name",
+        ))
+    }
 
     /// Whether the broker counts a peek as a delivery. A test may show that it does not.
     fn peek_is_a_delivery(&self) -> bool {
@@ -69,10 +90,27 @@ pub trait Receiver: Send {
         Ok(Probe::Reopen)
     }
 
+    /// What tells how many messages wait at the broker, if it can.
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        None
+    }
+
     /// Sends acknowledgements that are still queued, and gives back all other messages.
     ///
     /// The engine first acknowledges or drops every [`Ack`]. It waits five seconds at most.
     async fn close(self: Box<Self>) {}
+}
+
+/// Asked every few seconds while its receiver is open, also when that is not receiving.
+#[async_trait]
+pub trait Lag: Send {
+    /// `None` if there is no telling at the moment. It must not disturb the receiver.
+    async fn measure(&mut self) -> Option<u64>;
+
+    /// Whether the last measure has shown that other nodes get some of the messages.
+    fn is_shared(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -165,11 +203,12 @@ pub struct Incoming {
     pub identity: Identity,
     /// Why the source knows that it is unusable. It is stored, and every lane dead-letters it.
     pub defect: Option<String>,
+    pub offset: Option<Offset>,
 }
 
 impl Incoming {
     pub fn new(message: Message, identity: Identity) -> Self {
-        Self { message, identity, defect: None }
+        Self { message, identity, defect: None, offset: None }
     }
 }
 

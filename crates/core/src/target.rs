@@ -42,6 +42,11 @@ pub trait Target: Any + Send + Sync {
         false
     }
 
+    /// Whether its commits hold [`Offsets`](crate::Offsets), so that several nodes can share it.
+    fn keeps_offsets(&self) -> bool {
+        false
+    }
+
     /// For a target that holds what it is given until a reader takes it. It does no I/O.
     fn reader_status(&self) -> Option<ReaderStatus> {
         None
@@ -104,6 +109,12 @@ pub trait Writer: Send {
     /// target simply delivers it here.
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault>;
 
+    /// Whether other writers could wait for ever, if this one kept its prepared batch while its
+    /// lane prepared another.
+    fn is_crowded(&self) -> bool {
+        false
+    }
+
     /// Makes the prepared batch visible and durable. It cannot reject a message any more.
     async fn commit(&mut self) -> Result<(), Fault> {
         Ok(())
@@ -152,6 +163,9 @@ pub struct LaneContext {
     /// [`held_document`](Self::held_document) are the target's, and go when the lane goes.
     pub vault: Option<Vault>,
     pub notices: Notices,
+    /// Whether lanes wait for this writer in the middle of their own batches, so that it must not
+    /// wait for what they hold.
+    pub is_awaited: bool,
 }
 
 impl LaneContext {

@@ -29,6 +29,7 @@ _FIXED = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+    "spark.sql.streaming.multipleWatermarkPolicy": "min",
     "spark.sql.streaming.noDataMicroBatches.enabled": "true",
 }
 _FUNCTIONS: dict[str, Callable[[Column], Column]] = {
@@ -51,11 +52,15 @@ def main() -> None:
 
 def _run(query: Json) -> None:
     source = {name: str(value) for name, value in query["source"].items() if value is not None}
-    lane = Node(Options(source), 0).describe()
+    urls = query["urls"]
+    lane, *others = (Node(Options({**source, "url": url}), 0).describe() for url in urls)
+    if any(other["watermark"] != lane["watermark"] for other in others):
+        raise SourceError(f"the nodes {urls} have different watermarks; give them the same config")
     folder, window = Path(query["folder"]), query["window"]
     home = folder / "_forebay" / f"spark-{lane['node']}"
     time_column = lane["watermark"] and lane["watermark"]["column"]
-    query_id = _remember(home, {"window": window, "time": window and time_column})
+    nodes = [other["node"] for other in others] or None
+    query_id = _remember(home, {"window": window, "time": window and time_column, "nodes": nodes})
     spool = lane["node"].split("-")[0]
     log = ChangeLog(folder, f"{spool}-{query_id}")
     _require_checkpoint(home, log.last_batch)
@@ -65,7 +70,10 @@ def _run(query: Json) -> None:
 
     conf = {**_DEFAULTS, **query["conf"], **_FIXED}
     spark = SparkSession.builder.appName(query["name"]).config(map=conf).getOrCreate()
-    rows = read(spark, **source)
+    # A stream for each node, so that the watermark is that of the node which is furthest behind.
+    rows, *more = (read(spark, url=url, **source) for url in urls)
+    for other in more:
+        rows = rows.unionByName(other, allowMissingColumns=True)
     if window:
         rows = _windows(rows, time_column, window)
     writer = rows.writeStream.outputMode("append").foreachBatch(write)
@@ -81,10 +89,10 @@ def _remember(home: Path, definition: Json) -> str:
     stored = json.loads(file.read_text())
     if stored["version"] > _VERSION:
         raise SourceError(f"{file} is from a newer Forebay; upgrade this one")
-    if any(stored[key] != value for key, value in definition.items()):
+    if any(stored.get(key) != value for key, value in definition.items()):
         raise SourceError(
-            f"the checkpoint in {home} is of another `window` or watermark column; put that back, "
-            "or give up its open windows by removing the folder"
+            f"the checkpoint in {home} is of another `window`, watermark column or `nodes`; put "
+            "that back, or give up its open windows by removing the folder"
         )
     return str(stored["id"])
 

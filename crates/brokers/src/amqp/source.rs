@@ -16,7 +16,7 @@ use super::session::{self, Session};
 use super::settings::Node;
 use super::state::Purpose;
 use super::streams::{self, Stream, StreamReader};
-use crate::stream_cursor::Start;
+use crate::stream_cursor::{Inspect, Start};
 
 /// A link does not say that its queue is empty, so a peek waits for its first message and then
 /// for each other.
@@ -67,6 +67,14 @@ impl Source for AmqpSource {
         }
         context.notices.set("settled_on_sending", risk);
         Ok(Box::new(AmqpReceiver::new(session, &self.node.broker, context)))
+    }
+
+    fn shares_offsets(&self) -> bool {
+        self.is_stream.load(Relaxed)
+    }
+
+    async fn read_at(&self, _partition: &str, offset: u64) -> Result<Option<Message>, Fault> {
+        self.node.message_at(offset).await
     }
 
     /// Attaches a link and gives it no credit.

@@ -29,6 +29,7 @@ use super::native;
 use super::progress::{Divergence, Progress};
 use super::record::{Fetched, RecordReader};
 use super::source::KafkaSource;
+use super::start::list_offsets;
 use super::streams::Streams;
 use crate::gap::OnGap;
 
@@ -57,6 +58,8 @@ pub(super) struct Shared {
 pub(super) struct State {
     pub progress: Progress,
     pub joined: bool,
+    /// How many the topic had when the member connected.
+    pub partition_count: usize,
     pub ended_streams: Vec<String>,
     /// The first fault ends the reading.
     pub fault: Option<Fault>,
@@ -173,7 +176,8 @@ impl Member {
         group: &str,
         spool: &BTreeMap<String, u64>,
     ) -> Result<(), Fault> {
-        self.topic.connect(client.client(), &self.error_recorder, || poll_events(client))?;
+        let partitions = self.topic.connect(client.client(), &self.error_recorder, || poll_events(client))?;
+        self.shared.state.lock().partition_count = partitions.len();
         let id = self.topic.id(client.client())?;
         let streams = Streams::new(group, &self.topic.name, &id, spool);
         self.first_topic_id.get_or_init(|| id);
@@ -193,7 +197,6 @@ impl Member {
     fn read(&self, client: &Client, buffer_bytes: usize) -> Result<(), Fault> {
         let mut poll_state = PollState {
             records: RecordReader::new(&self.topic.name),
-            streams: BTreeMap::new(),
             chunk: Vec::new(),
             polled_at: Instant::now(),
             must_find_ends: false,
@@ -226,11 +229,22 @@ impl Member {
             if checked_at.elapsed() >= CHECK_EVERY {
                 self.check_topic(client)?;
                 checked_at = Instant::now();
-                if !is_all_paused {
-                    self.shared.state.lock().progress.check_silence();
+                match is_all_paused {
+                    true => self.ask_ends(client),
+                    false => self.shared.state.lock().progress.check_silence(),
                 }
             }
             self.report_stalled();
+        }
+    }
+
+    /// For the lag, since only a fetch would tell. If it fails, the lag stays as it was.
+    fn ask_ends(&self, client: &Client) {
+        let partitions = self.shared.state.lock().progress.partitions();
+        let ends = list_offsets(client, &self.topic, &partitions, Offset::End).unwrap_or_default();
+        let mut state = self.shared.state.lock();
+        for (partition, end) in partitions.into_iter().zip(ends) {
+            state.progress.note_asked_end(partition, end.unwrap_or(-1));
         }
     }
 
@@ -274,11 +288,7 @@ impl Member {
                 Some(Err(event)) => error = Some(event),
                 Some(Ok(record)) => {
                     let (partition, offset) = (record.partition(), record.offset());
-                    let stream = poll_state.streams.entry(partition);
-                    let stream =
-                        Arc::clone(stream.or_insert_with(|| self.streams().name(partition).into()));
-                    let identity = Identity::Position { stream, position: offset.unsigned_abs() };
-                    let incoming = poll_state.records.read(&record, identity);
+                    let incoming = poll_state.records.read(&record, Identity::None);
                     let size_bytes = incoming.message.size_bytes() + RECORD_OVERHEAD_BYTES;
                     chunk_bytes += size_bytes;
                     let epoch = native::leader_epoch(&record);
@@ -368,7 +378,7 @@ impl Member {
         let mut offsets = TopicPartitionList::new();
         let listed = committable.into_iter().try_for_each(|(partition, commit)| {
             let mut entry = offsets.add_partition(&self.topic.name, partition);
-            entry.set_metadata(self.streams().commit_metadata(commit.epoch));
+            entry.set_metadata(self.streams().commit_metadata(partition, commit.epoch));
             entry.set_offset(Offset::Offset(commit.next))
         });
         if let Err(error) = listed.and_then(|()| client.store_offsets(&offsets)) {
@@ -388,7 +398,6 @@ impl Member {
 
 struct PollState {
     records: RecordReader,
-    streams: BTreeMap<i32, Arc<str>>,
     chunk: Vec<Fetched>,
     polled_at: Instant,
     /// Whether the end offsets may be stale, so that each partition's end must be found again.

@@ -13,6 +13,7 @@ mod native;
 mod producer;
 mod progress;
 mod record;
+mod reread;
 mod retention;
 mod source;
 mod start;

@@ -8,9 +8,10 @@
 //! Every offset here is that of the next record to read, as in Kafka's commits.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
-use forebay_core::{Backlog, Incoming, PartitionId, Room, Timestamp};
+use forebay_core::{Backlog, Identity, Incoming, Offset, PartitionId, Room, SourcePartition, Timestamp};
 
 use super::key_changes::{KeyChanges, Reach};
 use super::record::Fetched;
@@ -20,9 +21,9 @@ use super::record::Fetched;
 pub(super) const SILENT_CHECKS: u32 = 6;
 
 /// A partition's offsets at the time when it is assigned.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(super) struct InitialOffsets {
-    pub id: PartitionId,
+    pub source: SourcePartition,
     /// `None` for a new partition that has no leader.
     pub next: Option<i64>,
     /// The leader epoch of the last record before `next`.
@@ -61,6 +62,13 @@ enum OnDivergence {
 struct Assignment {
     number: u64,
     id: PartitionId,
+    stream: Arc<str>,
+    /// As the last record had it.
+    source: Arc<SourcePartition>,
+    /// The offset after the last record that was seen, be it one from before the start.
+    seen: i64,
+    /// The end as it was last asked for while the partition was paused.
+    asked_end: i64,
     start: Commit,
     on_divergence: OnDivergence,
     fetched: i64,
@@ -86,6 +94,19 @@ struct Assignment {
 }
 
 impl Assignment {
+    /// `seen` is where the record before it ended.
+    fn label(&mut self, record: &mut Fetched, seen: i64) {
+        let epoch = record.epoch.map_or(0, |it| it.unsigned_abs().into());
+        let is_reset = self.source.is_reset && record.offset < self.first_end;
+        if (epoch, is_reset) != (self.source.epoch, self.source.is_reset) {
+            self.source = Arc::new(SourcePartition { epoch, is_reset, ..(*self.source).clone() });
+        }
+        let at = record.offset.unsigned_abs();
+        let from = u64::try_from(seen).map_or(at, |seen| seen.min(at));
+        record.incoming.identity = Identity::Position { stream: self.stream.clone(), position: at };
+        record.incoming.offset = Some(Offset { partition: self.source.clone(), from, at });
+    }
+
     fn has_more_at_broker(&self) -> bool {
         !self.is_end_known || self.fetched.max(self.scanned) < self.high_watermark
     }
@@ -107,12 +128,16 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn assign(&mut self, partition: i32, initial: InitialOffsets) {
-        let InitialOffsets { id, next, epoch, has_overlap, end, high_watermark } = initial;
+        let InitialOffsets { source, next, epoch, has_overlap, end, high_watermark } = initial;
         let start = Commit { next: next.unwrap_or(-1), epoch };
         self.assignments_made += 1;
         let assignment = Assignment {
             number: self.assignments_made,
-            id,
+            id: PartitionId::of(&source.name),
+            stream: source.name.as_str().into(),
+            source: Arc::new(source),
+            seen: start.next,
+            asked_end: -1,
             start,
             on_divergence: OnDivergence::Report,
             fetched: start.next,
@@ -147,7 +172,7 @@ impl Progress {
     /// reused.
     pub fn add(&mut self, records: impl Iterator<Item = Fetched>, now: Instant) -> Vec<Divergence> {
         let mut divergences = Vec::new();
-        for record in records {
+        for mut record in records {
             let assignment = self.assignments.get_mut(&record.partition);
             let Some(assignment) = assignment.filter(|it| it.on_divergence != OnDivergence::Wait)
             else {
@@ -155,6 +180,7 @@ impl Progress {
             };
             (assignment.at_end, assignment.silent_checks) =
                 (record.offset + 1 == assignment.first_end, 0);
+            let seen = std::mem::replace(&mut assignment.seen, record.offset + 1);
             if record.offset < assignment.start.next {
                 if record.epoch <= assignment.start.epoch {
                     continue;
@@ -166,6 +192,7 @@ impl Progress {
                     continue;
                 }
             }
+            assignment.label(&mut record, seen);
             assignment.fetched = record.offset + 1;
             assignment.waiting += 1;
             assignment.published_at = record.incoming.message.published_at;
@@ -227,6 +254,19 @@ impl Progress {
         if let Some(assignment) = self.assignments.get_mut(&partition) {
             assignment.high_watermark = offset.max(assignment.first_high_watermark);
         }
+    }
+
+    pub fn note_asked_end(&mut self, partition: i32, offset: i64) {
+        self.assignments.entry(partition).and_modify(|it| it.asked_end = offset);
+    }
+
+    /// How many offsets of its partitions the engine has not taken.
+    pub fn lag(&self) -> u64 {
+        let of = |it: &Assignment| {
+            let unfetched = it.high_watermark.max(it.asked_end) - it.fetched.max(it.scanned);
+            unfetched.max(0).unsigned_abs() + it.waiting as u64
+        };
+        self.assignments.values().map(of).sum()
     }
 
     /// Any partition may have grown unseen, and has a backlog until it next reaches its end.
@@ -314,7 +354,7 @@ impl Progress {
 mod tests {
     use std::ops::Range;
 
-    use forebay_core::{Identity, Message};
+    use forebay_core::Message;
 
     use super::*;
 
@@ -327,7 +367,7 @@ mod tests {
     fn initial(partition: i32, offsets: Range<i64>) -> InitialOffsets {
         let (next, end) = (Some(offsets.start), Some(offsets.end));
         InitialOffsets {
-            id: id(partition),
+            source: SourcePartition { name: partition.to_string(), has_id: true, epoch: 0, is_reset: false },
             next,
             epoch: None,
             has_overlap: false,
@@ -372,6 +412,19 @@ mod tests {
         assert_eq!(commits(&mut progress), []);
         progress.acknowledge(&delivered);
         assert_eq!(commits(&mut progress), [(0, 9)]);
+    }
+
+    #[test]
+    fn each_record_covers_the_empty_offsets_before_it_also_across_the_start() {
+        let mut progress = Progress::default();
+        progress.assign(0, InitialOffsets { epoch: Some(1), has_overlap: true, ..initial(0, 8..30) });
+        for offsets in [4..6, 9..11, 20..21] {
+            fetch(&mut progress, 0, offsets, 1);
+        }
+        assert_eq!(progress.lag(), 3 + 9);
+        let offsets = progress.take(ALL).0.into_iter().filter_map(|it| it.offset);
+        let covered: Vec<_> = offsets.map(|it| (it.from, it.at, it.partition.epoch)).collect();
+        assert_eq!(covered, [(6, 9, 1), (10, 10, 1), (11, 20, 1)]);
     }
 
     #[test]

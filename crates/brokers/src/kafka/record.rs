@@ -55,7 +55,7 @@ impl RecordReader {
             defect = Some(format!("the record's headers cannot be read: {code}"));
         }
         forebay_core::restore(&mut message);
-        Incoming { message, identity, defect }
+        Incoming { defect, ..Incoming::new(message, identity) }
     }
 
     fn copy(&mut self, bytes: &[u8]) -> Bytes {

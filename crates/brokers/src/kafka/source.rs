@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use forebay_core::access::plain_keys;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{
-    Backlog, Delivery, Fault, Identity, Made, Message, OnAck, Probe, Receiver, Room, Source,
-    SourceContext,
+    Backlog, Delivery, Fault, Identity, Lag, Made, Message, OnAck, Probe, Receiver, Room, Source,
+    SourceContext, Timestamp,
 };
 use parking_lot::Mutex;
 use rdkafka::Offset;
@@ -25,8 +25,9 @@ use super::faults::is_timeout_or_transport;
 use super::group::{self, Shared, State};
 use super::native::Access;
 use super::record::RecordReader;
+use super::streams::Streams;
 use super::topics::{Choice, KafkaTopics};
-use super::{on_thread, spawn, thread_ended};
+use super::{on_thread, reread, spawn, thread_ended};
 use crate::gap::OnGap;
 
 const GROUP_PREFIX: &str = "forebay-";
@@ -81,6 +82,10 @@ impl KafkaSource {
         Self { topic, first_topic_id, ..self.clone() }
     }
 
+    fn group(&self, context: &SourceContext) -> String {
+        self.group.clone().unwrap_or_else(|| default_group(context))
+    }
+
     /// Starts a member of the group, which signals `changed` whenever it has news.
     pub fn start(
         &self,
@@ -88,7 +93,7 @@ impl KafkaSource {
         changed: Arc<Notify>,
     ) -> Result<KafkaReceiver, Fault> {
         let source = self.clone();
-        let group = self.group.clone().unwrap_or_else(|| default_group(&context));
+        let group = self.group(&context);
         let (shared, (running, ended)) =
             (Arc::new(Shared { changed, ..Shared::default() }), oneshot::channel());
         context.set_more_coming(true);
@@ -152,6 +157,21 @@ impl Source for KafkaSource {
         let source = self.clone();
         on_thread(move || source.peek_blocking(count)).await
     }
+
+    fn shares_offsets(&self) -> bool {
+        true
+    }
+
+    async fn read_at(&self, partition: &str, offset: u64) -> Result<Option<Message>, Fault> {
+        let Some((group, name, partition)) = Streams::parse_name(partition) else { return Ok(None) };
+        let (topic, group) = (self.of_topic(name).topic, group.to_owned());
+        on_thread(move || reread::read_at(&topic, &group, partition, offset.cast_signed())).await
+    }
+
+    async fn reread(&self, context: &SourceContext, since: Option<Timestamp>) -> Result<u64, Fault> {
+        let (topic, group, context) = (self.topic.clone(), self.group(context), context.clone());
+        on_thread(move || reread::reread(&topic, &group, &context, since)).await
+    }
 }
 
 /// The group stays with the spool through a rename. A spool that was moved before it had recorded
@@ -185,8 +205,30 @@ impl Drop for ThreadGuard {
     }
 }
 
+/// That of the partitions which these members of the group have.
+#[derive(Clone, Default)]
+pub(super) struct GroupLag(pub Arc<Mutex<Vec<Arc<Shared>>>>);
+
+#[async_trait]
+impl Lag for GroupLag {
+    async fn measure(&mut self) -> Option<u64> {
+        let of = |shared: &Arc<Shared>| {
+            let state = shared.state.lock();
+            state.joined.then(|| state.progress.lag())
+        };
+        self.0.lock().iter().map(of).sum()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.0.lock().iter().any(|shared| {
+            let state = shared.state.lock();
+            state.progress.partitions().len() < state.partition_count
+        })
+    }
+}
+
 pub(super) struct KafkaReceiver {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     ended: oneshot::Receiver<()>,
     context: SourceContext,
     /// The backlog in the last delivery.
@@ -260,6 +302,10 @@ impl Receiver for KafkaReceiver {
     /// The thread asks the brokers about the topic all along, and fails when they are silent.
     async fn probe(&mut self) -> Result<Probe, Fault> {
         self.has_joined().map(|_| Probe::Idle)
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(Box::new(GroupLag(Arc::new(vec![self.shared.clone()].into()))))
     }
 
     async fn close(mut self: Box<Self>) {

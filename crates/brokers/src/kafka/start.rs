@@ -1,6 +1,6 @@
 //! Where a partition starts when it is assigned, and what is done about a gap.
 
-use forebay_core::{Fault, PartitionId};
+use forebay_core::{Fault, SourcePartition, Timestamp};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
@@ -23,6 +23,8 @@ struct PartitionOffsets {
     /// The leader epoch of the last record before `committed`.
     epoch: Option<i32>,
     spooled: Option<i64>,
+    /// Whether the group has no offset that a node committed.
+    is_reset: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -118,17 +120,24 @@ impl Member {
     fn positions(&self, commits: &TopicPartitionList, partition: i32) -> PartitionOffsets {
         let mut streams = self.streams();
         let commit = commits.find_partition(&self.topic.name, partition);
-        let metadata =
-            commit.map(|it| streams.parse_commit_metadata(it.metadata())).unwrap_or_default();
-        if metadata.is_of_older_topic {
-            let ended = streams.forget_without_id(partition);
-            self.shared.state.lock().ended_streams.extend(ended);
-        }
-        let by_group =
-            offset_in(commits, &self.topic, partition).filter(|_| !metadata.is_of_older_topic);
+        let (metadata, ended) =
+            commit.map(|it| streams.follow_commit(partition, it.metadata())).unwrap_or_default();
+        self.shared.state.lock().ended_streams.extend(ended);
+        let is_outdated =
+            metadata.is_of_older_topic || (metadata.is_ours && metadata.load < streams.load(partition));
+        let by_group = offset_in(commits, &self.topic, partition).filter(|_| !is_outdated);
         let committed = by_group.max(streams.next_offset_without_id(partition));
         let epoch = metadata.epoch.filter(|_| committed == by_group);
-        PartitionOffsets { log: None, committed, epoch, spooled: streams.next_offset(partition) }
+        let (spooled, is_reset) = (streams.next_offset(partition), !metadata.is_ours);
+        if is_reset && by_group < spooled {
+            let message = format!(
+                "the group's offsets of {} were moved back or deleted, and the records that this node \
+                 has read already are not loaded again; `forebay reread` does that on purpose",
+                self.topic
+            );
+            self.notices.record(&format!("offsets_reset:{}", self.topic.name), message);
+        }
+        PartitionOffsets { log: None, committed, epoch, spooled, is_reset }
     }
 
     /// The brokers tell a reader of committed records that a partition ends at its first open
@@ -179,17 +188,21 @@ impl Member {
             Start::Truncated { next, end } => {
                 let trouble = format!("it was read up to offset {next}, but now ends at {end}");
                 self.handle_gap(partition, &trouble, &from_earliest)?;
-                self.forget_positions(partition);
+                // The new records may have the offsets and even the epochs of those that are gone.
+                let ended = self.streams().start_load(partition, Timestamp::now());
+                self.shared.state.lock().ended_streams.extend(ended);
                 earliest
             }
         };
         let epoch = known.epoch.filter(|_| next.is_some() && next == known.committed);
         let overlap = if epoch.is_some() { OVERLAP } else { 0 };
         let first = next.map(|next| (next - overlap).max(earliest.unwrap_or(0)));
-        let id = PartitionId::of(&self.streams().name(partition));
+        let streams = self.streams();
+        let (name, has_id) = (streams.name(partition), streams.has_id());
+        let source = SourcePartition { name, has_id, epoch: 0, is_reset: known.is_reset };
         let high_watermark = known.log.map(|log| log.end);
         let initial =
-            InitialOffsets { id, next, epoch, has_overlap: first != next, end, high_watermark };
+            InitialOffsets { source, next, epoch, has_overlap: first != next, end, high_watermark };
         Ok((first.map_or(unknown_start, Offset::Offset), initial))
     }
 
@@ -238,8 +251,9 @@ impl Member {
     }
 }
 
-/// Where each partition begins or ends, or `None` for one that has no leader.
-fn list_offsets<C: ConsumerContext>(
+/// Where each partition begins, ends or reaches a time, or `None` for one that has no leader. One
+/// that has nothing so new gives the largest offset.
+pub(super) fn list_offsets<C: ConsumerContext>(
     client: &BaseConsumer<C>,
     topic: &Topic,
     partitions: &[i32],
@@ -258,6 +272,7 @@ fn list_offsets<C: ConsumerContext>(
         Err(error) => Err(error),
         Ok(()) => match entry.offset() {
             Offset::Offset(offset) => Ok(Some(offset)),
+            Offset::End if matches!(which, Offset::Offset(_)) => Ok(Some(i64::MAX)),
             _ => Err(KafkaError::OffsetFetch(Code::OffsetNotAvailable)),
         },
     });
@@ -272,7 +287,7 @@ mod tests {
     fn a_position_outside_the_partition_is_never_moved_silently() {
         let log = Some(LogOffsets { earliest: 500, last_stable: 800, end: 900 });
         let start =
-            |committed, spooled| PartitionOffsets { log, committed, spooled, epoch: None }.start();
+            |committed, spooled| PartitionOffsets { log, committed, spooled, ..Default::default() }.start();
         assert_eq!(start(None, None), Start::New);
         assert_eq!(start(Some(100), None), Start::Gap { next: 100, earliest: 500 });
         assert_eq!(start(None, Some(499)), Start::Gap { next: 499, earliest: 500 });

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use forebay_core::settings::SettingError;
 use forebay_core::{
-    Backlog, Delivery, Fault, Message, Probe, Receiver, Room, Source, SourceContext,
+    Backlog, Delivery, Fault, Lag, Message, Probe, Receiver, Room, Source, SourceContext, Timestamp,
 };
 use futures::future::{join_all, try_join_all};
 use regex::Regex;
@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::cluster::{Cluster, Topic};
 use super::on_thread;
-use super::source::{JOIN_TIMEOUT, KafkaReceiver, KafkaSource};
+use super::source::{GroupLag, JOIN_TIMEOUT, KafkaReceiver, KafkaSource};
 
 /// Each takes threads and connections of its own.
 const MAX_TOPICS: usize = 500;
@@ -121,9 +121,9 @@ impl Source for KafkaTopics {
                 }
             });
         }
-        let (like, (members, changed, next)) = (self.like.clone(), Default::default());
+        let (like, (members, changed, next, lag)) = (self.like.clone(), Default::default());
         let mut receiver =
-            TopicsReceiver { like, context, members, changed, next, listings, _listing: listing };
+            TopicsReceiver { like, context, members, changed, next, lag, listings, _listing: listing };
         receiver.follow(self.names().await?)?;
         let joined = async {
             while !receiver
@@ -157,6 +157,23 @@ impl Source for KafkaTopics {
         }
         Ok(messages)
     }
+
+    fn shares_offsets(&self) -> bool {
+        true
+    }
+
+    async fn read_at(&self, partition: &str, offset: u64) -> Result<Option<Message>, Fault> {
+        self.like.read_at(partition, offset).await
+    }
+
+    async fn reread(&self, context: &SourceContext, since: Option<Timestamp>) -> Result<u64, Fault> {
+        let mut count = 0;
+        for sources in self.sources().await?.chunks(16) {
+            let counts = try_join_all(sources.iter().map(|it| it.reread(context, since))).await?;
+            count += counts.into_iter().sum::<u64>();
+        }
+        Ok(count)
+    }
 }
 
 struct TopicsReceiver {
@@ -166,6 +183,7 @@ struct TopicsReceiver {
     changed: Arc<Notify>,
     /// The place of the member whose turn it is.
     next: usize,
+    lag: GroupLag,
     listings: mpsc::Receiver<Result<BTreeSet<String>, Fault>>,
     /// Dropping it ends the task.
     _listing: JoinSet<()>,
@@ -184,6 +202,7 @@ impl TopicsReceiver {
             if !self.members.contains_key(&name) {
                 let member =
                     self.like.of_topic(&name).start(context.clone(), self.changed.clone())?;
+                self.lag.0.lock().push(member.shared.clone());
                 self.members.insert(name, member);
             }
         }
@@ -231,6 +250,10 @@ impl Receiver for TopicsReceiver {
 
     async fn probe(&mut self) -> Result<Probe, Fault> {
         self.members.values().try_for_each(|it| it.has_joined().map(drop)).map(|()| Probe::Idle)
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(Box::new(self.lag.clone()))
     }
 
     async fn close(self: Box<Self>) {

@@ -8,6 +8,7 @@ mod channel;
 mod delivery;
 mod destination;
 pub(crate) mod fuzz;
+mod lag;
 mod message;
 mod queue;
 mod session;

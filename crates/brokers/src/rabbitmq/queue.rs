@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use forebay_core::{Delivery, Fault, Incoming, Probe, Receiver, Room, SourceContext};
+use forebay_core::{Delivery, Fault, Incoming, Lag, Probe, Receiver, Room, SourceContext};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use lapin::Consumer;
@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::channel::QueueChannel;
 use super::delivery::RawDelivery;
+use super::lag::QueueLag;
 use crate::pace::Pace;
 
 /// A consumer that has credit and gets nothing for this long is passed over for another.
@@ -202,6 +203,10 @@ impl Receiver for QueueReceiver {
     async fn receive(&mut self, room: Room) -> Result<Delivery, Fault> {
         let messages = self.take(room).await?;
         Ok(self.channel.hand_over(messages))
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(Box::new(QueueLag::new(self.channel.session.clone(), self.channel.queue.clone())))
     }
 
     async fn drain(&mut self, room: Room) -> Result<Option<Delivery>, Fault> {

@@ -1,10 +1,12 @@
 //! One connection to the broker, and what its errors mean.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_rs::util::RuntimeParts;
 use async_rs::{Runtime, Tokio};
+use forebay_core::network::{Peer, Socket};
 use forebay_core::{Cause, Fault, network};
 use lapin::options::QueueDeclareOptions;
 use lapin::protocol::constants::REPLY_SUCCESS;
@@ -46,8 +48,8 @@ impl Session {
         purpose: &str,
         control: Arc<SocketControl>,
     ) -> Result<Self, Fault> {
-        let socket =
-            Mutex::new(Some(FilteringSocket::new(broker.peer.connect().await?, control.clone())));
+        let (place, socket) = dial(broker).await?;
+        let socket = Mutex::new(Some(FilteringSocket::new(socket, control.clone())));
         let control = AbortOnDrop(control);
         let name = format!("{} {purpose}", broker.connection_name);
         let connecting = lapin::Connection::connector(
@@ -62,6 +64,7 @@ impl Session {
         let connection =
             network::within(broker.peer.timeout, &broker.peer.label, connecting).await?;
         let connection = connection.map_err(|error| login_fault(broker, &error))?;
+        broker.first_host.store(place, Relaxed);
         Ok(Self { broker: broker.clone(), connection, control })
     }
 
@@ -113,6 +116,26 @@ impl Session {
         // The socket is cut either way.
         let _ = timeout(CLOSE_TIMEOUT, self.connection.close(REPLY_SUCCESS, "OK".into())).await;
     }
+}
+
+/// The place of the first host that takes a connection. Until its login has succeeded, the next
+/// attempt starts at the host after it.
+async fn dial(broker: &Broker) -> Result<(usize, Box<dyn Socket>), Fault> {
+    let (count, first) = (broker.hosts.len(), broker.first_host.load(Relaxed));
+    let mut faults = Vec::new();
+    for place in (first..first + count).map(|it| it % count) {
+        broker.first_host.store((place + 1) % count, Relaxed);
+        let (host, port) = &broker.hosts[place];
+        let Peer { tls, timeout, .. } = broker.peer.clone();
+        match (Peer { tls, timeout, ..Peer::new("RabbitMQ", host, *port) }).connect().await {
+            Ok(socket) => return Ok((place, socket)),
+            Err(fault) => faults.push((place, fault)),
+        }
+    }
+    faults.sort_by_key(|(place, _)| *place);
+    let mut fault = faults.remove(0).1;
+    faults.iter().for_each(|(_, other)| fault.message += &format!("; {other}"));
+    Err(fault)
 }
 
 /// The code and text with which the broker closed a channel or the connection.

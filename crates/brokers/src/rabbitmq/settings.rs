@@ -1,6 +1,7 @@
 //! A RabbitMQ connection's table. No error here quotes the URL.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use forebay_core::access::{Access, Entries};
@@ -28,6 +29,11 @@ pub(super) struct RabbitMqSettings {
     /// `amqp://user:password@host:port/vhost`, or `amqps://` for TLS.
     #[schemars(transform = Access::Url, transform = &OPTIONS)]
     url: Secret,
+    /// The cluster's other nodes, as `host` or `host:port`. They are tried in turn when the one in
+    /// `url` cannot be reached.
+    #[serde(default)]
+    #[schemars(transform = Access::Host)]
+    hosts: Vec<String>,
     tls: Option<TlsSettings>,
     /// The broker's `max_message_size`.
     #[schemars(transform = Access::Plain)]
@@ -40,7 +46,12 @@ pub(super) struct RabbitMqSettings {
 
 pub(super) struct Broker {
     pub uri: AMQPUri,
+    /// Its label names all the hosts.
     pub peer: Peer,
+    /// The host and port of each node, that of `url` first.
+    pub hosts: Vec<(String, u16)>,
+    /// The place of the host that is tried first, which is the last that has answered.
+    pub first_host: AtomicUsize,
     pub connection_name: String,
     pub max_message_bytes: usize,
 }
@@ -54,6 +65,11 @@ impl Broker {
         let path = address.splitn(4, '/').nth(3).unwrap_or("");
         let uri = address.parse::<AMQPUri>().ok().filter(|_| !path.contains('@'));
         let mut uri = uri.filter(|_| !query.contains('@')).ok_or_else(bad_url)?;
+        if uri.authority.host.contains(',') {
+            return Err(SettingError::new("this has several hosts")
+                .help("keep one here, and list the others in `hosts`")
+                .at("url"));
+        }
         if uri.vhost.is_empty() {
             // Other clients take a trailing slash for the default, and no virtual host is nameless.
             uri.vhost = "/".into();
@@ -61,6 +77,12 @@ impl Broker {
         uri.query.heartbeat = Some(DEFAULT_HEARTBEAT_SECONDS);
 
         let mut peer = Peer::new("RabbitMQ", &uri.authority.host, uri.authority.port);
+        let mut hosts = vec![(uri.authority.host.clone(), peer.port)];
+        for (index, text) in table.hosts.iter().enumerate() {
+            let (host, port) = parse_host(text, peer.port).map_err(|it| it.at(index).at("hosts"))?;
+            peer.label += &format!(", {host}:{port}");
+            hosts.push((host, port));
+        }
         if uri.scheme == AMQPScheme::AMQPS {
             peer.tls = Some(table.tls.unwrap_or_default().checked(settings)?);
         } else if table.tls.is_some() {
@@ -69,7 +91,7 @@ impl Broker {
         }
         let max_bytes = table.max_message_size.map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0);
         let max_message_bytes = max_bytes.try_into().unwrap_or(usize::MAX);
-        let mut broker = Self { uri, peer, connection_name: "forebay".into(), max_message_bytes };
+        let mut broker = Self { uri, peer, hosts, first_host: 0.into(), connection_name: "forebay".into(), max_message_bytes };
         for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
             broker.set_option(&name, &value).map_err(|error| error.at("url"))?;
         }
@@ -101,6 +123,16 @@ impl Broker {
         }
         Ok(())
     }
+}
+
+/// The text is not quoted in an error, since a URL given by mistake may hold a password.
+fn parse_host(text: &str, default_port: u16) -> Result<(String, u16), SettingError> {
+    let url = url::Url::parse(&format!("amqp://{}", text.trim())).ok();
+    let url = url.filter(|_| !text.contains(['@', '/', '?', '#', ',']));
+    let host = url.and_then(|it| Some((it.host_str()?.to_owned(), it.port().unwrap_or(default_port))));
+    host.ok_or_else(|| {
+        SettingError::new("this is not a host").help(r#"write hosts = ["rabbit-2", "rabbit-3:5672"]"#)
+    })
 }
 
 fn bad_url() -> SettingError {

@@ -24,7 +24,7 @@ use super::settings::{Broker, queue_name};
 use super::socket::SocketControl;
 use super::stream::{self, StreamReceiver};
 use crate::gap::OnGap;
-use crate::stream_cursor::{Cursor, OFFSET, Start};
+use crate::stream_cursor::{Cursor, Inspect, OFFSET, Start};
 
 /// How long a peek waits for a message that the queue says it has.
 const PEEK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -166,6 +166,14 @@ impl Source for RabbitMqSource {
         let channel = QueueChannel::open(session, &self.queue).await?;
         let receiver = QueueReceiver::open(channel, Prefetch::Fixed(count)).await?;
         peek(receiver, count, [PEEK_TIMEOUT; 2]).await
+    }
+
+    fn shares_offsets(&self) -> bool {
+        self.is_stream.load(Relaxed)
+    }
+
+    async fn read_at(&self, _partition: &str, offset: u64) -> Result<Option<Message>, Fault> {
+        self.message_at(offset).await
     }
 
     fn peek_is_a_delivery(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::{
-    Delivery, Fault, Incoming, Message, Probe, Receiver, Room, SourceContext, Value,
+    Delivery, Fault, Incoming, Lag, Message, Probe, Receiver, Room, SourceContext, Value,
 };
 use lapin::types::{AMQPValue, FieldTable};
 use tokio::time::timeout;
@@ -16,6 +16,7 @@ use super::session::Session;
 use super::socket::SocketControl;
 use super::source::RabbitMqSource;
 use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, Inspect, OFFSET, ONE, Start};
+use crate::stream_lag::StreamLag;
 
 /// The arguments of a consumer that starts there.
 pub(super) fn starting_at(start: Start) -> FieldTable {
@@ -131,12 +132,12 @@ impl StreamReceiver {
 
 #[async_trait]
 impl Inspect for RabbitMqSource {
-    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault> {
+    async fn message_from(&self, start: Start) -> Result<Option<(u64, Message)>, Fault> {
         let control = SocketControl::for_consuming(1);
         let mut reader = read_from(self, start, "offsets", control, 1).await?;
-        let offset = take_one(&mut reader).await?.and_then(|first| offset_of(&first.message));
+        let first = take_one(&mut reader).await?;
         reader.channel.close().await;
-        Ok(offset)
+        Ok(first.and_then(|first| Some((offset_of(&first.message)?, first.message))))
     }
 
     async fn length(&self) -> Result<u64, Fault> {
@@ -168,6 +169,10 @@ impl Receiver for StreamReceiver {
         let earlier = self.probed.replace((self.cursor.next_offset(), count));
         let is_stuck = earlier.is_some_and(|it| it.0 == self.cursor.next_offset() && it.1 < count);
         Ok(if is_stuck { Probe::Reopen } else { Probe::Idle })
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(StreamLag::boxed(self.source.clone(), self.cursor.handed_over_to.clone()))
     }
 
     async fn close(self: Box<Self>) {

@@ -309,14 +309,17 @@ struct Queue {
 
 impl Queue {
     async fn visibility_timeout(&self) -> Result<Duration, Fault> {
-        let name = QueueAttributeName::VisibilityTimeout;
+        self.number(QueueAttributeName::VisibilityTimeout).await.map(Duration::from_secs)
+    }
+
+    async fn number(&self, name: QueueAttributeName) -> Result<u64, Fault> {
         let call = self.client.get_queue_attributes().queue_url(&self.url);
         let reply = call.attribute_names(name.clone()).send().await;
         let reply =
             reply.map_err(|error| faults::of_call(&self.label, "GetQueueAttributes", &error))?;
-        let seconds = reply.attributes().and_then(|all| all.get(&name)?.parse::<u16>().ok());
+        let number = reply.attributes().and_then(|all| all.get(&name)?.parse::<u32>().ok());
         let unknown = || Fault::retry(format!("{} did not give its {name}", self.label));
-        seconds.map(|seconds| Duration::from_secs(seconds.into())).ok_or_else(unknown)
+        number.map(u64::from).ok_or_else(unknown)
     }
 }
 

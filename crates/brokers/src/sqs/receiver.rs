@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use aws_sdk_sqs::types::QueueAttributeName;
 use forebay_core::{
-    Delivery, Fault, Identity, Incoming, Message, OnAck, Probe, Receiver, Room, SourceContext,
+    Lag,    Delivery, Fault, Identity, Incoming, Message, OnAck, Probe, Receiver, Room, SourceContext,
 };
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -29,6 +30,8 @@ const LONGEST_POLL: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// For polls and deletions when closing, which leaves time to give the other messages back.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(3500);
+/// Each request is paid for, and the queue's own count is up to a minute old.
+const LAG_EVERY: Duration = Duration::from_secs(30);
 
 struct Shared {
     queue: Queue,
@@ -261,6 +264,22 @@ impl Task {
     }
 }
 
+struct QueueLag {
+    shared: Arc<Shared>,
+    last: Option<(Instant, Option<u64>)>,
+}
+
+#[async_trait]
+impl Lag for QueueLag {
+    async fn measure(&mut self) -> Option<u64> {
+        if self.last.is_none_or(|(at, _)| at.elapsed() >= LAG_EVERY) {
+            let count = self.shared.queue.number(QueueAttributeName::ApproximateNumberOfMessages);
+            self.last = Some((Instant::now(), count.await.ok()));
+        }
+        self.last?.1
+    }
+}
+
 struct SqsReceiver {
     shared: Arc<Shared>,
     task: JoinHandle<()>,
@@ -321,6 +340,10 @@ impl Receiver for SqsReceiver {
     /// Every poll has a time limit, so silence means that polls come back empty.
     async fn probe(&mut self) -> Result<Probe, Fault> {
         Ok(if self.task.is_finished() { Probe::Reopen } else { Probe::Idle })
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(Box::new(QueueLag { shared: self.shared.clone(), last: None }))
     }
 
     async fn close(mut self: Box<Self>) {

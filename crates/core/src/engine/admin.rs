@@ -7,7 +7,7 @@ use std::sync::Arc;
 use forebay_spool::{Log, SpoolError};
 use serde::{Deserialize, Serialize};
 
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use super::state::{self, LaneState, MANIFEST, Manifest};
 use super::{LaneStatus, LockedSpool, Platform};
 use crate::{SpoolId, StageSummary, Timestamp};
@@ -200,6 +200,7 @@ fn rewind(
     };
     state.abandon_plan();
     state.is_rewound_as_needed = to == Rewind::Needed && state.gap.is_none();
+    state.again_below_seq = state.again_below_seq.max(state.next_seq);
     state.next_seq = seq;
     state.close_gap(platform.now());
     state.accepted_again += count;

@@ -143,8 +143,9 @@ impl LaneState {
         }
         if self.address != target.address {
             (self.confirmed, self.gap) = (None, None);
+            self.offsets.forget_carried();
             if let Some(prepared) = self.plan.as_mut().and_then(|plan| plan.prepared.as_mut()) {
-                prepared.intent = None;
+                (prepared.intent, prepared.offsets) = (None, None);
             }
         }
         self.held.is_stranded = self.untaken() > 0 && target.target.reader_status().is_none();

@@ -7,8 +7,10 @@ use crate::{Header, Message, Timestamp, Value};
 
 /// The first byte of a frame's payload.
 pub(super) const PAYLOAD_VERSION: u8 = 1;
-/// That of a frame of messages whose notes end with the source's backlog. It is the newest.
+/// That of a frame of messages whose notes end with the source's backlog.
 pub(super) const BACKLOG_VERSION: u8 = 2;
+/// That of one whose notes have its messages' offsets. It is the newest.
+pub(super) const OFFSETS_VERSION: u8 = 3;
 
 const HAS_BODY: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -117,7 +119,7 @@ pub(super) struct Input<'a> {
 impl<'a> Input<'a> {
     pub(super) fn of(payload: &'a Bytes) -> Option<Self> {
         let (version, rest) = payload.split_first()?;
-        (PAYLOAD_VERSION..=BACKLOG_VERSION).contains(version).then_some(Self { payload, rest })
+        (PAYLOAD_VERSION..=OFFSETS_VERSION).contains(version).then_some(Self { payload, rest })
     }
 
     pub(super) fn version(&self) -> u8 {

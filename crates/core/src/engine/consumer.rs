@@ -73,11 +73,17 @@ impl Consumer {
             spool_full: Arc::default(),
             work: Default::default(),
             progress: Default::default(),
+            forwarder: Default::default(),
+            stop_acks: Default::default(),
             stop_intake: Default::default(),
             stop_lanes: Default::default(),
         });
         let lock = Arc::new(lock);
         let spooler = Spooler::recover(shared.clone(), messages, ids, intake, lock.clone())?;
+        if !shared.spec.takes_messages {
+            shared.live.lock().flush_asked = true;
+            shared.stop_intake.cancel();
+        }
         let (mut intake, mut tasks) = (JoinSet::new(), JoinSet::new());
         intake.spawn(guarded(&shared, &lock, intake::run(shared.clone(), spooler)));
         tasks.spawn(guarded(&shared, &lock, retention::run(shared.clone())));
@@ -147,17 +153,18 @@ impl Consumer {
             }
         }
         let source_phase = match live.source_phase {
-            _ if !is_running => SourcePhase::Stopped,
+            _ if !is_running || live.has_intake_ended => SourcePhase::Stopped,
             SourcePhase::Listening if quiet_for >= Some(IDLE_AFTER) => SourcePhase::Idle,
             phase => phase,
         };
+        let is_listening = !(is_running && live.has_intake_ended);
         let (id, actions) = (shared.spool.to_string(), shared.actions.clone());
         ConsumerStatus {
             state,
             error: live.halted_by.clone(),
             received: end_seq + live.duplicates,
             duplicates: live.duplicates,
-            source: SourceStatus { state: source_phase, error: live.source_error.clone() },
+            source: SourceStatus { state: source_phase, error: live.source_error.clone().filter(|_| is_listening), lag: live.lag },
             spool: SpoolStatus { id, size_bytes, actions, ..SpoolStatus::default() }
                 .behind(&targets),
             targets,
@@ -177,8 +184,14 @@ impl Consumer {
 
     /// While this is on, lanes deliver part batches without waiting for their TTL.
     pub fn set_flush(&self, flush: bool) {
-        self.shared.live.lock().flush_asked = flush;
+        self.shared.live.lock().flush_asked = flush || self.shared.stop_intake.is_cancelled();
         self.shared.work.notify_waiters();
+    }
+
+    /// Closes the source for good, and has the lanes deliver what they hold without delay.
+    pub fn stop_intake(&self) {
+        self.set_flush(true);
+        self.shared.stop_intake.cancel();
     }
 
     /// Stops taking messages, acknowledges what is stored, lets batches under way finish, and
@@ -189,9 +202,13 @@ impl Consumer {
             self.set_flush(true);
         }
         self.shared.stop_intake.cancel();
+        self.shared.stop_acks.cancel();
         while self.intake.join_next().await.is_some() {}
         self.shared.stop_lanes.cancel();
         while self.lanes.join_next().await.is_some() {}
+        if let Some((_, target)) = &self.shared.spec.dead_letters_to {
+            self.shared.forwarder.close(&**target).await;
+        }
         if self.status().state != ConsumerState::Halted
             && let Err(error) = retention::sweep(&self.shared, true)
         {

@@ -11,7 +11,7 @@ use forebay_spool::{Log, Reader, SpoolError};
 
 use super::codec::{self, Input, PAYLOAD_VERSION};
 use super::feed;
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use crate::{Message, Record, Rejection, SetAsideRow, Timestamp, blocking};
 
 #[derive(Debug, Clone, PartialEq)]

@@ -11,9 +11,11 @@ use forebay_spool::{Frame, Reader, SpoolError};
 use parking_lot::Mutex;
 
 use super::backlog::FrameBacklog;
-use super::codec::{self, BACKLOG_VERSION, Input, PAYLOAD_VERSION};
+use super::codec::{self, BACKLOG_VERSION, Input, OFFSETS_VERSION, PAYLOAD_VERSION};
 use super::dedup::Id;
+use super::spans;
 use crate::batch::Detail;
+use crate::offsets::{BatchOffsets, Span, checksum};
 use crate::{Backlog, Record, Timestamp, blocking};
 
 /// A frame this small is read sooner than a task changes threads.
@@ -28,11 +30,17 @@ pub(super) struct Notes {
     /// `None` for a stream that has ended.
     pub(super) positions: BTreeMap<String, Option<u64>>,
     pub(super) backlog: Option<FrameBacklog>,
+    /// They count their messages from the frame's first.
+    pub(super) spans: Vec<Span>,
 }
 
 impl Notes {
     pub(super) fn put(&self, out: &mut Vec<u8>) {
-        out.push(if self.backlog.is_some() { BACKLOG_VERSION } else { PAYLOAD_VERSION });
+        out.push(match self.backlog {
+            _ if !self.spans.is_empty() => OFFSETS_VERSION,
+            Some(_) => BACKLOG_VERSION,
+            None => PAYLOAD_VERSION,
+        });
         codec::put_entry(out, |out| {
             codec::put_number(out, self.duplicates);
             codec::put_number(out, self.ids.len() as u64);
@@ -42,6 +50,9 @@ impl Notes {
                 codec::put_bytes(out, stream.as_bytes());
                 out.push(u8::from(position.is_some()));
                 codec::put_number(out, position.unwrap_or(0));
+            }
+            if !self.spans.is_empty() {
+                spans::put(out, &self.spans);
             }
             if let Some(backlog) = &self.backlog {
                 backlog.put(out);
@@ -59,11 +70,14 @@ impl Notes {
             let (stream, present, position) = (input.text()?, input.array()?, input.number()?);
             Some((stream, (present == [1]).then_some(position)))
         })?;
+        let has_spans = input.version() == OFFSETS_VERSION;
+        let spans = if has_spans { spans::read(&mut input)? } else { Vec::new() };
         let backlog = match input.version() {
             PAYLOAD_VERSION => None,
+            OFFSETS_VERSION if input.remaining_bytes() == 0 => None,
             _ => Some(FrameBacklog::read(&mut input)?),
         };
-        Some(Self { duplicates, ids, positions: positions.into_iter().collect(), backlog })
+        Some(Self { duplicates, ids, positions: positions.into_iter().collect(), backlog, spans })
     }
 }
 
@@ -74,7 +88,7 @@ pub(super) fn parse<T>(
     read: impl FnOnce(&mut Input) -> Option<T>,
 ) -> Result<T, SpoolError> {
     match payload.first() {
-        Some(found) if *found > BACKLOG_VERSION => Err(frame.newer_version((*found).into())),
+        Some(found) if *found > OFFSETS_VERSION => Err(frame.newer_version((*found).into())),
         _ => Input::of(payload)
             .and_then(|mut input| read(&mut input))
             .ok_or_else(|| frame.damaged("the content cannot be read")),
@@ -96,26 +110,26 @@ impl Decrypter {
     }
 
     /// Calls `each` on the stored messages `seqs` of a frame until it returns `false`, and gives
-    /// what the frame says of the source's backlog.
+    /// the frame's notes if they have a backlog or offsets.
     pub(super) fn visit(
         &self,
         frame: &Frame,
         seqs: Range<u64>,
-        mut each: impl FnMut(u64, Input) -> Option<bool>,
-    ) -> Result<Option<FrameBacklog>, SpoolError> {
+        mut each: impl FnMut(u64, Input, &Notes) -> Option<bool>,
+    ) -> Result<Notes, SpoolError> {
         let mut read = || {
             let kept = self.0.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
             let was_kept = kept.is_some();
             let payload = kept.map_or_else(|| frame.payload(), |(_, payload)| Ok(payload))?;
-            let mut backlog = None;
+            let mut notes = Notes::default();
             let stopped_short = parse(frame, &payload, |input| {
-                let notes = input.entry()?;
-                if notes.version() >= BACKLOG_VERSION {
-                    backlog = Notes::read(notes)?.backlog;
+                let entry = input.entry()?;
+                if entry.version() >= BACKLOG_VERSION {
+                    notes = Notes::read(entry)?;
                 }
                 for seq in frame.seqs().start..seqs.end {
                     let entry = input.entry()?;
-                    if seq >= seqs.start && !each(seq, entry)? {
+                    if seq >= seqs.start && !each(seq, entry, &notes)? {
                         return Some(true);
                     }
                 }
@@ -128,7 +142,7 @@ impl Decrypter {
                 }
                 kept.push_back((frame.seqs(), payload));
             }
-            Ok(backlog)
+            Ok(notes)
         };
         if frame.payload_bytes() <= INLINE_READ_BYTES { read() } else { blocking(read) }
     }
@@ -141,6 +155,8 @@ pub(super) struct SpooledRecords {
     pub(super) end_seq: u64,
     pub(super) decrypter: Decrypter,
     pub(super) detail: Detail,
+    /// Told of the offsets of each frame that is read.
+    pub(super) offsets: Option<Arc<BatchOffsets>>,
 }
 
 impl SpooledRecords {
@@ -153,8 +169,17 @@ impl SpooledRecords {
         let mut reader = self.reader.clone();
         reader.advance_to(self.end_seq - 1);
         let Some(frame) = reader.frame()?.filter(|frame| !frame.is_gap()) else { return Ok(None) };
-        let backlog = self.decrypter.visit(&frame, self.end_seq..self.end_seq, |_, _| None)?;
-        Ok(backlog.map(|it| it.after(self.end_seq - frame.seqs().start)))
+        let notes = self.decrypter.visit(&frame, self.end_seq..self.end_seq, |_, _, _| None)?;
+        Ok(notes.backlog.map(|it| it.after(self.end_seq - frame.seqs().start)))
+    }
+
+    /// The spans of a frame's messages `seqs`, and the last message of each that needs a checksum.
+    fn spans_of(&self, frame: &Frame, notes: &Notes, seqs: &Range<u64>) -> (Vec<Span>, Vec<u64>) {
+        let numbered = |it: &Span| Span { first_seq: frame.seqs().start + it.first_seq, ..it.clone() };
+        let wanted = notes.spans.iter().filter(|_| self.offsets.is_some());
+        let spans: Vec<_> = wanted.filter_map(|it| numbered(it).within(seqs)).collect();
+        let unsummed = spans.iter().filter(|it| !it.partition.has_id).map(Span::last_seq).collect();
+        (spans, unsummed)
     }
 
     fn read_frame(&mut self) -> Result<Option<Vec<Record>>, SpoolError> {
@@ -168,15 +193,25 @@ impl SpooledRecords {
             let seqs = from_seq..self.end_seq.min(frame.seqs().end);
             records.reserve((seqs.end - seqs.start) as usize);
             let received_at = Timestamp::from_micros(frame.time_micros());
-            let backlog = self.decrypter.visit(&frame, seqs, |seq, mut entry| {
+            let mut spans = None;
+            let notes = self.decrypter.visit(&frame, seqs.clone(), |seq, mut entry, notes| {
+                let (_, unsummed) = spans.get_or_insert_with(|| self.spans_of(&frame, notes, &seqs));
+                // A checksum covers more than the body.
                 let (message, defect) = match self.detail {
-                    Detail::Whole => entry.message()?,
-                    Detail::Body => entry.body()?,
+                    Detail::Body if unsummed.binary_search(&seq).is_err() => entry.body()?,
+                    _ => entry.message()?,
                 };
                 records.push(Record::new(seq, received_at, message, defect));
                 Some(true)
             })?;
-            if let Some(backlog) = backlog {
+            if let Some((offsets, (mut spans, _))) = self.offsets.as_ref().zip(spans) {
+                for span in spans.iter_mut().filter(|it| !it.partition.has_id) {
+                    let last = &records[(span.last_seq() - from_seq) as usize];
+                    span.checksum = Some(checksum(&last.message));
+                }
+                offsets.note(spans);
+            }
+            if let Some(backlog) = notes.backlog {
                 backlog.label(&mut records, from_seq - frame.seqs().start);
             }
         }

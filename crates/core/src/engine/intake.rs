@@ -16,12 +16,13 @@ use super::space::{DISK_RECHECK, Space};
 use super::spooler::Spooler;
 use super::{AckMode, ErrorStatus, SourcePhase};
 use crate::prefetch::Prefetch;
-use crate::{Fault, Probe, Receiver, SourceContext, blocking, wait_until};
+use crate::{Fault, Lag, Probe, Receiver, SourceContext, blocking, wait_until};
 
 /// How long the source stays open while the spool is full. Then other nodes may take its share.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How long a source that is about to be closed may take to hand over more.
 const CLOSING_SILENCE: Duration = Duration::from_secs(2);
+const LAG_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(shared: Arc<Shared>, spooler: Spooler) {
     let intake = Intake { shared, spooler: Arc::new(Mutex::new(spooler)) };
@@ -43,6 +44,7 @@ pub(super) async fn run(shared: Arc<Shared>, spooler: Spooler) {
     {
         tracing::warn!(consumer = shared.spec.name, "the next start has more to recover: {fault}");
     }
+    shared.live.lock().has_intake_ended = true;
 }
 
 struct Intake {
@@ -60,6 +62,7 @@ impl Intake {
         let (to_ack, stored) = unbounded_channel();
         // A task of its own, since it blocks on the disk.
         let spooling = tokio::spawn(session.clone().spool(self.spooler.clone(), received, to_ack));
+        let measuring = session.closing.run_until_cancelled(self.follow_lag(receiver.lag()));
         let receiving = async {
             let mut inflow = Inflow { receiver: &mut *receiver, to_spool };
             let listening = self.listen(&session, &mut inflow);
@@ -71,12 +74,12 @@ impl Intake {
             let acked = within_grace(&session.closing, session.acknowledge(stored)).await;
             session.note(acked.unwrap_or(Ok(())))
         };
-        let (received, acked) = futures::join!(receiving, acking);
+        let (received, acked, _) = futures::join!(receiving, acking, measuring);
         let spooled =
             spooling.await.unwrap_or_else(|it| std::panic::resume_unwind(it.into_panic()));
         let _ = timeout(STOP_GRACE, receiver.close()).await;
         let mut live = self.shared.live.lock();
-        (live.unspooled, live.intake_waits_for_lanes) = (0, false);
+        (live.unspooled, live.intake_waits_for_lanes, live.lag) = (0, false, None);
         spooled.and(received).and(acked)
     }
 
@@ -106,10 +109,27 @@ impl Intake {
         Ok((receiver, SourceContext { positions: Default::default(), ..context }))
     }
 
+    async fn follow_lag(&self, lag: Option<Box<dyn Lag>>) {
+        let Some(mut lag) = lag else { return };
+        loop {
+            let measured = timeout(CALL_TIMEOUT, lag.measure()).await.ok().flatten();
+            self.shared.live.lock().lag = measured;
+            if measured.is_some() {
+                let warning = self.shared.spec.warning_if_shared.clone().filter(|_| lag.is_shared());
+                self.shared.notices.source.set("several_nodes", warning);
+            }
+            sleep(LAG_INTERVAL).await;
+        }
+    }
+
     /// Receives until there is a reason to close, and then takes what is still on its way.
     async fn listen(&self, session: &Session, inflow: &mut Inflow<'_>) -> Result<(), Fault> {
         let (shared, stop) = (&self.shared, &self.shared.stop_intake);
         stop.run_until_cancelled(self.receive(session, inflow)).await.transpose()?;
+        if shared.spec.ack == AckMode::Delivered && stop.is_cancelled() {
+            let acked = wait_until(&session.acked, || session.in_flight.lock().messages == 0);
+            shared.stop_acks.run_until_cancelled(acked).await;
+        }
         // With `ack = "delivered"` it might be stored and not acknowledged, and so come twice.
         if shared.spec.ack == AckMode::Delivered || shared.live.lock().halted_by.is_some() {
             return Ok(());

@@ -27,13 +27,14 @@ use super::dead::{self, Letters};
 use super::feed::SpooledRecords;
 use super::letters::LetterLogs;
 use super::planner::Planner;
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use super::shared::{Shared, sleep_until, wait_after, within_grace};
 use super::state::{LaneState, Plan};
 use super::{ErrorStatus, LanePhase, LaneSpec, LaneStatus, retention};
 use crate::batch::{Feed, Frames};
+use crate::offsets::{BatchOffsets, Scope, Verdicts};
 use crate::{
-    Backoff, Batch, BatchPolicy, Fault, Guarantee, Mark, Record, Rejection, StageState, Writer,
+    Backoff, Batch, BatchPolicy, Fault, Guarantee, Mark, Record, Rejection, StageState, Timestamp, Writer,
     blocking,
 };
 
@@ -67,6 +68,8 @@ pub(super) struct Lane {
     /// The rejections behind the prepared plan's letters, so that retries do not write them again.
     written_rejections: BTreeMap<u64, Rejection>,
     backoff: Backoff,
+    started_at: Timestamp,
+    refuted_links: Verdicts,
 }
 
 impl Lane {
@@ -84,6 +87,8 @@ impl Lane {
         Self {
             planner: Planner::new(&shared.messages, policy, state.next_seq),
             backoff: shared.platform.backoff(),
+            started_at: shared.platform.now(),
+            refuted_links: Verdicts::default(),
             guarantee: traits.guarantee,
             save_due: None,
             saved_at: Instant::now(),
@@ -142,7 +147,10 @@ impl Lane {
                 Err(fault) if fault.is_too_large && self.shrink(&plan, &fault) => break,
                 prepared => prepared?,
             }
-            writer.commit().await?;
+            match writer.commit().await {
+                Err(fault) if fault.is_overtaken => break,
+                committed => committed?,
+            }
             self.note_committed();
             self.backoff.reset();
             tokio::task::coop::consume_budget().await;
@@ -276,22 +284,26 @@ impl Lane {
         {
             self.save()?;
         }
+        let offsets = self.offsets(plan);
         let batch = Batch {
             mark: plan.mark,
             planned_at: plan.planned_at,
             state: self.state.target_state.0.clone(),
             stages: self.stage_states(),
             set_aside_writer: self.letter_writer(plan).set_aside_writer(),
-            feed: self.feed(plan),
+            feed: self.feed(plan, offsets.clone()),
             backlog: plan.backlog(&self.shared, self.planner.records(plan.mark.next_seq)),
             source_quiet_for: plan.source_quiet_for(),
             may_shrink: self.size_of(plan) > 1 && plan.prepared.is_none(),
             preprocessor: self.spec.preprocessor.clone(),
             read_progress: Arc::default(),
             notices: self.shared.notices.lane(self.index).clone(),
+            offsets,
+            filter: None,
+            part_name: String::new(),
         };
         let outcome = writer.prepare(&batch).await?;
-        let prepared = self.settle(plan, &batch, outcome)?;
+        let prepared = self.settle(plan, &batch, outcome).await?;
         let earlier = self.state.plan.replace(Plan { prepared: Some(prepared), ..plan.clone() });
         if self.guarantee != Guarantee::ExactlyOnce {
             return Ok(());
@@ -307,12 +319,29 @@ impl Lane {
         self.release_unneeded()
     }
 
-    fn feed(&self, plan: &Plan) -> Feed {
+    /// A dead letter's offset was covered when it was made, so a replay has none.
+    fn offsets(&self, plan: &Plan) -> Option<Arc<BatchOffsets>> {
+        let (shared, has_offsets) = (&self.shared, self.shared.live.lock().has_offsets);
+        let scope = Scope {
+            settings: self.spec.shared_as.filter(|_| has_offsets && plan.replay.is_empty())?,
+            lane: self.spec.name.clone(),
+            spool: shared.spool,
+            started_at: self.started_at,
+            now: shared.platform.now(),
+            again_below_seq: self.state.again_below_seq,
+            source: shared.spec.source.clone(),
+            refuted: self.refuted_links.clone(),
+            notices: shared.notices.lane(self.index).clone(),
+        };
+        Some(BatchOffsets::new(scope, &self.state.offsets))
+    }
+
+    fn feed(&self, plan: &Plan, offsets: Option<Arc<BatchOffsets>>) -> Feed {
         let shared = self.shared.clone();
         let faulty =
             move |read: Result<Vec<Record>, SpoolError>| read.map_err(|it| shared.fault_of(it));
         if plan.replay.is_empty() {
-            let records = self.planner.records(plan.mark.next_seq);
+            let records = SpooledRecords { offsets, ..self.planner.records(plan.mark.next_seq) };
             return Arc::new(move |detail| -> Frames {
                 Box::new(SpooledRecords { detail, ..records.clone() }.map(faulty.clone()))
             });

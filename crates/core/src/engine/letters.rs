@@ -8,7 +8,7 @@ use std::ops::Range;
 use forebay_spool::{Appender, FrameBuffer, Log, SpoolError, Vault};
 
 use super::dead::Encoded;
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use super::state::LaneState;
 use crate::{Timestamp, blocking};
 

@@ -91,7 +91,7 @@ impl Planner {
         if fits_whole || frame.is_gap() {
             self.size_bytes += frame.payload_bytes();
         } else {
-            self.decrypter.visit(frame, seqs.clone(), |seq, entry| {
+            self.decrypter.visit(frame, seqs.clone(), |seq, entry, _| {
                 self.size_bytes += entry.remaining_bytes() as u64;
                 seqs.end = seq + 1;
                 Some(self.size_bytes < self.policy.bytes)
@@ -117,6 +117,6 @@ impl Planner {
     /// The records from the batch's start up to `end_seq`.
     pub(super) fn records(&self, end_seq: u64) -> SpooledRecords {
         let (reader, decrypter) = (self.start.clone(), self.decrypter.clone());
-        SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole }
+        SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole, offsets: None }
     }
 }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Platform;
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use super::stages::base_document;
 use super::state::{
     self, IDS_LOG, INTAKE, IntakeState, LaneEntry, LaneState, MANIFEST, MESSAGES_LOG, Manifest,

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::forward::Forwarder;
 use super::notices::ConsumerNotices;
 use super::state::{Action, Held, LaneState};
 use super::{ConsumerSpec, ErrorStatus, LanePhase, LaneStatus, Platform, SourcePhase, Wording};
@@ -36,6 +37,9 @@ pub(super) struct Shared {
     pub(super) work: Notify,
     /// A lane has moved, or space may be free.
     pub(super) progress: Notify,
+    pub(super) forwarder: Forwarder,
+    /// After `stop_intake`: the lanes get no more time to deliver what is not acknowledged.
+    pub(super) stop_acks: CancellationToken,
     pub(super) stop_intake: CancellationToken,
     pub(super) stop_lanes: CancellationToken,
 }
@@ -55,6 +59,11 @@ pub(super) struct Live {
     /// Where the spool ended when the source said that it had no backlog, unless it has one again.
     pub(super) caught_up_seq: Option<u64>,
     pub(super) source_is_behind: bool,
+    pub(super) lag: Option<u64>,
+    /// Whether any frame has had [offsets](crate::Offset).
+    pub(super) has_offsets: bool,
+    /// Whether the source is closed for good, and all that it gave is stored.
+    pub(super) has_intake_ended: bool,
     pub(super) flush_asked: bool,
     /// Intake cannot go on until lanes deliver what they have.
     pub(super) intake_waits_for_lanes: bool,
@@ -171,6 +180,7 @@ impl Shared {
         tracing::error!(consumer = self.spec.name, "halted: {}", error.message);
         self.live.lock().halted_by.get_or_insert(error);
         self.stop_intake.cancel();
+        self.stop_acks.cancel();
         self.stop_lanes.cancel();
     }
 }

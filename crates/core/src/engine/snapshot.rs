@@ -14,7 +14,7 @@ use super::{
     AdminError, ConsumerStatus, DeadLetter, LanePhase, LaneStatus, Platform, SpoolStatus, Wording,
 };
 use crate::batch::Detail;
-use crate::{Record, Timestamp, notice};
+use crate::{Record, SourceContext, Timestamp, notice};
 
 /// A live process may release or extend a file while it is read, which can look like damage.
 const ATTEMPTS: usize = 4;
@@ -111,6 +111,15 @@ impl Snapshot {
         })
     }
 
+    /// What its source would be opened with, as far as that is stored.
+    pub fn source_context(&self, consumer: &str) -> Result<SourceContext, SpoolError> {
+        let (mut intake, mut context) = (self.intake.clone(), SourceContext::new(consumer));
+        intake.catch_up(&self.messages, |_, _| ())?;
+        context.positions = intake.positions;
+        context.first_name = self.manifest.owner.first_name.clone().unwrap_or(context.first_name);
+        Ok(context)
+    }
+
     pub fn lane_names(&self) -> Vec<String> {
         self.lanes.iter().map(|lane| lane.state.name.clone()).collect()
     }
@@ -150,7 +159,7 @@ impl Snapshot {
         let end_seq = self.messages.end_seq();
         let from_seq = end_seq.saturating_sub(count as u64).max(self.messages.start_seq());
         let (reader, decrypter) = (self.messages.reader(from_seq), Default::default());
-        let frames = SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole };
+        let frames = SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole, offsets: None };
         Ok(frames.collect::<Result<Vec<_>, _>>()?.concat())
     }
 

@@ -59,6 +59,10 @@ pub struct ConsumerSpec {
     pub source_address: String,
     pub source: Arc<dyn Source>,
     pub lanes: Vec<LaneSpec>,
+    /// The address and the target that take dead letters, which the lanes then do not keep.
+    pub dead_letters_to: Option<(String, Arc<dyn Target>)>,
+    /// Without it the source is never opened, and the lanes deliver what the spool has.
+    pub takes_messages: bool,
     pub ack: AckMode,
     pub dedup: Dedup,
     pub max_in_flight: usize,
@@ -78,6 +82,8 @@ pub struct ConsumerSpec {
     pub fingerprint: u64,
     /// Warnings about the settings. Each becomes a notice.
     pub warnings: Vec<String>,
+    /// A notice for as long as other nodes are seen to get some of the source's messages.
+    pub warning_if_shared: Option<String>,
 }
 
 impl ConsumerSpec {
@@ -89,6 +95,8 @@ impl ConsumerSpec {
             source_address: source_address.to_owned(),
             source,
             lanes: Vec::new(),
+            dead_letters_to: None,
+            takes_messages: true,
             ack: AckMode::Spooled,
             dedup: Dedup::default(),
             max_in_flight: SourceContext::DEFAULT_MAX_IN_FLIGHT,
@@ -101,6 +109,7 @@ impl ConsumerSpec {
             watchdog: Duration::from_secs(60),
             fingerprint: 0,
             warnings: Vec::new(),
+            warning_if_shared: None,
         }
     }
 
@@ -123,6 +132,9 @@ pub struct LaneSpec {
     /// `None` takes the target's default.
     pub batch: Option<BatchPolicy>,
     pub preprocessor: Preprocessor,
+    /// Set if the target is to leave out what other nodes have delivered: a digest of the settings
+    /// that make its rows, by which nodes see that they differ.
+    pub shared_as: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 //! What the spooler remembers changes only after a frame is durable. So a duplicate is only ever
 //! matched with an original that is safe, or that shares its frame.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use forebay_spool::{Appender, FrameBuffer, Lock, Log, SpoolError};
@@ -14,7 +14,8 @@ use super::dedup::{IdSet, id_of};
 use super::feed::Notes;
 use super::shared::Shared;
 use super::state::{self, INTAKE, IntakeState};
-use crate::{Delivery, Identity, Incoming, Timestamp};
+use crate::offsets::Span;
+use crate::{Delivery, Identity, Incoming, Offset, Timestamp};
 
 pub(super) struct Spooler {
     shared: Arc<Shared>,
@@ -25,6 +26,8 @@ pub(super) struct Spooler {
     /// Whether `state` has changes that neither a frame nor its document holds.
     unrecorded: bool,
     has_seen_a_message: bool,
+    /// By partition, the offsets since its last stored message, which `dedup` has all dropped.
+    dropped: BTreeMap<String, Offset>,
     /// A write under way may outlive the consumer's handle.
     _lock: Arc<Lock>,
 }
@@ -49,6 +52,7 @@ impl IntakeState {
 
     fn absorb(&mut self, notes: Notes) {
         self.duplicates = self.duplicates.max(notes.duplicates);
+        self.has_offsets |= !notes.spans.is_empty();
         for (stream, position) in notes.positions {
             match position {
                 Some(position) => self.positions.insert(stream, position),
@@ -78,6 +82,7 @@ impl Spooler {
             state,
             unrecorded: false,
             has_seen_a_message: false,
+            dropped: BTreeMap::new(),
             _lock: lock,
         };
         spooler.publish();
@@ -98,6 +103,12 @@ impl Spooler {
         self.ids.expire(now);
         self.check_rule(deliveries);
         let (mut notes, fresh) = self.deduplicate(deliveries);
+        notes.spans = match self.shared.spec.dedup.rule {
+            Some(_) => self.bridged_spans(deliveries, &fresh),
+            None => Span::all_of(fresh.iter().map(|it| it.offset.as_ref())),
+        };
+        // Before a lane can see the frame.
+        self.shared.live.lock().has_offsets |= !notes.spans.is_empty();
         if fresh.is_empty() {
             self.unrecorded = true;
         } else {
@@ -171,6 +182,29 @@ impl Spooler {
         (notes, fresh)
     }
 
+    /// Has each stored message cover the duplicates just before it, so that they leave no hole.
+    fn bridged_spans(&mut self, deliveries: &[Delivery], fresh: &[&Incoming]) -> Vec<Span> {
+        let (mut fresh, mut offsets) = (fresh.iter().peekable(), Vec::new());
+        for incoming in deliveries.iter().flat_map(|delivery| &delivery.messages) {
+            let offset = incoming.offset.clone().map(|mut offset| {
+                let before = self.dropped.remove(&offset.partition.name);
+                let before =
+                    before.filter(|it| it.partition == offset.partition && it.at + 1 == offset.from);
+                offset.from = before.map_or(offset.from, |it| it.from);
+                offset
+            });
+            match fresh.next_if(|it| std::ptr::eq(**it, incoming)) {
+                Some(_) => offsets.push(offset),
+                None if self.advances(&mut Notes::default(), &incoming.identity) => {
+                    self.dropped.extend(offset.map(|it| (it.partition.name.clone(), it)));
+                }
+                // It was read before, and perhaps by another node.
+                None => {}
+            }
+        }
+        Span::all_of(offsets.iter().map(Option::as_ref))
+    }
+
     /// Notes the position, unless it is at or below its stream's.
     fn advances(&self, notes: &mut Notes, identity: &Identity) -> bool {
         let Identity::Position { stream, position } = identity else { return true };
@@ -217,5 +251,6 @@ impl Spooler {
         let mut live = self.shared.live.lock();
         live.duplicates = self.state.duplicates;
         live.intake_saved_seq = self.state.through_seq;
+        live.has_offsets |= self.state.has_offsets;
     }
 }

@@ -13,9 +13,10 @@ use serde_with::base64::Base64;
 
 use super::backlog::SpoolEnd;
 use super::owner::Owner;
-use super::ranges::RangeSet;
+use crate::ranges::RangeSet;
 use super::stages::{StoredStages, is_base_of};
 use crate::document::Version;
+use crate::offsets::LaneOffsets;
 use crate::{LaneId, Mark, SpoolId, Timestamp};
 
 const VERSION: Version<2> = Version(2);
@@ -97,6 +98,9 @@ pub(super) struct IntakeState {
     pub(super) through_seq: u64,
     pub(super) duplicates: u64,
     pub(super) positions: BTreeMap<String, u64>,
+    /// Whether any frame has had [offsets](crate::Offset).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_offsets: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -137,6 +141,11 @@ pub(super) struct LaneState {
     pub(super) actions: Vec<Action>,
     #[serde(default)]
     pub(super) held: Held,
+    #[serde(default, skip_serializing_if = "LaneOffsets::is_empty")]
+    pub(super) offsets: LaneOffsets,
+    /// Where the lane stood when it was rewound. The target gets what is below, even if it has it.
+    #[serde(default)]
+    pub(super) again_below_seq: u64,
 }
 
 pub(super) const fn no_set_aside_log() -> u64 {
@@ -201,6 +210,8 @@ pub(super) struct Prepared {
     pub(super) held: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) leaves_no_mark: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) offsets: Option<LaneOffsets>,
     pub(super) wake_at: Option<Timestamp>,
 }
 
@@ -217,6 +228,10 @@ pub(super) struct Counts {
     pub(super) filtered: u64,
     #[serde(default)]
     pub(super) stale: u64,
+    #[serde(default)]
+    pub(super) duplicates: u64,
+    #[serde(default)]
+    pub(super) forwarded: u64,
     #[serde(rename = "late_rows")]
     pub(super) set_aside: u64,
 }
@@ -250,7 +265,8 @@ impl LaneState {
         (self.gap, self.is_rewound_as_needed) = (None, false);
         if is_skipped {
             let Prepared { counts, dead, .. } = &prepared;
-            self.counts.discarded -= counts.delivered + counts.lost + (dead.end - dead.start);
+            self.counts.discarded -= 
+                counts.delivered + counts.lost + counts.forwarded + (dead.end - dead.start);
         } else {
             self.next_seq = mark.next_seq;
             replay.runs().for_each(|run| drop(self.replay.remove(run)));
@@ -265,9 +281,14 @@ impl LaneState {
         self.counts.no_rows += prepared.counts.no_rows;
         self.counts.filtered += prepared.counts.filtered;
         self.counts.stale += prepared.counts.stale;
+        self.counts.duplicates += prepared.counts.duplicates;
+        self.counts.forwarded += prepared.counts.forwarded;
         self.counts.set_aside += prepared.counts.set_aside;
         self.held.given = self.held.given.max(prepared.held);
         self.wake_at = prepared.wake_at;
+        if let Some(offsets) = prepared.offsets {
+            self.offsets = offsets;
+        }
         if let Some(state) = prepared.target_state {
             self.target_state = state;
         }
@@ -281,6 +302,7 @@ impl LaneState {
     /// Accepts the target as it is, and returns how many of the lost messages are not pending.
     pub(super) fn close_gap(&mut self, now: Timestamp) -> u64 {
         let Some(gap) = self.gap.take() else { return 0 };
+        self.offsets.forget_carried();
         self.confirmed = self.confirmed.zip(gap.held).map(|(it, mark)| Confirmed { mark, ..it });
         let (first, end) = (gap.seqs.start, gap.seqs.end.min(self.next_seq));
         if first < end {

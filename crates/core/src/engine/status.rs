@@ -1,5 +1,5 @@
 //! What a consumer reports. For every lane, in messages:
-//! `accepted = delivered + dead_letters + discarded + lost + pending`.
+//! `accepted = delivered + dead_letters + forwarded + discarded + lost + pending`.
 
 use std::collections::BTreeMap;
 
@@ -42,6 +42,9 @@ pub enum ConsumerState {
 pub struct SourceStatus {
     pub state: SourcePhase,
     pub error: Option<ErrorStatus>,
+    /// How many messages wait at the broker, where it can tell.
+    #[serde(default)]
+    pub lag: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -84,6 +87,9 @@ pub struct LaneStatus<S = StageStatus> {
     pub accepted: u64,
     pub delivered: u64,
     pub dead_letters: u64,
+    /// Dead letters that `dead_letters_to` has taken.
+    #[serde(default)]
+    pub forwarded: u64,
     pub discarded: u64,
     pub lost: u64,
     pub pending: u64,
@@ -96,6 +102,9 @@ pub struct LaneStatus<S = StageStatus> {
     /// Those of `delivered` that `where` held back.
     #[serde(default)]
     pub filtered: u64,
+    /// Those of `delivered` that the target had already, as from another node.
+    #[serde(default)]
+    pub duplicates: u64,
     /// Changes that a keyed target passed over, since it had a newer one for their key.
     #[serde(default)]
     pub stale: u64,
@@ -208,6 +217,8 @@ impl LaneStatus {
             no_rows: self.no_rows,
             filtered: self.filtered,
             stale: self.stale,
+            duplicates: self.duplicates,
+            forwarded: self.forwarded,
             rows: self.rows,
             rescued: self.rescued,
             stages: self.stages.into(),
@@ -238,6 +249,8 @@ impl LaneStatus {
             no_rows: state.counts.no_rows,
             filtered: state.counts.filtered,
             stale: state.counts.stale,
+            duplicates: state.counts.duplicates,
+            forwarded: state.counts.forwarded,
             rows: state.counts.rows,
             rescued: state.counts.rescued,
             stages: StageStatus {

@@ -66,6 +66,7 @@ impl Rig {
             target: Arc::new(sink.clone()),
             batch: None,
             preprocessor: Preprocessor::default(),
+            shared_as: None,
         });
         sink
     }
@@ -176,7 +177,7 @@ pub async fn execute_live(consumer: &Consumer, lane: &str, command: LaneCommand)
 
 pub fn checked(status: ConsumerStatus) -> ConsumerStatus {
     for lane in &status.targets {
-        let settled = lane.delivered + lane.dead_letters + lane.discarded + lane.lost;
+        let settled = lane.delivered + lane.dead_letters + lane.forwarded + lane.discarded + lane.lost;
         assert_eq!(lane.accepted, settled + lane.pending, "the counts do not add up: {lane:#?}");
     }
     status

@@ -12,6 +12,7 @@ use forebay_rows::Mode;
 use serde_json::Value;
 
 use super::address::Address;
+use super::dead_letters;
 use super::document::{Document, under};
 use super::key::Key;
 use super::keys::{AckWhen, ConsumerKeys, DedupKeys, IntakeKeys, SourceKeys, SpoolKeys};
@@ -31,6 +32,7 @@ pub struct ConsumerConfig {
     pub from: Address,
     pub source_limits: SourceKeys,
     pub lanes: Vec<LaneConfig>,
+    pub dead_letters_to: Option<LaneConfig>,
     pub spool: SpoolKeys,
     pub ack: AckWhen,
     pub dedup: DedupKeys,
@@ -70,6 +72,7 @@ impl ConsumerConfig {
             source_limits: from.take()?,
             from,
             lanes: read_lanes(document, &keys.to, &inherited)?,
+            dead_letters_to: dead_letters::read(document, &path, keys.dead_letters_to.as_ref())?,
             table,
             spool: intake.spool,
             ack: keys.ack,
@@ -81,7 +84,14 @@ impl ConsumerConfig {
             gunzip: intake.decompress.is_some(),
         };
         consumer.assign_windows().and_then(|()| consumer.check_mode()).map_err(here)?;
+        dead_letters::check_masks(&consumer, keys.dead_letters_unmasked).map_err(here)?;
         Ok(consumer)
+    }
+
+    /// Its source's, its targets' and that of its dead letters.
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        let targets = self.lanes.iter().chain(&self.dead_letters_to).map(|lane| &lane.address);
+        targets.chain([&self.from])
     }
 
     pub fn spool_max_bytes(&self) -> u64 {

@@ -1,13 +1,14 @@
-//! Numbers by which a reload tells what has changed. Another build may give other numbers.
+//! Numbers by which a reload tells what has changed, and nodes that they differ.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
-use super::{Config, ConsumerConfig, Key, table_path};
+use super::{Config, ConsumerConfig, Key, LaneConfig, table_path};
 
 impl Config {
     /// Changes with anything that the consumer is made from, the values of references included.
+    /// Another build may give another number.
     pub fn fingerprint(&self, consumer: &ConsumerConfig) -> u64 {
         let resolved = |path: &[&str]| self.document.resolved(path).unwrap_or_default();
         let mut table = resolved(&table_path(&consumer.name));
@@ -21,11 +22,23 @@ impl Config {
         targets.into_iter().flatten().for_each(write_out_schema);
         let mut hasher = DefaultHasher::new();
         self.hash(&Key::table("Consumer"), &table, &mut hasher);
-        let addresses = consumer.lanes.iter().map(|lane| &lane.address).chain([&consumer.from]);
-        for name in addresses.map(|address| &address.prefix).chain(&consumer.engine) {
+        for name in consumer.addresses().map(|address| &address.prefix).chain(&consumer.engine) {
             self.hash(&self.connection_key(name), &resolved(&["connections", name]), &mut hasher);
         }
         hasher.finish()
+    }
+
+    /// The same on every node whose lane makes the same rows. It covers no secret, since it is
+    /// stored in the target.
+    pub fn row_digest(&self, lane: &LaneConfig) -> u32 {
+        let mut keys = lane.row_settings().table;
+        keys.retain(|key, _| !["mask_key", "avro", "protobuf", "json", "registry"].contains(&key.as_str()));
+        if let Some(name) = lane.schema_name() {
+            keys["schema"] = self.document.resolved(&["schemas", name]).unwrap_or_default();
+        }
+        let mut keys = Value::from(keys);
+        keys.sort_all_objects();
+        crc32fast::hash(keys.to_string().as_bytes())
     }
 
     /// Changes with the keys of `[server]` that are read only at the start.

@@ -20,6 +20,9 @@ pub struct TopKeys {
     /// The master key, made on the first run. Default: `forebay.key`.
     #[schemars(transform = Access::CredentialFile)]
     pub key_file: Option<String>,
+    /// How long a run goes on delivering what it holds after SIGTERM or SIGINT. Default: `25s`.
+    #[schemars(transform = Access::Shown)]
+    pub stop_timeout: Option<Span>,
 }
 
 /// The manager, the API, metrics and inboxes. Without this table nothing listens.
@@ -76,6 +79,13 @@ pub struct ConsumerKeys {
     /// When the source is acknowledged. Default: `spooled`.
     #[serde(default)]
     pub ack: AckWhen,
+    /// The target that takes dead letters, each with its reason. Default: they stay on this disk.
+    #[serde(default)]
+    #[schemars(schema_with = "target")]
+    pub dead_letters_to: Option<Value>,
+    /// Lets `dead_letters_to` have whole messages although a target has a `mask`.
+    #[serde(default)]
+    pub dead_letters_unmasked: bool,
     /// A larger body is a dead letter. Default: `32MiB`.
     pub max_message_size: Option<ByteSize>,
     /// The encoding of text that has no byte-order mark or XML declaration: any WHATWG label, such

@@ -5,6 +5,7 @@
 
 mod address;
 mod consumer;
+mod dead_letters;
 mod document;
 mod draft;
 mod fingerprint;
@@ -21,6 +22,7 @@ mod text;
 mod trigger;
 
 use std::path::Path;
+use std::time::Duration;
 
 use forebay_core::access::Access;
 use forebay_core::settings::{self, SettingError, Settings, refuse_unknown_keys};
@@ -44,6 +46,8 @@ pub use self::server::ServerConfig;
 pub use self::trigger::{TRIGGER, table_path};
 use crate::{Failure, catalog, catalog::Connector, data::DataFolder};
 
+/// With the time for a last batch, it fits the 30 s that Kubernetes gives by default.
+const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(25);
 const LONGEST_NAME: usize = 100;
 
 pub struct Config {
@@ -56,6 +60,11 @@ pub struct Config {
 impl Config {
     pub fn load(path: &Path) -> Result<Self, Failure> {
         Self::of(Document::read(path)?)
+    }
+
+    pub fn stop_timeout(&self) -> Duration {
+        let set = top_keys(&self.document).ok().and_then(|keys| keys.stop_timeout);
+        set.map_or(DEFAULT_STOP_TIMEOUT, |span| span.0)
     }
 
     fn of(mut document: Document) -> Result<Self, Failure> {
@@ -190,11 +199,15 @@ fn names_of_tables(document: &Document, key: &str) -> Result<Vec<String>, Settin
     }
 }
 
-fn read_folder(document: &Document) -> Result<DataFolder, SettingError> {
+fn top_keys(document: &Document) -> Result<TopKeys, SettingError> {
     let resolved = |key| Ok::<_, SettingError>((key, document.resolved(&[key])?));
     let table =
         Key::table("TopKeys").names().into_iter().map(resolved).collect::<Result<_, _>>()?;
-    let TopKeys { data_dir, key_file } = settings::parse(&table)?;
+    settings::parse(&table)
+}
+
+fn read_folder(document: &Document) -> Result<DataFolder, SettingError> {
+    let TopKeys { data_dir, key_file, .. } = top_keys(document)?;
     let path = |key: &str, written: &str| match text::local_path(written) {
         Ok(path) => Ok(document.base_dir().join(path)),
         Err(error) => Err(error.at(key)),

@@ -23,6 +23,9 @@ pub struct LaneReport {
     pub guarantee: &'static str,
     /// Why it is not exactly once.
     pub reason: Option<&'static str>,
+    /// The guarantee when several nodes run the consumer, or `partial windows`.
+    pub several_nodes: &'static str,
+    pub several_nodes_reason: Option<&'static str>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -62,6 +65,9 @@ pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
         };
         tests.push(Test::run(format!("{} to {}", consumer.name, lane.name), test.boxed()));
     }
+    if let Some(target) = &plan.dead_letters_to {
+        tests.push(Test::run(format!("{} dead letters", consumer.name), target.test()));
+    }
     if let Some(jobs) = &plan.jobs {
         for (key, topic) in [("success", &jobs.success), ("failure", &jobs.failure)] {
             let Some(topic) = topic else { continue };
@@ -73,14 +79,25 @@ pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
 }
 
 pub fn guarantees(plan: &ConsumerPlan) -> Vec<LaneReport> {
-    let targets = plan.config.lanes.iter().zip(&plan.targets).map(|(lane, target)| {
-        let reason = why_it_may_repeat(plan, target.as_ref());
+    let word = |reason: Option<_>| if reason.is_none() { "exactly once" } else { "at least once" };
+    let lanes = plan.config.lanes.iter().zip(&plan.targets).zip(&plan.shared_as);
+    let targets = lanes.map(|((lane, target), shared_as)| {
+        let unshared = why_nodes_may_repeat(plan, shared_as.is_some());
+        let reason = why_it_may_repeat(plan, target.as_ref(), unshared.is_none());
+        let (several_nodes, several_nodes_reason) = match reason.or(unshared) {
+            _ if plan.has_partial_windows(lane) => {
+                ("partial windows", Some("each node has its own; Spark as the `engine` can join them"))
+            }
+            reason => (word(reason), reason),
+        };
         LaneReport {
             name: lane.name.clone(),
             address: lane.address.shown.clone(),
             mode: lane.mode.into_str(),
-            guarantee: if reason.is_none() { "exactly once" } else { "at least once" },
+            guarantee: word(reason),
             reason,
+            several_nodes,
+            several_nodes_reason,
         }
     });
     targets.collect()
@@ -100,11 +117,19 @@ pub fn has_ids(plan: &ConsumerPlan) -> bool {
     plan.source.identifies_messages() || dedup.header.is_some() || dedup.property.is_some()
 }
 
-fn why_it_may_repeat(plan: &ConsumerPlan, target: &dyn Target) -> Option<&'static str> {
+fn why_nodes_may_repeat(plan: &ConsumerPlan, keeps_offsets: bool) -> Option<&'static str> {
+    match (plan.source.shares_offsets(), keeps_offsets) {
+        (false, _) => Some("the source has no offsets that nodes share"),
+        (_, false) => Some("the target keeps no offsets"),
+        _ => None,
+    }
+}
+
+fn why_it_may_repeat(plan: &ConsumerPlan, target: &dyn Target, has_offsets: bool) -> Option<&'static str> {
     match target.traits().guarantee {
         Guarantee::AtLeastOnce => Some("the target may get a message again after a crash"),
         Guarantee::RepeatsWholeBatches => Some("a repeated batch has the same idempotency key"),
-        Guarantee::ExactlyOnce if plan.config.ack == AckWhen::Delivered => {
+        Guarantee::ExactlyOnce if plan.config.ack == AckWhen::Delivered && !has_offsets => {
             Some("with ack = \"delivered\" the spool is not relied on to last")
         }
         Guarantee::ExactlyOnce if !has_ids(plan) => {

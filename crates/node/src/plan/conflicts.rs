@@ -5,6 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use forebay_core::{connector::NameKind, settings::SettingError};
 use forebay_stores::routed::Naming;
+use regex::Regex;
+use serde_json::Value;
 
 use super::template;
 use crate::config::{Address, Config, ConsumerConfig, LaneConfig, is_safe_name, table_path};
@@ -62,6 +64,43 @@ pub fn check_target(
         return Ok(());
     };
     Err(to.locate(error))
+}
+
+pub fn check_dead_letter_target(
+    config: &Config,
+    consumer: &ConsumerConfig,
+    to: &LaneConfig,
+) -> Result<(), SettingError> {
+    let own = exclusive_path(config, &to.address);
+    let is_taken = |lane: &LaneConfig| {
+        let is_same = lane.address.expose() == to.address.expose()
+            && lane.address.options.table == to.address.options.table;
+        is_same || (own.is_some() && own == exclusive_path(config, &lane.address))
+    };
+    let error = if name_kind(config, &to.address) == NameKind::Route {
+        SettingError::new("this would keep dead letters on this node").help("name a topic or a table")
+    } else if template(config, to)?.is_some() {
+        SettingError::new("a dead letter has no column to route by").help("name one table or file")
+    } else if consumer.lanes.iter().any(is_taken) {
+        SettingError::new("this is one of the consumer's targets")
+            .help("give dead letters a topic or table of their own")
+    } else if feeds_itself(config, &consumer.from, &to.address) || matches_topics(consumer, &to.address) {
+        SettingError::new("the consumer would read its own dead letters for ever")
+            .help("name an address that `from` does not cover")
+    } else {
+        return Ok(());
+    };
+    Err(to.address.locate(error))
+}
+
+/// Whether a source of several topics reads this one.
+fn matches_topics(consumer: &ConsumerConfig, to: &Address) -> bool {
+    let (options, name) = (&consumer.from.options.table, to.name.as_str());
+    let mut listed = options.get("topics").and_then(Value::as_array).into_iter().flatten();
+    let pattern = options.get("topic_pattern").and_then(Value::as_str);
+    let pattern = pattern.and_then(|it| Regex::new(&format!("^(?:{it})$")).ok());
+    consumer.from.prefix == to.prefix
+        && (listed.any(|it| it == name) || pattern.is_some_and(|it| it.is_match(name)))
 }
 
 fn may_name_own_files(config: &Config, lane: &LaneConfig) -> Result<bool, SettingError> {

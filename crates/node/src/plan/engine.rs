@@ -62,6 +62,7 @@ impl SparkEngine {
         let to = &lane.address;
         let engine_lane = EngineLane {
             consumer: &consumer.name,
+            name: &lane.name,
             url: self.url.clone(),
             folder: to.options.resolve(&to.name),
             options: &to.options,

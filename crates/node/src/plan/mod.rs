@@ -14,6 +14,7 @@ use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
 use forebay_core::settings::SettingError;
 use forebay_core::{Source, Target};
 use forebay_jobs::{Setup, Trigger};
+use forebay_rows::RowSpec;
 use forebay_spark::SparkLane;
 use indexmap::IndexSet;
 
@@ -24,7 +25,11 @@ pub use self::connect::{
 };
 use crate::Failure;
 use crate::catalog::inbox::Inbox;
-use crate::config::{AckWhen, Config, ConsumerConfig, TRIGGER};
+use crate::config::{AckWhen, Config, ConsumerConfig, LaneConfig, TRIGGER};
+
+const PARTIAL_WINDOWS: &str = "other nodes read this source too, so each window holds only this \
+    node's rows, and the target gets one from each node. For whole windows run one node, or make \
+    Spark the `engine` and list the `nodes` on its connection";
 
 /// A consumer with its source and targets made.
 #[derive(Clone)]
@@ -33,6 +38,11 @@ pub struct ConsumerPlan {
     pub source: Arc<dyn Source>,
     /// One for each of the config's lanes.
     pub targets: Vec<Arc<dyn Target>>,
+    /// For each of them, its [`LaneSpec::shared_as`].
+    pub shared_as: Vec<Option<u32>>,
+    pub dead_letters_to: Option<Arc<dyn Target>>,
+    /// Whether one Spark query runs its windows over several nodes.
+    pub has_shared_engine: bool,
     /// What the run queue needs, if this is the trigger.
     pub jobs: Option<Arc<Setup>>,
     /// See [`Config::fingerprint`].
@@ -65,6 +75,11 @@ impl ConsumerPlan {
         lane.and_then(|lane| lane.address.built_in_name_kind()) == Some(NameKind::Route)
     }
 
+    /// Whether each node would have windows of its own rows alone.
+    pub fn has_partial_windows(&self, lane: &LaneConfig) -> bool {
+        lane.has("window") && !self.has_shared_engine
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let of_spark: IndexSet<_> = self.spark_lanes().flat_map(|lane| &lane.warnings).collect();
         let place = |warning| format!("in the consumer `{}`, {warning}", self.config.name);
@@ -74,7 +89,9 @@ impl ConsumerPlan {
     pub fn spec(&self) -> ConsumerSpec {
         let config = &self.config;
         let mut spec = ConsumerSpec::new(&config.name, &config.from.shown, self.source.clone());
-        let lanes = config.lanes.iter().zip(&self.targets).map(|(lane, target)| LaneSpec {
+        let lanes = config.lanes.iter().zip(&self.targets).zip(&self.shared_as);
+        let lanes = lanes.map(|((lane, target), shared_as)| LaneSpec {
+            shared_as: *shared_as,
             name: lane.name.clone(),
             address: lane.address.shown.clone(),
             target: target.clone(),
@@ -82,6 +99,10 @@ impl ConsumerPlan {
             preprocessor: config.preprocessor(lane),
         });
         spec.lanes = lanes.collect();
+        let address = config.dead_letters_to.as_ref().map(|to| to.address.shown.clone());
+        spec.dead_letters_to = address.zip(self.dead_letters_to.clone());
+        let is_partial = config.lanes.iter().any(|lane| self.has_partial_windows(lane));
+        spec.warning_if_shared = is_partial.then(|| PARTIAL_WINDOWS.to_owned());
         if config.ack == AckWhen::Delivered {
             spec.ack = AckMode::Delivered;
         }
@@ -111,8 +132,33 @@ pub fn consumer(config: &Config, name: &str) -> Result<ConsumerPlan, Failure> {
     let jobs = if name == TRIGGER { Some(Arc::new(jobs::setup(config, true)?)) } else { None };
     let source = source(config, &consumer).map_err(|error| config.explain(error))?;
     let targets = targets(config, &consumer).map_err(|error| config.explain(error))?;
-    let consumer_names = config.consumer_names.clone();
-    Ok(ConsumerPlan { config: consumer, source, targets, jobs, fingerprint, consumer_names })
+    let dead_letters_to = dead_letter_target(config, &consumer).map_err(|it| config.explain(it))?;
+    // Rows in an open window are not in the target.
+    let shared_as = consumer.lanes.iter().zip(&targets).map(|(lane, target)| {
+        (target.keeps_offsets() && !lane.has("window")).then(|| config.row_digest(lane))
+    });
+    let has_nodes = |name: &String| config.document.get(&["connections", name, "nodes"]).is_some();
+    Ok(ConsumerPlan {
+        shared_as: shared_as.collect(),
+        has_shared_engine: consumer.engine.iter().any(has_nodes),
+        consumer_names: config.consumer_names.clone(),
+        config: consumer,
+        source,
+        targets,
+        dead_letters_to,
+        jobs,
+        fingerprint,
+    })
+}
+
+fn dead_letter_target(
+    config: &Config,
+    consumer: &ConsumerConfig,
+) -> Result<Option<Arc<dyn Target>>, SettingError> {
+    let Some(to) = &consumer.dead_letters_to else { return Ok(None) };
+    conflicts::check_dead_letter_target(config, consumer, to)?;
+    let rows = RowSpec::parse_routed(&to.row_settings(), &config.schemas()?, &consumer.from.shown, &[]);
+    connect::target(config, consumer, to, rows.map_err(|error| to.locate(error))?).map(Some)
 }
 
 fn targets(
@@ -147,8 +193,7 @@ pub fn all(config: &Config, needed: &[String]) -> Result<Vec<ConsumerPlan>, Fail
                 continue;
             }
             let consumer = config.consumer(name)?;
-            let targets = consumer.lanes.iter().map(|lane| &lane.address);
-            let used = targets.chain([&consumer.from]).map(|address| &address.prefix);
+            let used = consumer.addresses().map(|address| &address.prefix);
             if !used.chain(&consumer.engine).all(|name| has_references(name)) {
                 continue;
             }

@@ -3,6 +3,7 @@
 //! Requests are carried out one at a time. One that restarts a consumer reads the config first,
 //! so an invalid edit fails the request and leaves the old settings in force.
 
+mod drain;
 mod idle;
 mod jobs;
 mod operation;
@@ -10,6 +11,7 @@ mod reload;
 mod rename;
 mod repeats;
 mod request;
+mod reread;
 mod takeover;
 
 use std::path::PathBuf;
@@ -30,7 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use self::jobs::JobCall;
 pub use self::operation::{Operation, Outcome, Selection};
 pub use self::reload::{Changes, Turn};
-pub use self::request::{Request, require_fitting_key, status};
+pub use self::request::{Request, is_live, require_fitting_key, status};
 use self::takeover::FirstNames;
 use crate::catalog::inbox::Inbox;
 use crate::config::{Config, ConsumerConfig};
@@ -69,6 +71,8 @@ pub struct Node {
 struct Slot {
     /// Whether it is meant to run. This stays true if it could not start.
     is_wanted: bool,
+    /// It is marked as stopped, and runs without its source.
+    is_draining: bool,
     running: Option<Consumer>,
     /// What status shows while it does not run.
     at_rest: ConsumerStatus,
@@ -116,11 +120,15 @@ impl Node {
         Ok(())
     }
 
-    /// Stops every consumer cleanly, and refuses to start one afterwards.
-    pub async fn close(&self) {
+    /// Stops every consumer cleanly, and refuses to start one afterwards. They first deliver what
+    /// they hold, for up to `limit`.
+    pub async fn close(&self, limit: Duration) {
         self.is_ready.store(false, Ordering::Relaxed);
         self.is_closed.store(true, Ordering::Relaxed);
         let _turn = self.turn.lock().await;
+        if !limit.is_zero() {
+            self.deliver_the_rest(limit).await;
+        }
         let names: Vec<String> = self.slots.lock().keys().cloned().collect();
         join_all(names.iter().map(|name| self.stop(name))).await;
         if let Some(runner) = self.runner() {
@@ -174,9 +182,10 @@ impl Node {
     }
 
     async fn start(&self, plan: ConsumerPlan, taken: FirstNames) -> Result<(), Failure> {
-        let (name, folder, spec) = (plan.config.name.clone(), self.folder.clone(), plan.spec());
+        let (name, folder, mut spec) = (plan.config.name.clone(), self.folder.clone(), plan.spec());
         let (has_inbox, followed) = (plan.inbox().is_some(), self.follow_rename(&plan).await);
-        if followed.is_ok() && folder.is_stopped(&name) {
+        spec.takes_messages = !self.with_slot(&name, |slot| slot.is_draining);
+        if followed.is_ok() && folder.is_stopped(&name) && spec.takes_messages {
             self.with_slot(&name, |slot| slot.plan = Some(plan));
             self.rest(&name, false);
             return Ok(());
@@ -233,6 +242,7 @@ impl Node {
         let plan = self.replan(name)?;
         self.follow_rename(&plan).await?;
         blocking(|| self.folder.set_stopped(name, false))?;
+        self.with_slot(name, |slot| slot.is_draining = false);
         self.stop(name).await;
         self.start(plan, FirstNames::default()).await
     }
@@ -243,6 +253,7 @@ impl Node {
         }
         blocking(|| self.folder.set_stopped(name, true))?;
         self.stop(name).await;
+        self.with_slot(name, |slot| slot.is_draining = false);
         self.rest(name, false);
         Ok(())
     }

@@ -22,6 +22,9 @@ const LONGEST_STATUS_WAIT: Duration = Duration::from_secs(30);
 pub enum Request {
     Start(String),
     Stop(String),
+    /// Only for a live `run`. A `Stop` ends it.
+    Drain(String),
+    Reread(String, Option<Timestamp>),
     Operate(String, Operation),
     Rename { old: String, new: String },
     Reload,
@@ -48,14 +51,14 @@ impl Request {
                 let why = format!("`{name}` has not run yet, and has no spool");
                 return Err(Failure::runtime(why));
             }
-            Self::Start(name) | Self::Stop(name) => config.require_consumer(name)?,
-            Self::Reload if Channel::connect(&folder.dir).await?.is_none() => {
+            Self::Start(name) | Self::Stop(name) | Self::Drain(name) | Self::Reread(name, _) => config.require_consumer(name)?,
+            Self::Reload if !is_live(folder).await? => {
                 return Err(not_live());
             }
             Self::Rename { .. } | Self::Reload | Self::RotateKey | Self::RepairLedger => {}
         }
         match folder.access().await? {
-            Access::Held(_lock) => blocking(|| self.carry_out_alone(config)),
+            Access::Held(_lock) => self.carry_out_alone(config).await,
             Access::Live(mut channel) => {
                 channel.ask(&Call::Change(self)).await.map_err(|error| {
                     Failure::runtime(format!(
@@ -66,7 +69,12 @@ impl Request {
         }
     }
 
-    fn carry_out_alone(self, config: &Config) -> Result<Outcome, Failure> {
+    async fn carry_out_alone(self, config: &Config) -> Result<Outcome, Failure> {
+        let Self::Reread(name, since) = &self else { return blocking(|| self.change_files(config)) };
+        config.folder.reread(&plan::consumer(config, name)?, *since).await.map(Outcome::Done)
+    }
+
+    fn change_files(self, config: &Config) -> Result<Outcome, Failure> {
         let folder = &config.folder;
         Ok(Outcome::Done(match self {
             Self::Start(name) => {
@@ -83,7 +91,7 @@ impl Request {
                 return operation.apply(folder, &name, plan.transpose()?.as_ref());
             }
             Self::Rename { old, new } => Rename::plan(config, folder, &old, &new)?.apply(folder)?,
-            Self::Reload => return Err(not_live()),
+            Self::Reload | Self::Drain(_) | Self::Reread(..) => return Err(not_live()),
             Self::RotateKey => folder.rotate_key()?,
             Self::RepairLedger => folder.repair_ledger()?,
         }))
@@ -162,9 +170,13 @@ pub async fn status(config: &Config) -> Result<Status, Failure> {
     Ok(status)
 }
 
+pub async fn is_live(folder: &DataFolder) -> Result<bool, Failure> {
+    Ok(Channel::connect(&folder.dir).await?.is_some())
+}
+
 /// Fails if the key is missing or fits nothing that is stored, unless a live `run` has its own.
 pub async fn require_fitting_key(config: &Config) -> Result<(), Failure> {
-    if Channel::connect(&config.folder.dir).await?.is_some() {
+    if is_live(&config.folder).await? {
         return Ok(());
     }
     config.folder.fitting_keys().map(drop)
@@ -198,6 +210,11 @@ impl Node {
                 self.stop_for_good(&name).await?;
                 Outcome::Done(stopped(&name))
             }
+            Request::Drain(name) => {
+                self.begin_drain(&name).await?;
+                Outcome::Done(format!("`{name}` takes no more, and delivers what it holds."))
+            }
+            Request::Reread(name, since) => Outcome::Done(self.reread(&name, since).await?),
             Request::Operate(name, operation) => self.operate(&name, &operation).await?,
             Request::Rename { old, new } => Outcome::Done(turn.rename(&old, &new).await?),
             Request::Reload => Outcome::Done(turn.reload().await?.report()?),

@@ -40,15 +40,18 @@ const OF_CONSUMER: &[Metric<ConsumerStatus>] = &[
     ("duplicates", "Messages received a second time", Total(|it| it.duplicates)),
     ("spool_bytes", "What counts against the spool's quota", Level(|it| it.spool.size_bytes)),
 ];
+const OF_LAG: &[Metric<u64>] = &[("source_lag", "Messages that wait at the broker", Level(|it| *it))];
 const OF_TARGET: &[Metric<LaneStatus>] = &[
     ("target_paused", "1 if a fault holds it", Level(|it| (it.state == LanePhase::Paused).into())),
     ("accepted", "Messages that it was given", Total(|it| it.accepted)),
     ("delivered", "Messages delivered", Total(|it| it.delivered)),
+    ("forwarded", "Dead letters sent to `dead_letters_to`", Total(|it| it.forwarded)),
     ("discarded", "Messages that a user dropped or skipped", Total(|it| it.discarded)),
     ("lost", "Messages that a repair gave up", Total(|it| it.lost)),
     ("rows", "Rows delivered", Total(|it| it.rows)),
     ("no_rows", "Delivered messages that gave no row", Total(|it| it.no_rows)),
     ("filtered", "Delivered messages that `where` held back", Total(|it| it.filtered)),
+    ("target_duplicates", "Delivered messages that it had already", Total(|it| it.duplicates)),
     ("stale", "Changes passed over for a newer one of their key", Total(|it| it.stale)),
     ("rescued", "Values kept in _rescued", Total(|it| it.rescued)),
     ("late_rows", "Rows that came after the watermark", Total(|it| it.stages.late_rows)),
@@ -106,6 +109,9 @@ pub async fn scrape(app: App) -> Result<Scrape, ApiError> {
     let jobs: Vec<_> = status.jobs.iter().map(|jobs| (Vec::new(), jobs)).collect();
     registry.register("build", "The program", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
     register(&mut registry, OF_CONSUMER, &consumers);
+    let lags =
+        consumers.iter().filter_map(|(labels, it)| Some((labels.clone(), it.source.lag.as_ref()?)));
+    register(&mut registry, OF_LAG, &lags.collect::<Vec<_>>());
     register(&mut registry, OF_TARGET, &targets);
     let tables =
         targets.iter().filter_map(|(labels, it)| Some((labels.clone(), it.table.as_ref()?)));

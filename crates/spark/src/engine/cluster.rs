@@ -70,6 +70,11 @@ pub struct ClusterSettings {
     /// Where executors reach this node's server. The default comes from `server.listen`.
     #[schemars(transform = Access::Shown)]
     forebay_url: Option<String>,
+    /// The URLs of all nodes, for one query over their rows. The first node runs it.
+    #[schemars(transform = Access::Shown)]
+    nodes: Option<Vec<String>>,
+    /// With `nodes`: the secret by which the query reads them. It is the same on every node.
+    token: Option<Secret>,
     /// The certificate authority of this node's server, if the machines do not trust it already.
     #[schemars(transform = Access::AuthorityFile)]
     ca_file: Option<PathBuf>,
@@ -83,12 +88,14 @@ pub struct Cluster {
     submit: PathBuf,
     forebay_url: Option<String>,
     pub(super) ca_file: Option<PathBuf>,
+    /// Their URLs, and the token that opens their lanes.
+    pub(super) nodes: Option<(Vec<String>, Secret)>,
 }
 
 impl Cluster {
     /// `settings` is the connection's table without its `type`.
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
-        let ClusterSettings { master, conf, submit, forebay_url, ca_file } =
+        let ClusterSettings { master, conf, submit, forebay_url, nodes, token, ca_file } =
             settings.parse().map_err(advise_on_conf)?;
         let is_master = ["local", "spark://", "yarn", "k8s://"].map(|it| master.starts_with(it));
         if !is_master.contains(&true) || master.contains(char::is_whitespace) {
@@ -106,21 +113,25 @@ impl Cluster {
             };
             return Err(error.at(key).at("conf"));
         }
-        let is_url = |url: &String| {
-            (url.starts_with("http://") || url.starts_with("https://")) && !url.contains([',', '@'])
-        };
-        if !forebay_url.iter().all(is_url) {
-            let error = SettingError::new("this is not the URL of one node");
-            return Err(error.help("write it like \"http://10.0.0.5:7411\"").at("forebay_url"));
-        }
+        let forebay_url = forebay_url.map(node_url).transpose().map_err(|it| it.at("forebay_url"))?;
+        let nodes = read_nodes(nodes, token)?;
         // The driver runs in a folder of its own.
         let in_full = |path: PathBuf| std::path::absolute(settings.resolve(&path)).unwrap_or(path);
         let submit = submit.map_or_else(|| "spark-submit".into(), in_full);
-        Ok(Self { master, conf, submit, forebay_url, ca_file: ca_file.map(in_full) })
+        Ok(Self { master, conf, submit, forebay_url, ca_file: ca_file.map(in_full), nodes })
     }
 
     /// Where executors reach a server that listens here.
-    pub fn url_of(&self, mut listen: SocketAddr, has_tls: bool) -> Result<String, SettingError> {
+    pub fn url_of(&self, listen: SocketAddr, has_tls: bool) -> Result<String, SettingError> {
+        let url = self.own_url(listen, has_tls)?;
+        if self.nodes.iter().any(|(urls, _)| !urls.contains(&url)) {
+            let problem = format!("this node is {url}, which is not among the connection's `nodes`");
+            return Err(SettingError::new(problem).help("add it there, or set `forebay_url` to its entry"));
+        }
+        Ok(url)
+    }
+
+    fn own_url(&self, mut listen: SocketAddr, has_tls: bool) -> Result<String, SettingError> {
         if let Some(url) = &self.forebay_url {
             return Ok(url.clone());
         }
@@ -205,6 +216,39 @@ impl Cluster {
         }
         reached
     }
+}
+
+fn node_url(url: String) -> Result<String, SettingError> {
+    if (url.starts_with("http://") || url.starts_with("https://")) && !url.contains([',', '@']) {
+        return Ok(url.trim_end_matches('/').to_owned());
+    }
+    Err(SettingError::new("this is not the URL of one node").help("write it like \"http://10.0.0.5:7411\""))
+}
+
+fn read_nodes(
+    urls: Option<Vec<String>>,
+    token: Option<Secret>,
+) -> Result<Option<(Vec<String>, Secret)>, SettingError> {
+    let (urls, token) = match (urls, token) {
+        (None, None) => return Ok(None),
+        (Some(urls), Some(token)) if !token.expose().trim().is_empty() => (urls, token),
+        (Some(_), _) => {
+            let error = SettingError::new("the query needs a `token` to read the other nodes");
+            return Err(error.help("add token = { env = \"NAME\" }, the same on every node").at("nodes"));
+        }
+        (None, Some(_)) => {
+            return Err(SettingError::new("this has no effect without `nodes`").help("remove it").at("token"));
+        }
+    };
+    let mut nodes = Vec::new();
+    for (index, url) in urls.into_iter().enumerate() {
+        let url = node_url(url).map_err(|error| error.at(index).at("nodes"))?;
+        if nodes.contains(&url) {
+            return Err(SettingError::new("this node is listed twice").at(index).at("nodes"));
+        }
+        nodes.push(url);
+    }
+    Ok(Some((nodes, token)))
 }
 
 /// In TOML, a dotted key without quotes is a table.

@@ -42,6 +42,8 @@ pub struct EngineOptions {
 /// What the config says of one change log that Spark writes.
 pub struct EngineLane<'a> {
     pub consumer: &'a str,
+    /// The target's name.
+    pub name: &'a str,
     /// Where executors reach this node.
     pub url: String,
     pub folder: PathBuf,
@@ -58,6 +60,8 @@ pub struct Engine {
     folder: PathBuf,
     /// What the driver is told.
     query: Value,
+    /// Of several nodes, only the first does.
+    runs_query: bool,
     error: Mutex<Option<ErrorStatus>>,
     running: Mutex<Option<(CancellationToken, JoinSet<()>)>>,
 }
@@ -93,7 +97,13 @@ impl Engine {
 
     pub fn lane(cluster: Cluster, lane: EngineLane) -> Result<SparkLane, SettingError> {
         let EngineOptions { max_size, replace_checkpoint } = lane.options.parse()?;
-        let (name, token) = (format!("engine-{}", random_hex()), random_hex());
+        let (name, urls, token) = match &cluster.nodes {
+            Some((urls, token)) => {
+                let name = format!("engine-{:08x}", crc32fast::hash(lane.name.as_bytes()));
+                (name, urls.clone(), token.expose().trim().to_owned())
+            }
+            None => (format!("engine-{}", random_hex()), vec![lane.url.clone()], random_hex()),
+        };
         let windowing = lane.spec.windowing();
         let folder = std::path::absolute(&lane.folder).unwrap_or(lane.folder);
         let query = json!({
@@ -101,8 +111,8 @@ impl Engine {
             "folder": folder.to_string_lossy(),
             "window": windowing.and_then(|it| it.window.as_ref()).map(describe),
             "conf": cluster.session_conf(),
+            "urls": urls,
             "source": {
-                "url": lane.url,
                 "token": token,
                 "consumer": lane.consumer,
                 "lane": name,
@@ -124,6 +134,7 @@ impl Engine {
             consumer: lane.consumer.to_owned(),
             folder,
             query,
+            runs_query: urls[0] == lane.url,
             error: Mutex::default(),
             running: Mutex::default(),
         }));
@@ -131,6 +142,9 @@ impl Engine {
     }
 
     pub(crate) fn start(self: &Arc<Self>, lane: &SparkLane, held: &Arc<HeldRows>, name: &str) {
+        if !self.runs_query {
+            return;
+        }
         let (stop, mut tasks) = (CancellationToken::new(), JoinSet::new());
         let (engine, lane, held) = (self.clone(), lane.clone(), held.clone());
         let (name, stopped) = (name.to_owned(), stop.clone());

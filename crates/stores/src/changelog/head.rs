@@ -1,6 +1,7 @@
 //! Each lane's commit record, `_forebay/SPOOL-LANE/head`.
 //!
-//! - A batch is committed at the instant when the head names it. Its files are then complete
+//! - A batch is committed at the instant when the head names it, unless it has
+//!   [offsets]. Its files are then complete
 //!   under their staged names, and whoever reads the head can finish moving them.
 //! - The head only changes by compare-and-swap, and a new writer rewrites it first, so an older
 //!   writer, or a request of its that is still on the way, can commit nothing.
@@ -11,64 +12,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use forebay_core::document::newer_version;
 use forebay_core::{Fault, FaultKind, LaneId, Mark, SpoolId};
-use serde::{Deserialize, Serialize};
 
-use super::foreign::is_foreign;
-use super::name::FileName;
-use super::{FORMAT_VERSION, newer_format};
+use super::commit::{
+    HIDDEN, HeadRecord, MAX_SWAPS, STAGED_SUFFIX, crowded, has_changed, home_of, newest_among, restored_to,
+};
+use super::{FORMAT_VERSION, offsets};
 use crate::folder::{Entry, Folder, Move, Revision};
-
-/// Spark, Hive and pyarrow skip names that start with an underscore.
-pub(super) const HIDDEN: &str = "_forebay";
-pub(super) const STAGED_SUFFIX: &str = ".staged";
-
-#[derive(Debug, Serialize, Deserialize)]
-struct HeadRecord {
-    version: u32,
-    writer: String,
-    mark: Option<String>,
-    files: Vec<Move>,
-}
-
-impl HeadRecord {
-    fn encode(&self) -> Bytes {
-        serde_json::to_vec(self).expect("strings and numbers are JSON").into()
-    }
-
-    fn decode(content: &[u8], place: &str) -> Result<Self, Fault> {
-        if let Some(version) = newer_version(content, FORMAT_VERSION) {
-            return Err(newer_format(place, version));
-        }
-        let stays_inside = |name: &str| name.split('/').all(|part| !["", ".."].contains(&part));
-        let record = serde_json::from_slice::<Self>(content).ok().filter(|record| {
-            record.mark.is_some() == record.mark().is_some()
-                && record.files.iter().all(|it| stays_inside(&it.staged) && stays_inside(&it.name))
-        });
-        record.ok_or_else(|| {
-            Fault::halt(format!(
-                "{place} is damaged; remove it, and it is made again from the files' names"
-            ))
-        })
-    }
-
-    async fn read(folder: &dyn Folder, home: &str) -> Result<Option<(Self, Revision)>, Fault> {
-        let name = format!("{home}/head");
-        let Some((content, revision)) = folder.read(&name).await? else { return Ok(None) };
-        Ok(Some((Self::decode(&content, &format!("{}/{name}", folder.location()))?, revision)))
-    }
-
-    fn mark(&self) -> Option<Mark> {
-        self.mark.as_deref().and_then(Mark::parse)
-    }
-}
-
-/// Names the lane that wrote `mark`, among all that write to a folder.
-pub(super) fn stream_of(spool: SpoolId, lane: LaneId) -> String {
-    format!("{spool}-{lane}")
-}
 
 /// One writer's handle on a lane's head, through which it commits batches.
 pub(super) struct Head {
@@ -83,17 +33,13 @@ pub(super) struct Head {
     staged_count: u64,
 }
 
-fn folder_of(name: &str) -> &str {
-    name.rsplit_once('/').map_or("", |(folder, _)| folder)
-}
-
 fn batch_of(mark: Option<Mark>) -> Option<u64> {
     mark.map(|mark| mark.batch)
 }
 
 impl Head {
     pub(super) fn new(folder: Arc<dyn Folder>, spool: SpoolId, lane: LaneId) -> Self {
-        let home = format!("{HIDDEN}/{}", stream_of(spool, lane));
+        let home = home_of(spool, lane);
         let writer = format!("{:016x}", fastrand::u64(..));
         Self { folder, home, writer, revision: None, mark: None, files: vec![], staged_count: 0 }
     }
@@ -107,27 +53,16 @@ impl Head {
         // Listed before the fence, so that nothing here can belong to a writer that outlives it.
         let mut leftovers = self.folder.list(&self.home).await?;
         leftovers.retain(|entry| entry.name.ends_with(STAGED_SUFFIX));
-        let (mut mark, mut files) = (None, Vec::new());
-        if let Some((record, revision)) = HeadRecord::read(&*self.folder, &self.home).await? {
-            (mark, files, self.revision) = (record.mark(), record.files, Some(revision));
-        }
-        leftovers.retain(|entry| files.iter().all(|file| file.staged != entry.name));
-        if self.revision.is_some() {
-            if let Err(fault) = self.write(mark, files).await {
-                if fault.kind == FaultKind::Halt && self.folder.local_path("").is_some() {
-                    // Staged files may fill the disk. If their writer is alive, its commit finds them gone.
-                    self.remove(&leftovers).await?;
-                }
-                return Err(fault);
-            }
+        if self.fence(&mut leftovers).await? {
             self.folder.publish(&self.files).await?;
             self.remove(&leftovers).await?;
         }
+        let mark = self.mark;
         if let Some(older) = self.restored_to().await? {
             (self.mark, self.files) = (Some(older), Vec::new());
         } else if self.revision.is_none() || batch_of(mark) < batch_of(expected) {
             // A first start, a copy without the hidden folder, or a backup copied over newer files.
-            let named = self.newest_among(self.folder.list("").await?.iter());
+            let named = newest_among(self.folder.list("").await?.iter(), |it| self.is_ours(it));
             if batch_of(named) > batch_of(mark) {
                 (self.mark, self.files) = (named, Vec::new());
             }
@@ -140,6 +75,39 @@ impl Head {
         Ok(self.mark)
     }
 
+    /// Makes the head this writer's, and takes committed files out of `leftovers`. `false` if the
+    /// lane has no head.
+    async fn fence(&mut self, leftovers: &mut Vec<Entry>) -> Result<bool, Fault> {
+        let folder = self.folder.clone();
+        let mut keep = |files: &[Move]| {
+            leftovers.retain(|entry| files.iter().all(|file| file.staged != entry.name));
+            leftovers.clone()
+        };
+        for _ in 0..MAX_SWAPS {
+            let Some((record, revision)) = HeadRecord::read(&*folder, &self.home).await? else {
+                return Ok(false);
+            };
+            self.revision = Some(revision);
+            keep(&record.files);
+            if let Err(fault) = self.write(record.mark(), record.files).await {
+                if fault.kind == FaultKind::Halt && folder.local_path("").is_some() {
+                    // Staged files may fill the disk. If their writer is alive, its commit finds them gone.
+                    self.remove(&keep(&offsets::last_files(&*folder).await?)).await?;
+                }
+                return Err(fault);
+            }
+            if !offsets::fence(&*folder, &self.writer).await? {
+                return Ok(true);
+            }
+            // An older writer may have committed a batch there, which the head names by now.
+            let stored = HeadRecord::read(&*folder, &self.home).await?;
+            if stored.is_some_and(|(record, _)| record.mark() == self.mark) {
+                return Ok(true);
+            }
+        }
+        Err(crowded(&*folder, &self.home))
+    }
+
     async fn remove(&self, entries: &[Entry]) -> Result<(), Fault> {
         for entry in entries {
             self.folder.remove(&entry.name).await?;
@@ -147,31 +115,12 @@ impl Head {
         Ok(())
     }
 
-    fn newest_among<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Option<Mark> {
-        let marks = entries.filter_map(|it| FileName::parse(&it.name)).map(|it| it.mark);
-        let ours = marks.filter(|mark| self.home.ends_with(&stream_of(mark.spool, mark.lane)));
-        ours.max_by_key(|mark| mark.batch)
+    fn is_ours(&self, mark: &Mark) -> bool {
+        self.home == home_of(mark.spool, mark.lane)
     }
 
-    /// If the files were restored from a backup and the head was not, gives the newest batch left.
-    /// The sign is that the head's files are gone while older ones in their folders remain, which
-    /// retention would not cause, and that there is no foreign file from a compaction.
     async fn restored_to(&self) -> Result<Option<Mark>, Fault> {
-        if self.files.is_empty() {
-            return Ok(None);
-        }
-        for file in &self.files {
-            if self.folder.exists(&file.name).await? {
-                return Ok(None);
-            }
-        }
-        let entries = self.folder.list("").await?;
-        let folders: HashSet<_> = self.files.iter().map(|file| folder_of(&file.name)).collect();
-        let beside = entries.iter().filter(|entry| folders.contains(folder_of(&entry.name)));
-        if self.newest_among(beside).is_none() || entries.iter().any(is_foreign) {
-            return Ok(None);
-        }
-        Ok(self.newest_among(entries.iter()))
+        restored_to(&*self.folder, &self.files, |mark| self.is_ours(mark)).await
     }
 
     /// Makes sure that the log is as it was left, and that it has a head.
@@ -223,22 +172,29 @@ impl Head {
         self.folder.publish(&self.files).await
     }
 
+    /// Takes up a batch that the [offsets] have committed. Another node may be finishing it too.
+    pub(super) async fn follow(&mut self, record: HeadRecord) -> Result<(), Fault> {
+        record.finish(&*self.folder).await?;
+        let stored = record.stored(&*self.folder).await?.filter(|(head, _)| *head == record);
+        self.revision = Some(stored.ok_or_else(|| self.has_changed())?.1);
+        (self.mark, self.files) = (record.mark(), record.files);
+        Ok(())
+    }
+
+    pub(super) fn record(&self, mark: Option<Mark>, files: Vec<Move>) -> HeadRecord {
+        let (writer, mark) = (self.writer.clone(), mark.map(|mark| mark.to_string()));
+        HeadRecord { version: FORMAT_VERSION, writer, mark, files }
+    }
+
+    fn has_changed(&self) -> Fault {
+        has_changed(&*self.folder, &self.home)
+    }
+
     async fn write(&mut self, mark: Option<Mark>, files: Vec<Move>) -> Result<(), Fault> {
-        let record = HeadRecord {
-            version: FORMAT_VERSION,
-            writer: self.writer.clone(),
-            mark: mark.map(|mark| mark.to_string()),
-            files,
-        };
+        let record = self.record(mark, files);
         let name = format!("{}/head", self.home);
         let swapped = self.folder.swap(&name, record.encode(), self.revision.as_ref()).await?;
-        self.revision = Some(swapped.ok_or_else(|| {
-            Fault::retry(format!(
-                "{}/{name} has changed; if that keeps happening, a copy of this data folder is \
-                 running too, and must be stopped",
-                self.folder.location()
-            ))
-        })?);
+        self.revision = Some(swapped.ok_or_else(|| self.has_changed())?);
         (self.mark, self.files) = (mark, record.files);
         Ok(())
     }
@@ -266,6 +222,7 @@ pub(super) async fn unsettled_batches(folder: &dyn Folder) -> Result<BTreeMap<St
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::changelog::FileName;
     use crate::folder::LocalFolder;
 
     const GOLDEN: &str = concat!(

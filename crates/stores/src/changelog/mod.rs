@@ -1,12 +1,14 @@
 //! The change log: a folder of Parquet files that holds each captured row exactly once.
 //!
 //! A batch is streamed to staged files in a hidden folder, committed by one write to its lane's
-//! [head](head), and then moved to its final names. So a name that ends in `.parquet` is always a
+//! [head](head) or to the [offsets](offsets), and then moved to its final names. So a name that ends in `.parquet` is always a
 //! whole, committed file. It is replaced only by the same rows under a wider [schema](schema).
 
+mod commit;
 mod foreign;
 mod head;
 mod name;
+mod offsets;
 mod partition;
 mod reader;
 mod rewrite;
@@ -64,7 +66,7 @@ impl Service for LocalDisk {
     }
 }
 
-/// Of heads and of the schema's record.
+/// Of heads, and of the records of the schema and the offsets.
 const FORMAT_VERSION: u32 = crate::parquet_file::VERSION;
 
 fn newer_format(place: &str, version: impl std::fmt::Display) -> Fault {

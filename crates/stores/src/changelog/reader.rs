@@ -21,7 +21,8 @@ use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::ChunkReader;
 
 use super::foreign::{self, EARLIEST, doubt_since, is_foreign};
-use super::head::{stream_of, unsettled_batches};
+use super::commit::stream_of;
+use super::head::unsettled_batches;
 use super::name::FileName;
 use super::{FORMAT_VERSION, PrivateKey, newer_format};
 use crate::cell::to_micros;

@@ -12,7 +12,8 @@ use forebay_rows::types::Type;
 use forebay_rows::{Recast, TableSchema};
 
 use super::ChangeLog;
-use super::head::{STAGED_SUFFIX, stream_of, unsettled_batches};
+use super::commit::{STAGED_SUFFIX, stream_of};
+use super::head::unsettled_batches;
 use super::name::FileName;
 use super::reader::damaged;
 use crate::folder::Entry;

@@ -18,7 +18,7 @@ use forebay_rows::{StoredSchema, TableLimits, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::foreign::is_foreign;
-use super::head::{HIDDEN, stream_of};
+use super::commit::{HIDDEN, stream_of};
 use super::name::FileName;
 use super::rewrite::{Rewriter, is_stale};
 use super::{ChangeLog, FORMAT_VERSION, PrivateKey, newer_format};

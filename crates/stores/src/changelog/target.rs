@@ -2,21 +2,22 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::access::Access;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::units::ByteSize;
 use forebay_core::{
-    Batch, Fault, Guarantee, LaneContext, Made, Mark, Notices, Outcome, Pending, Target,
+    Batch, Claim, Fault, Guarantee, LaneContext, Made, Mark, Notices, Outcome, Pending, Target,
     TargetTraits, Writer,
 };
 use forebay_rows::{RowSpec, Step, StoredSchema, TableSchema};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::commit::{HeadRecord, give_way};
 use super::head::Head;
+use super::offsets::OffsetsRecord;
 use super::partition::Partitioning;
 use super::rewrite::lags;
 use super::schema::{Found, LogSchema};
@@ -117,13 +118,18 @@ impl Target for LogTarget {
         true
     }
 
+    fn keeps_offsets(&self) -> bool {
+        true
+    }
+
     async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
         let (mut target, last_mark) = (self.clone(), lane.last_mark);
         let folder = self.layout.folder.clone().reporting_to(&lane.notices);
         (target.layout.folder, target.schema.folder) = (folder.clone(), folder.clone());
         let head = Head::new(folder, lane.spool, lane.lane);
+        let offsets = OffsetsRecord::new(target.schema.clone(), head.home());
         let (frozen, has_files, prepared) = Default::default();
-        Ok(Box::new(LogWriter { target, head, last_mark, frozen, has_files, prepared }))
+        Ok(Box::new(LogWriter { target, head, offsets, last_mark, frozen, has_files, prepared }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -134,6 +140,7 @@ impl Target for LogTarget {
 struct LogWriter {
     target: LogTarget,
     head: Head,
+    offsets: OffsetsRecord,
     last_mark: Option<Mark>,
     /// Why the log cannot be rewritten, once that has been found.
     frozen: Option<String>,
@@ -147,6 +154,7 @@ struct Prepared {
     files: Vec<Move>,
     /// What the files were written under.
     schema: TableSchema,
+    claim: Option<Claim>,
 }
 
 #[async_trait]
@@ -160,6 +168,10 @@ impl Writer for LogWriter {
 
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
         self.head.begin().await?;
+        let batch = &match batch.has_offsets() {
+            true => batch.without(&self.offsets.held().await?.0).await?,
+            false => batch.clone(),
+        };
         let (lane, mut is_surveyed) = (StoredSchema::read(batch.state())?, false);
         for _ in 0..MAX_ATTEMPTS {
             let found = self.look(&lane, is_surveyed).await?;
@@ -178,20 +190,28 @@ impl Writer for LogWriter {
             for file in prepared.files {
                 self.target.layout.folder.remove(&file.staged).await?;
             }
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..50))).await;
+            give_way().await;
         }
         Err(unsettled(&self.target.layout.folder.location()))
     }
 
     async fn commit(&mut self) -> Result<(), Fault> {
-        let Some(Prepared { mark, files, schema }) = self.prepared.take() else { return Ok(()) };
+        let Some(Prepared { mark, files, schema, claim }) = self.prepared.take() else { return Ok(()) };
         self.has_files |= !files.is_empty();
-        self.head.commit(mark, files).await?;
+        match claim {
+            Some(claim) => self.commit_claim(self.head.record(Some(mark), files), &claim).await?,
+            None => self.head.commit(mark, files).await?,
+        }
         self.catch_up(Some(&schema)).await
     }
 }
 
 impl LogWriter {
+    async fn commit_claim(&mut self, batch: HeadRecord, claim: &Claim) -> Result<(), Fault> {
+        self.offsets.commit(&batch, claim).await?;
+        self.head.follow(batch).await
+    }
+
     async fn catch_up(&self, written: Option<&TableSchema>) -> Result<(), Fault> {
         let names = self.head.files().iter().map(|file| file.name.as_str());
         self.target.schema.catch_up(names.collect(), written, self.head.home()).await
@@ -246,7 +266,8 @@ impl LogWriter {
         note_file_count(files.len(), batch.notices());
         outcome.rows = staged.row_count;
         outcome.rejections.extend(staged.rejections);
-        Ok(Some((outcome, Prepared { mark: batch.mark(), files, schema: pipeline.table().bare() })))
+        let (schema, claim) = (pipeline.table().bare(), batch.claim());
+        Ok(Some((outcome, Prepared { mark: batch.mark(), files, schema, claim })))
     }
 
     /// Makes the log fit for files of `needed`, unless its schema has changed since it was found.

@@ -257,7 +257,7 @@ impl TrackedFile {
                 message = message.with_property("file", file_name);
             }
             let identity = Identity::Position { stream: Arc::clone(&stream), position };
-            Incoming { message, identity, defect }
+            Incoming { defect, ..Incoming::new(message, identity) }
         };
         pieces.into_iter().map(incoming).collect()
     }

@@ -86,7 +86,8 @@ impl Bucket {
         // aborted. It refuses a second copy, with a conflict, only in the first case.
         if matches!(theirs, None | Some(0)) {
             match self.wait(self.client.copy(&staged, &path)).await? {
-                Ok(()) | Err(Error::AlreadyExists { .. }) => {}
+                // Another node may be finishing the same commit.
+                Ok(()) | Err(Error::AlreadyExists { .. } | Error::NotFound { .. }) => {}
                 Err(error) => return Err(self.fault("copy in", &error)),
             }
             theirs = self.size_of(&path).await?;

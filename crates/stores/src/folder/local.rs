@@ -123,12 +123,14 @@ impl LocalFolder {
         let staged = self.root.join(staged);
         let published = self.at("publish", name, |path| {
             let Some(ours) = if_present(staged.metadata())? else { return Ok(true) };
-            // Only one commit can own a name, so nobody takes it between the check and the move.
-            match if_present(path.symlink_metadata())? {
+            // Only one commit can own a name, so only a node that finishes the same commit can take
+            // it between the check and the move.
+            let moved = match if_present(path.symlink_metadata())? {
                 Some(theirs) if theirs.len() != ours.len() => return Ok(false),
-                Some(_) => fs::remove_file(&staged)?,
-                None => Self::make_parents(path).and_then(|()| fs::rename(&staged, path))?,
-            }
+                Some(_) => fs::remove_file(&staged),
+                None => Self::make_parents(path).and_then(|()| fs::rename(&staged, path)),
+            };
+            moved.or_else(|error| if staged.exists() || !path.exists() { Err(error) } else { Ok(()) })?;
             Ok(true)
         })?;
         if published { Ok(()) } else { Err(name_taken(&self.location(), name)) }

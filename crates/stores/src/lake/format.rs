@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use forebay_core::{Fault, Mark, Notices, TableStatus};
+use forebay_core::{Claim, Fault, Mark, Notices, Offsets, TableStatus};
 use forebay_rows::types::Type;
 
 use super::columns::{Column, Flavor};
@@ -59,8 +59,9 @@ pub(super) trait Log: Send + Sync {
 
     async fn files(&mut self) -> Result<Vec<DataFile>, Fault>;
 
-    /// `false` if the table has moved on, and the change may or may not be in it.
-    async fn commit(&mut self, change: &Change<'_>) -> Result<bool, Fault>;
+    /// `false` if the table has moved on, and the change may or may not be in it. `offsets` replace
+    /// those of the view.
+    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault>;
 
     /// Keeps the metadata small, and deletes what only expired snapshots need.
     async fn expire(&mut self) -> Result<(), Fault>;
@@ -77,6 +78,15 @@ pub(super) struct View {
     /// The folder as the table's own paths spell it. Delta's are relative.
     pub(super) location: Arc<str>,
     pub(super) mark: Option<Mark>,
+    /// The text of the source offsets whose rows it has.
+    pub(super) offsets: Option<Arc<str>>,
+}
+
+impl View {
+    pub(super) fn offsets(&self) -> Result<Offsets, Fault> {
+        let parse = |text| Offsets::parse(text, &self.folder.location());
+        self.offsets.as_deref().map_or_else(|| Ok(Offsets::default()), parse)
+    }
 }
 
 /// All that decides how a table's files are written.
@@ -153,13 +163,14 @@ pub(super) struct Change<'a> {
     pub(super) deleted: &'a [Deletion],
     /// Set if it is a batch's.
     pub(super) mark: Option<Mark>,
+    pub(super) claim: Option<&'a Claim>,
     pub(super) names: &'a FileNames,
 }
 
 impl<'a> Change<'a> {
     /// One that does nothing.
     pub(super) fn of(base: &'a Layout, names: &'a FileNames) -> Self {
-        Self { base, new_layout: None, added: &[], removed: &[], deleted: &[], mark: None, names }
+        Self { base, new_layout: None, added: &[], removed: &[], deleted: &[], mark: None, claim: None, names }
     }
 
     pub(super) fn is_append(&self) -> bool {

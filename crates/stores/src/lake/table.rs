@@ -133,7 +133,11 @@ impl OpenTable {
                 Verdict::Commit if !is_possible(change, &view, &files).await? => Verdict::GiveUp,
                 verdict => verdict,
             };
-            if verdict != Verdict::Commit || log.commit(change).await? {
+            let offsets = match change.claim.filter(|_| verdict == Verdict::Commit) {
+                Some(claim) => Some(claim.add_to(&view.offsets()?)?.to_text().into()),
+                None => None,
+            };
+            if verdict != Verdict::Commit || log.commit(change, offsets).await? {
                 self.note_status(&**log);
                 self.seen.lock().0 = Some(log.revision());
                 *held = known.filter(|_| change.new_layout.is_none());

@@ -82,6 +82,10 @@ impl Target for LakeTarget {
         true
     }
 
+    fn keeps_offsets(&self) -> bool {
+        true
+    }
+
     async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
         let format = self.format.reporting_to(&lane.notices);
         let table = Arc::new(OpenTable::new(format, stream_of(lane.spool, lane.lane)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_schema::Schema;
 use async_trait::async_trait;
-use forebay_core::{Batch, Fault, Mark, Outcome, Pending, Rejection, Writer};
+use forebay_core::{Batch, Fault, Mark, Offsets, Outcome, Pending, Rejection, Writer};
 use forebay_rows::types::{Field, Type};
 use forebay_rows::{Rows, Step, StoredSchema, TableSchema};
 
@@ -34,6 +34,12 @@ struct Prepared {
     staging: Staging,
     /// The messages that the lane has been told are dead letters.
     rejected: BTreeSet<u64>,
+}
+
+impl Prepared {
+    fn new(batch: &Batch, staging: Staging) -> Self {
+        Self { batch: batch.clone(), staging, rejected: BTreeSet::new() }
+    }
 }
 
 enum Staging {
@@ -66,6 +72,8 @@ impl Writer for LakeWriter {
             }
             let schema =
                 self.evolution.schema(&self.upkeep.table, view.as_ref(), &lane, survey).await?;
+            let held = view.as_ref().filter(|_| batch.has_offsets()).map(View::offsets);
+            let batch = &batch.without(&held.unwrap_or_else(|| Ok(Offsets::default()))?).await?;
             let attempt = self.stage(batch, view, schema, survey).await;
             match (&attempt, &mut self.prepared) {
                 (Ok(Attempt::Done(outcome)), Some(prepared)) if !outcome.leaves_no_mark => {
@@ -87,20 +95,31 @@ impl Writer for LakeWriter {
             let Some(Prepared { batch, staging, rejected }) = self.prepared.take() else {
                 return Ok(());
             };
+            let claim = batch.claim();
             let lost = match staging {
-                Staging::Appends(staged) => return self.append(*staged, batch.mark()).await,
+                Staging::Appends(staged) => return self.append(*staged, &batch).await,
                 Staging::Upserts(mut upserts) => {
-                    if upserts.commit(&self.upkeep.table, batch.mark()).await? {
-                        self.note_commit(batch.mark());
-                        return Ok(());
+                    match upserts.commit(&self.upkeep.table, batch.mark(), claim.as_ref()).await {
+                        Ok(true) => {
+                            self.note_commit(batch.mark());
+                            return Ok(());
+                        }
+                        Err(fault) if !fault.is_overtaken => return Err(fault),
+                        _ => upserts.into_staged(),
                     }
-                    upserts.into_staged()
                 }
             };
             // No attempt at its commit can land after the other writer's.
             lost.discard().await;
             give_way(conflicts + 3).await;
             let outcome = self.prepare(&batch).await?;
+            // The lane has stored what came of the messages that the table lacked at first.
+            if let Some((claim, view)) = claim.zip(self.upkeep.table.view().await?)
+                && let Err(fault) = claim.add_to(&view.offsets()?)
+            {
+                self.discard().await;
+                return Err(fault);
+            }
             if outcome.leaves_no_mark || rejected_in(&outcome) != rejected {
                 break;
             }
@@ -118,24 +137,45 @@ fn rejected_in(outcome: &Outcome) -> BTreeSet<u64> {
     outcome.rejections.iter().map(|it| it.0).collect()
 }
 
+/// Such a batch is committed even if it has no row, so that no other node keeps the same letters.
+fn owns_dead_letters(batch: &Batch, outcome: &Outcome) -> bool {
+    !(outcome.rejections.is_empty() && batch.early_rejections().is_empty()) && batch.claim().is_some()
+}
+
 impl LakeWriter {
     pub(super) fn new(evolution: Arc<Evolution>, upkeep: Arc<Upkeep>) -> Self {
         Self { evolution, upkeep, held: None, prepared: None }
     }
 
-    async fn append(&mut self, staged: StagedFiles, mark: Mark) -> Result<(), Fault> {
-        let unchanged = Change::of(&staged.layout, &staged.names);
-        let change = Change { added: &staged.finished, mark: Some(mark), ..unchanged };
+    async fn append(&mut self, staged: StagedFiles, batch: &Batch) -> Result<(), Fault> {
+        let (mark, claim) = (batch.mark(), batch.claim());
+        let change = Change {
+            added: &staged.finished,
+            mark: Some(mark),
+            claim: claim.as_ref(),
+            ..Change::of(&staged.layout, &staged.names)
+        };
         let judge = |view: &View, _: &[DataFile]| match view.mark {
             found if found == Some(mark) => Verdict::Done,
             found if found == self.held => Verdict::Commit,
             _ => Verdict::GiveUp,
         };
-        if !self.upkeep.table.commit(&change, judge).await? {
-            return Err(self.has_changed());
+        match self.upkeep.table.commit(&change, judge).await {
+            Ok(true) => {}
+            Ok(false) => return Err(self.has_changed()),
+            Err(fault) if fault.is_overtaken => {
+                staged.discard().await;
+                return Err(fault);
+            }
+            Err(fault) => return Err(fault),
         }
         self.note_commit(mark);
         Ok(())
+    }
+
+    fn new_files(&self, batch: &Batch, view: &View) -> StagedFiles {
+        let names = self.upkeep.table.names(&view.layout, batch.mark().batch);
+        StagedFiles::new(view.layout.clone(), view.folder.clone(), names)
     }
 
     fn note_commit(&mut self, mark: Mark) {
@@ -212,10 +252,16 @@ impl LakeWriter {
             outcome.rejections.extend(seqs.into_iter().map(|seq| (seq, rejection.clone())));
             outcome.rows = 0;
         }
-        let Some((prepared, view)) = self.prepared.as_mut().zip(view) else {
+        let Some(view) = view else { return Ok(Attempt::Done(outcome)) };
+        let Some(prepared) = &mut self.prepared else {
+            if owns_dead_letters(batch, &outcome) {
+                let staging = Staging::Appends(Box::new(self.new_files(batch, &view)));
+                (self.prepared, outcome.leaves_no_mark) = (Some(Prepared::new(batch, staging)), false);
+            }
             return Ok(Attempt::Done(outcome));
         };
         let staged = prepared.staging.finish(&mut outcome).await?;
+        outcome.leaves_no_mark = outcome.leaves_no_mark && !owns_dead_letters(batch, &outcome);
         note_file_count(staged.finished.len(), batch.notices());
         batch.notices().set("partition_column", only_nulls(staged));
         Ok(match evolution.bring(table, view, (&known, pipeline.table()), &[]).await? {
@@ -238,8 +284,7 @@ impl LakeWriter {
             }
         }
         if self.prepared.is_none() {
-            let names = table.names(&view.layout, batch.mark().batch);
-            let staged = StagedFiles::new(view.layout.clone(), view.folder.clone(), names);
+            let staged = self.new_files(batch, view);
             let staging = match &self.upkeep.index {
                 Some(index) => match Upserts::begin((table, index), view.clone(), staged).await? {
                     Some(upserts) => Staging::Upserts(Box::new(upserts)),
@@ -247,8 +292,7 @@ impl LakeWriter {
                 },
                 None => Staging::Appends(Box::new(staged)),
             };
-            self.prepared =
-                Some(Prepared { batch: batch.clone(), staging, rejected: BTreeSet::new() });
+            self.prepared = Some(Prepared::new(batch, staging));
         }
         match (&mut self.prepared.as_mut().expect("it has been begun").staging, refusal) {
             (Staging::Appends(staged), _) => staged.add(rows).await?,

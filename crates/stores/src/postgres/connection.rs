@@ -1,5 +1,6 @@
 //! The `postgres` connection, and what its errors mean for a lane.
 
+use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
 
 use forebay_core::access::{Access, Entries};
@@ -22,6 +23,7 @@ use super::verifier::{self, Verify};
 use crate::waiting::{DEFAULT_PATIENCE, StallDetector};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+const DEFAULT_MAX_CONNECTIONS: usize = 20;
 /// Other parameters may name a file (`sslkey`) or a socket (`host`).
 const URL_PARAMETERS: Entries = Entries(&[(
     Access::Plain,
@@ -39,6 +41,9 @@ pub(super) struct PostgresSettings {
     /// How long a statement may go unanswered before the connection is made again.
     #[schemars(transform = Access::Plain)]
     timeout: Option<Span>,
+    /// The most connections that this node's lanes share. Default: 20.
+    #[schemars(transform = Access::Plain)]
+    max_connections: Option<NonZeroU16>,
 }
 
 /// A database. Creating this value does not connect to it.
@@ -52,6 +57,7 @@ pub(super) struct Postgres {
     connect_timeout: Duration,
     /// For errors: `Postgres at db:5432`.
     label: String,
+    pub(super) max_connections: usize,
 }
 
 /// Moves the TLS parameters that the client does not know from `url` to `tls`. Returns the rest
@@ -79,7 +85,7 @@ fn split_tls(url: &str, tls: &mut TlsSettings) -> (String, Option<Verify>) {
 impl Postgres {
     /// `settings` is the connection's table without its `type`.
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
-        let PostgresSettings { url, tls, timeout } = settings.parse()?;
+        let PostgresSettings { url, tls, timeout, max_connections } = settings.parse()?;
         let has_tls_table = tls.is_some();
         let mut tls = tls.unwrap_or_default();
         let (url, verify) = split_tls(url.expose(), &mut tls);
@@ -119,7 +125,8 @@ impl Postgres {
             return Err(SettingError::new("no statement is answered in no time").at("timeout"));
         }
         let tls = tls.resolved(settings);
-        Ok(Self { config, tls, verify, timeout, connect_timeout, label })
+        let max_connections = max_connections.map_or(DEFAULT_MAX_CONNECTIONS, |it| it.get().into());
+        Ok(Self { config, tls, verify, timeout, connect_timeout, label, max_connections })
     }
 
     /// The first thousand tables that the user may insert into, as an address names them.
@@ -137,11 +144,6 @@ impl Postgres {
     }
 
     pub(super) async fn connect(&self) -> Result<Session, Fault> {
-        self.connect_for(&Notices::default()).await
-    }
-
-    /// A session that shows its long waits among `notices`.
-    pub(super) async fn connect_for(&self, notices: &Notices) -> Result<Session, Fault> {
         let tls = blocking(|| verifier::client_config(&self.tls, self.verify));
         let tls = MakeRustlsConnect::new(tls.map_err(|error| {
             Fault::halt(format!("cannot use TLS with {}: {error}", self.label)).because(Cause::Tls)
@@ -155,7 +157,7 @@ impl Postgres {
         let (client, connection) = connected?.map_err(|error| self.fault(&error))?;
         // A probe takes as long as this did, which is long if a first address is down.
         let patience = self.connect_timeout + Duration::from_secs(started.elapsed().as_secs());
-        let stall_detector = StallDetector::new(&self.label, patience).reporting_to(notices);
+        let stall_detector = StallDetector::new(&self.label, patience);
         // Its error also reaches the statement that was running.
         let driver = tokio::spawn(async { drop(connection.await) });
         Ok(Session { client, driver, server: self.clone(), tls, stall_detector })
@@ -218,6 +220,11 @@ pub(super) struct Session {
 }
 
 impl Session {
+    /// Has it show its long waits among `notices`.
+    pub(super) fn report_to(&mut self, notices: &Notices) {
+        self.stall_detector = self.stall_detector.reporting_to(notices);
+    }
+
     /// Awaits a statement within the connection's `timeout`, and classifies its error.
     pub(super) async fn run<T>(
         &self,

@@ -82,7 +82,7 @@ pub(super) struct TableContents {
 struct BatchSample(u64, Option<u64>, u64, u64, u32);
 
 /// The last row that a batch loaded. The default stands for one that cannot be searched for.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct LastRow {
     columns: Vec<String>,
     digest: Option<u64>,
@@ -216,6 +216,16 @@ impl History {
         let mut seen = HashSet::new();
         let telling = self.samples.iter().filter(|it| is_found(it) && seen.insert(it.1));
         Ok(TableContents { mark: telling.last().map(|sample| sample.mark(mark)), rows })
+    }
+
+    /// Whether the table has all of the batches, now that it is `relation`.
+    pub(super) async fn is_whole_in(
+        &self,
+        session: &Session,
+        relation: Option<Relation>,
+    ) -> Result<bool, Fault> {
+        let last = self.samples.last().map(|it| it.mark(Mark::default())).unwrap_or_default();
+        Ok(self.held_by(session, relation, last).await?.mark == Some(last))
     }
 
     /// `VACUUM FULL` and `CLUSTER` keep the rows' transactions, and `TRUNCATE` leaves no old row.

@@ -21,7 +21,7 @@ use super::history::{History, LastRow, Relation, TableContents};
 use super::names::literal;
 use super::table::Table;
 
-const FORMAT_VERSION: i32 = 2;
+pub(super) const FORMAT_VERSION: i32 = 2;
 /// A paused lane waits this many times as long as the last search of its table took.
 const REST_FACTOR: u32 = 20;
 const UNSURE_NOTICE: &str = "restored_table";
@@ -39,13 +39,13 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeou
 pub(super) struct Marks {
     table: String,
     target: String,
-    lane: LaneContext,
+    pub(super) lane: LaneContext,
     writer: String,
     /// The lane's row, if there is one.
     stored: Option<MarkRow>,
     /// The newest mark whose rows the table has. `relation` is the table that this was found for.
     held: Option<Mark>,
-    relation: Option<Relation>,
+    pub(super) relation: Option<Relation>,
     /// What the open transaction has written.
     next: Option<MarkRow>,
     last_search: Arc<Mutex<Option<SearchResult>>>,

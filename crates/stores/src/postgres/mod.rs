@@ -13,7 +13,9 @@ mod load;
 mod marks;
 mod names;
 mod number;
+mod offsets;
 mod pass;
+mod pool;
 mod refusal;
 mod reshape;
 mod schema;
@@ -27,12 +29,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::connector::{Credentials, Endpoint, Prefix, Role};
-use forebay_core::{Database, Fault, Listing, Made, Target};
+use forebay_core::settings::{SettingError, Settings};
+use forebay_core::{Database, Fault, LaneContext, Listing, Made, Target};
 use forebay_rows::RowSpec;
 use schemars::JsonSchema;
 
 use self::connection::{Postgres, PostgresSettings, Session};
 use self::names::column_names;
+use self::pool::{Lease, Pool};
 use crate::{Request, Service, ServiceConnector, Table};
 
 pub const POSTGRES: ServiceConnector = ServiceConnector {
@@ -42,11 +46,30 @@ pub const POSTGRES: ServiceConnector = ServiceConnector {
     role: Role::Database(|names| column_names(names.iter().copied())),
     source: None,
     target: Some(Endpoint::new::<target::TargetOptions>("Table")),
-    connect: |settings| Ok(Arc::new(Postgres::new(settings)?)),
+    connect: |settings| Ok(Arc::new(Server::new(settings)?)),
 };
 
+/// A database, and the connections that its lanes share.
+#[derive(Clone, derive_more::Deref)]
+struct Server {
+    #[deref]
+    postgres: Postgres,
+    pool: Arc<Pool>,
+}
+
+impl Server {
+    fn new(settings: &Settings) -> Result<Self, SettingError> {
+        let postgres = Postgres::new(settings)?;
+        Ok(Self { pool: Pool::of(settings, postgres.max_connections), postgres })
+    }
+
+    async fn lease(&self, lane: &LaneContext) -> Result<Lease, Fault> {
+        self.pool.lease(&self.postgres, lane).await
+    }
+}
+
 #[async_trait]
-impl Service for Postgres {
+impl Service for Server {
     fn target(&self, to: &Request, rows: RowSpec) -> Made<dyn Target> {
         Ok(Arc::new(target::TableTarget::new(self.clone(), to, rows)?))
     }
@@ -64,6 +87,6 @@ impl Service for Postgres {
     }
 
     fn database(&self) -> Made<dyn Database> {
-        Ok(Arc::new(self.clone()))
+        Ok(Arc::new(self.postgres.clone()))
     }
 }

@@ -20,11 +20,13 @@ use serde::Deserialize;
 use super::catalog::{exists, exists_or_lock, has_row_security};
 use super::keyed::{SideTable, Versions};
 use super::marks::{Marks, SearchResult};
+use super::offsets::{Addition, OffsetsRow};
 use super::pass::Pass;
+use super::pool::Lease;
 use super::schema::Described;
 use super::table::Table;
 use super::widen::{Obstacle, alterations};
-use super::{Postgres, Session};
+use super::{Server, Session};
 use crate::Request;
 use crate::changelog::PrivateKey;
 use crate::table::{MAX_ATTEMPTS, Survey, unsettled};
@@ -41,7 +43,7 @@ pub(super) struct TargetOptions {
 }
 
 pub(super) struct TableTarget {
-    postgres: Postgres,
+    postgres: Server,
     table: Arc<Table>,
     spec: RowSpec,
     last_search: Arc<Mutex<Option<SearchResult>>>,
@@ -50,7 +52,7 @@ pub(super) struct TableTarget {
 impl TableTarget {
     /// The target for `TABLE` or `SCHEMA.TABLE`.
     pub(super) fn new(
-        postgres: Postgres,
+        postgres: Server,
         to: &Request,
         spec: RowSpec,
     ) -> Result<Self, SettingError> {
@@ -129,9 +131,15 @@ impl Target for TableTarget {
         true
     }
 
+    fn keeps_offsets(&self) -> bool {
+        true
+    }
+
     async fn open(&self, lane: LaneContext) -> Result<Box<dyn Writer>, Fault> {
         Ok(Box::new(TableWriter {
-            session: Arc::new(self.postgres.connect_for(&lane.notices).await?),
+            server: self.postgres.clone(),
+            offsets: OffsetsRow::new(&self.table),
+            prepared: None,
             marks: Marks::new(&self.table, lane, self.last_search.clone()),
             table: self.table.clone(),
             spec: self.spec.clone(),
@@ -172,8 +180,11 @@ impl Target for TableTarget {
 }
 
 struct TableWriter {
-    session: Arc<Session>,
+    server: Server,
+    /// The open transaction of a batch, and what its commit adds to the offsets.
+    prepared: Option<(Lease, Option<Addition>)>,
     marks: Marks,
+    offsets: OffsetsRow,
     table: Arc<Table>,
     spec: RowSpec,
     is_in_transaction: bool,
@@ -183,7 +194,7 @@ struct TableWriter {
 
 /// How a reading of a batch has ended.
 enum Reading {
-    Loaded(Outcome),
+    Loaded(Outcome, Option<Addition>),
     /// The table must first become this.
     Widens(TableSchema),
 }
@@ -191,25 +202,34 @@ enum Reading {
 #[async_trait]
 impl Writer for TableWriter {
     async fn recover(&mut self, _pending: Option<&Pending>) -> Result<Option<Mark>, Fault> {
-        self.marks.take_over(&self.session).await
+        let session = self.server.lease(&self.marks.lane).await?;
+        let held = self.marks.take_over(&session).await?;
+        session.give_back();
+        Ok(held)
     }
 
     async fn prepare(&mut self, batch: &Batch) -> Result<Outcome, Fault> {
-        if let Some(refusal) = self.refuse_name(batch).await? {
+        (self.prepared, self.is_in_transaction) = (None, false);
+        let session = self.server.lease(&self.marks.lane).await?;
+        if let Some(refusal) = self.refuse_name(&session, batch).await? {
+            session.give_back();
             return Ok(refusal);
         }
         let (lane, mut surveys) = (StoredSchema::read(batch.state())?, false);
         for _ in 0..MAX_ATTEMPTS {
-            let found = self.begin(&lane, surveys).await?;
-            let needed = match self.load(batch, &found).await? {
-                Reading::Loaded(outcome) => return Ok(outcome),
+            let found = self.begin(&session, &lane, surveys).await?;
+            let needed = match self.load(&session, batch, &found).await? {
+                Reading::Loaded(outcome, addition) => {
+                    self.prepared = Some((session, addition));
+                    return Ok(outcome);
+                }
                 Reading::Widens(needed) => needed,
             };
             if surveys {
                 self.is_in_transaction = false;
-                self.session.run_script("ROLLBACK").await?;
+                session.run_script("ROLLBACK").await?;
                 let changes = alterations(&found, &needed);
-                let widened = self.table.widen(&self.session, &changes, batch.notices()).await?;
+                let widened = self.table.widen(&session, &changes, batch.notices()).await?;
                 self.obstacles.extend(widened.err());
             }
             surveys = true;
@@ -217,22 +237,29 @@ impl Writer for TableWriter {
         Err(unsettled(&self.table.sql))
     }
 
+    fn is_crowded(&self) -> bool {
+        self.server.pool.is_exhausted()
+    }
+
     async fn commit(&mut self) -> Result<(), Fault> {
-        match std::mem::take(&mut self.is_in_transaction) {
-            true => self.marks.commit(&self.session).await,
-            false => Ok(()),
+        let Some((session, addition)) = self.prepared.take() else { return Ok(()) };
+        if let Some(addition) = addition {
+            self.offsets.swap(&session, addition).await?;
         }
+        self.marks.commit(&session).await?;
+        session.give_back();
+        Ok(())
     }
 }
 
 impl TableWriter {
     /// Rejects the messages of a route whose name something other than a table has.
-    async fn refuse_name(&mut self, batch: &Batch) -> Result<Option<Outcome>, Fault> {
+    async fn refuse_name(&mut self, session: &Session, batch: &Batch) -> Result<Option<Outcome>, Fault> {
         const IS_TAKEN: &str = "SELECT WHERE COALESCE((SELECT relkind NOT IN ('r', 'p') FROM pg_catalog.pg_class \
             WHERE oid = pg_catalog.to_regclass($1)), EXISTS (SELECT FROM pg_catalog.pg_type WHERE \
             oid = pg_catalog.to_regtype($1) AND typnamespace <> 11 AND typcategory <> 'A'))";
         let table = &self.table.sql;
-        if !self.table.is_route || self.session.rows(IS_TAKEN, &[table]).await?.is_empty() {
+        if !self.table.is_route || session.rows(IS_TAKEN, &[table]).await?.is_empty() {
             return Ok(None);
         }
         let rejection = Rejection::new(format!(
@@ -246,8 +273,8 @@ impl TableWriter {
     }
 
     /// Opens the batch's transaction, in which the table's types cannot change.
-    async fn begin(&mut self, lane: &StoredSchema, surveys: bool) -> Result<Described, Fault> {
-        let (session, table) = (&*self.session, &self.table);
+    async fn begin(&mut self, session: &Session, lane: &StoredSchema, surveys: bool) -> Result<Described, Fault> {
+        let table = &self.table;
         if std::mem::replace(&mut self.is_in_transaction, true) {
             session.run_script("ROLLBACK").await?;
         }
@@ -270,9 +297,13 @@ impl TableWriter {
         Ok(found)
     }
 
-    async fn load(&mut self, batch: &Batch, found: &Described) -> Result<Reading, Fault> {
+    async fn load(&mut self, session: &Arc<Session>, batch: &Batch, found: &Described) -> Result<Reading, Fault> {
+        let batch = &match batch.has_offsets() {
+            true => batch.without(self.offsets.held(session, self.marks.relation).await?).await?,
+            false => batch.clone(),
+        };
         let mut pipeline = self.spec.pipeline(batch).for_table(found.schema.clone());
-        let (session, table) = (&self.session, &self.table);
+        let table = &self.table;
         let versions = match table.key {
             Some(_) => Some(Versions::open(session, table).await?),
             None => None,
@@ -286,7 +317,7 @@ impl TableWriter {
                 Step::Start(_) => {
                     if std::mem::replace(&mut has_started, true) {
                         std::mem::replace(&mut pass, new_pass()).wait().await?;
-                        self.session.run_script("ROLLBACK TO batch").await?;
+                        session.run_script("ROLLBACK TO batch").await?;
                     }
                     if !alterations(found, pipeline.table()).is_empty() {
                         return Ok(Reading::Widens(pipeline.table().clone()));
@@ -301,15 +332,17 @@ impl TableWriter {
         outcome.stale += pass.loaded.stale;
         outcome.rejections.extend(pass.loaded.rejections);
         let columns = pass.columns.as_deref().unwrap_or_default();
-        self.table.annotate(&self.session, columns, found, pipeline.table()).await?;
+        self.table.annotate(session, columns, found, pipeline.table()).await?;
         if self.table.infers_xml {
-            self.table.reshape(&self.session, (found, pipeline.table()), batch.notices()).await?;
+            self.table.reshape(session, (found, pipeline.table()), batch.notices()).await?;
         }
-        self.session.run_script("RELEASE batch").await?;
+        session.run_script("RELEASE batch").await?;
         if let Some(versions) = &pass.versions {
             versions.lock().await.save(session, table).await?;
         }
-        self.marks.swap(&self.session, batch.mark(), outcome.rows, pass.last_row).await?;
-        Ok(Reading::Loaded(outcome))
+        let (mark, rows, last_row) = (batch.mark(), outcome.rows, pass.last_row);
+        self.marks.swap(session, mark, rows, last_row.clone()).await?;
+        let addition = batch.claim().map(|claim| Addition { claim, mark, rows, last_row });
+        Ok(Reading::Loaded(outcome, addition))
     }
 }

@@ -85,6 +85,10 @@ impl Target for Routed {
         self.example.test().await
     }
 
+    fn keeps_offsets(&self) -> bool {
+        self.example.keeps_offsets()
+    }
+
     fn table_status(&self) -> Option<TableStatus> {
         self.routes.lock().values().filter_map(|it| it.table_status()).reduce(TableStatus::plus)
     }

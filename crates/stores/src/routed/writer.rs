@@ -9,13 +9,11 @@ use forebay_core::{Batch, Fault, LaneContext, LaneId, Mark, Outcome, Pending, Re
 use forebay_rows::{Route, RouteState, StoredSchema};
 use serde::{Deserialize, Serialize};
 
+use super::Routed;
 use super::parts::{Part, Parts};
-use super::{Naming, Routed};
+
 
 const INTENT_VERSION: u32 = 1;
-/// A table's prepared batch is an open transaction. Further tables are prepared only to see what
-/// comes of it, and again at the commit.
-const MAX_CONNECTIONS: usize = 16;
 
 /// What came of a batch in each route, by name. It is a stored format.
 #[derive(Default, Serialize, Deserialize)]
@@ -79,9 +77,6 @@ impl Writer for RoutedWriter {
         let Parts { by_name, shared, mut outcome } = self.target.share_out(batch, &stored).await?;
         self.pending.take_if(|(mark, _)| *mark != batch.mark());
         self.prepared.clear();
-        if self.is_crowded() {
-            self.open.retain(|name, _| by_name.contains_key(name));
-        }
         // A dead letter is a whole message, so what one route rejects no other may have.
         let mut rejected =
             self.pending.as_ref().map(|it| it.1.rejections.clone()).unwrap_or_default();
@@ -150,10 +145,6 @@ impl RoutedWriter {
         Self { target, lane, pending: None, open: BTreeMap::new(), prepared: BTreeMap::new() }
     }
 
-    fn is_crowded(&self) -> bool {
-        self.target.template.naming() == Naming::Table && self.open.len() >= MAX_CONNECTIONS
-    }
-
     async fn prepare_part(
         &mut self,
         batch: &Batch,
@@ -185,7 +176,8 @@ impl RoutedWriter {
         for (_, rejection) in &mut rejections {
             rejection.reason = format!("{} (in {})", rejection.reason, shown(name));
         }
-        if !self.is_crowded() {
+        // Otherwise it was prepared only to see what comes of it, and is again at the commit.
+        if !open.writer.is_crowded() {
             self.open.insert(name.clone(), open);
         }
         let prepared =

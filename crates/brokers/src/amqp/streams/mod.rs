@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use fe2o3_amqp_types::messaging::{FilterSet, Source, Target};
 use fe2o3_amqp_types::primitives::Value as Field;
 use forebay_core::{
-    Delivery, Fault, Incoming, Message, Probe, Receiver, Room, SourceContext, Value,
+    Delivery, Fault, Incoming, Lag, Message, Probe, Receiver, Room, SourceContext, Value,
 };
 use serde_amqp::described::Described;
 use serde_amqp::descriptor::Descriptor;
@@ -22,6 +22,7 @@ use super::session::{self, Session};
 use super::settings::Node;
 use super::state::Purpose;
 use crate::stream_cursor::{Cursor, FIRST_MESSAGE_TIMEOUT, Inspect, OFFSET, ONE, Start};
+use crate::stream_lag::StreamLag;
 
 const FILTER: &str = "rabbitmq:stream-offset-spec";
 
@@ -49,14 +50,15 @@ fn receiver(node: &Node, session: Session, context: SourceContext) -> AmqpReceiv
 
 #[async_trait]
 impl Inspect for Node {
-    async fn offset_from(&self, start: Start) -> Result<Option<u64>, Fault> {
+    async fn message_from(&self, start: Start) -> Result<Option<(u64, Message)>, Fault> {
         let session = self.connect().await?;
         attach(&session, self, start).await?;
         session.with(|state| state.grant(1));
         let first = session.until(|state| state.inbox.take(ONE)?.pop());
         let first = timeout(FIRST_MESSAGE_TIMEOUT, first).await.ok().transpose()?;
         session.close().await;
-        Ok(first.and_then(|first| offset_of(&message::incoming(first).message)))
+        let first = first.map(|first| message::incoming(first).message);
+        Ok(first.and_then(|first| Some((offset_of(&first)?, first))))
     }
 
     async fn length(&self) -> Result<u64, Fault> {
@@ -158,6 +160,10 @@ impl Receiver for StreamReader {
         self.check_next().await?;
         self.cursor.check_end(&self.node).await?;
         self.receiver.probe().await
+    }
+
+    fn lag(&self) -> Option<Box<dyn Lag>> {
+        Some(StreamLag::boxed(self.node.clone(), self.cursor.handed_over_to.clone()))
     }
 
     async fn close(self: Box<Self>) {

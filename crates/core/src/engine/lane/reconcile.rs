@@ -32,6 +32,7 @@ impl Lane {
             last_mark: self.state.last_mark,
             vault: Some(self.shared.vault.clone()),
             notices: self.shared.notices.lane(self.index).clone(),
+            is_awaited: false,
         };
         let mut writer = self.spec.target.open(context).await?;
         let pending = self.state.prepared().and_then(|(plan, prepared)| {

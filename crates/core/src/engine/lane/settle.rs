@@ -11,7 +11,7 @@ use super::Lane;
 use crate::batch::Detail;
 use crate::engine::dead::Encoded;
 use crate::engine::letters::{LetterLog, LetterLogs};
-use crate::engine::shared::Shared;
+use crate::engine::shared::{Shared, wait_after};
 use crate::engine::stages::StoredStages;
 use crate::engine::state::{Blob, Counts, Plan, Prepared};
 use crate::units::ByteSize;
@@ -107,7 +107,7 @@ impl Lane {
     }
 
     /// Stores the batch's dead letters, and works out what committing it will mean.
-    pub(super) fn settle(
+    pub(super) async fn settle(
         &mut self,
         plan: &Plan,
         batch: &Batch,
@@ -123,6 +123,7 @@ impl Lane {
         }
         let (writer, refused) =
             (self.letter_writer(plan), rejections.split_off(&FIRST_DERIVED_SEQ));
+        let forwarded = self.forward(batch, &mut rejections).await?;
         let mut set_aside = self.letters.lock().planned_set_aside.clone();
         if let Some(derived) = &outcome.derived_rows {
             set_aside.insert(writer.append_rejected(&**derived, refused)?);
@@ -140,7 +141,7 @@ impl Lane {
         };
         self.written_rejections = rejections;
         let counts = Counts {
-            delivered: stored - (dead.end - dead.start),
+            delivered: stored - (dead.end - dead.start) - forwarded,
             discarded: 0,
             lost: self.size_of(plan) - stored,
             rows: outcome.rows,
@@ -148,6 +149,8 @@ impl Lane {
             no_rows: outcome.no_rows,
             filtered: outcome.filtered,
             stale: outcome.stale,
+            duplicates: batch.offsets.as_ref().map_or(0, |it| it.left_out()),
+            forwarded,
             set_aside: set_aside.len(),
         };
         let target_state = outcome.state.map(|state| Blob(state.into()));
@@ -162,8 +165,34 @@ impl Lane {
             intent,
             held,
             leaves_no_mark,
+            offsets: batch.offsets.as_ref().map(|it| it.after_commit(leaves_no_mark)),
             wake_at,
         })
+    }
+
+    /// Sends dead letters on, if the consumer has a target for them. It takes them out of
+    /// `rejections`, and returns their count.
+    async fn forward(
+        &mut self,
+        batch: &Batch,
+        rejections: &mut BTreeMap<u64, Rejection>,
+    ) -> Result<u64, Fault> {
+        let (shared, count) = (self.shared.clone(), rejections.len());
+        while shared.spec.dead_letters_to.is_some() && !rejections.is_empty() {
+            match shared.forwarder.send(&shared, &self.spec.name, batch, rejections).await {
+                Ok(refused) => {
+                    rejections.retain(|seq, _| refused.contains(seq));
+                    break;
+                }
+                // This target has the other messages by now, and would get them with each attempt.
+                Err(fault) if self.guarantee != Guarantee::ExactlyOnce => {
+                    self.pause(&fault);
+                    tokio::time::sleep(wait_after(&fault, &mut self.backoff)).await;
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok((count - rejections.len()) as u64)
     }
 }
 

@@ -23,6 +23,10 @@ use crate::lake::partition::Partition;
 
 /// In a commit's information, the checksum of the commit before. It is a stored format.
 const EARLIER_CHECKSUM: &str = "forebayFollows";
+/// The key in `commitInfo` that has the table's source offsets, and the transaction whose number is
+/// the version of the last such commit. Both are a stored format.
+const OFFSETS: &str = "forebayOffsets";
+pub(super) const OFFSETS_TRANSACTION: &str = "forebay.offsets";
 
 pub(super) fn now_ms() -> i64 {
     Timestamp::now().as_micros() / 1000
@@ -45,6 +49,13 @@ pub(super) fn commit_info(
         "engineInfo": concat!("Forebay/", env!("CARGO_PKG_VERSION")),
         EARLIER_CHECKSUM: earlier_checksum,
     }})
+}
+
+/// `commit_info` must be the first of the actions.
+pub(super) fn add_offsets(actions: &mut Vec<Value>, offsets: &str, version: u64) {
+    actions[0]["commitInfo"][OFFSETS] = offsets.into();
+    let id = OFFSETS_TRANSACTION;
+    actions.push(json!({"txn": {"appId": id, "version": version, "lastUpdated": now_ms()}}));
 }
 
 pub(super) fn creation(layout: &Layout) -> Bytes {
@@ -258,6 +269,10 @@ pub(super) struct Transaction {
 }
 
 impl Action {
+    pub(super) fn offsets(&self) -> Option<&str> {
+        self.commit_info.as_ref()?[OFFSETS].as_str()
+    }
+
     /// `None` for a commit that we cannot read.
     pub(super) fn all_in(commit: &[u8]) -> Option<Vec<Self>> {
         serde_json::Deserializer::from_slice(commit).into_iter().collect::<Result<_, _>>().ok()

@@ -15,7 +15,7 @@ use roaring::RoaringTreemap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::actions::{Add, LiveFile, Remove, mark_of, name_of, transaction_ids};
+use super::actions::{OFFSETS_TRANSACTION, Add, LiveFile, Remove, mark_of, name_of, transaction_ids};
 use super::vectors::file_of;
 use crate::Folder;
 use crate::lake::format::{Layout, refusal};
@@ -90,6 +90,13 @@ impl Kernel {
             Ok(mark_of(&stream, numbers))
         })
         .await
+    }
+
+    /// The last commit that has offsets.
+    pub(super) async fn offsets_version(&self, snapshot: &SnapshotRef) -> Result<Option<u64>, Fault> {
+        let snapshot = snapshot.clone();
+        let found = self.call(move |engine| snapshot.get_app_id_version(OFFSETS_TRANSACTION, engine));
+        Ok(found.await?.map(i64::unsigned_abs))
     }
 
     /// By name.

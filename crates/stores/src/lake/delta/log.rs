@@ -40,6 +40,7 @@ pub(super) struct DeltaLog {
     /// Of that version's commit. If it changes, the folder has been replaced.
     checksum: Option<u32>,
     mark: Option<Mark>,
+    offsets: Option<Arc<str>>,
     /// By name.
     files: HashMap<String, LiveFile>,
     /// Our commits that another program may still overwrite: version, checksum and time.
@@ -82,10 +83,11 @@ impl DeltaLog {
             version,
             checksum,
             mark: None,
+            offsets: None,
             files,
             unsettled: VecDeque::new(),
         };
-        log.mark = log.find_mark().await?;
+        (log.mark, log.offsets) = (log.find_mark().await?, log.find_offsets().await?);
         Ok(Some(log))
     }
 
@@ -112,6 +114,23 @@ impl DeltaLog {
             }
             _ => Ok(Some(mark)),
         }
+    }
+
+    /// The same holds for the offsets.
+    async fn find_offsets(&self) -> Result<Option<Arc<str>>, Fault> {
+        let mut snapshot = self.opened.clone();
+        while let Some(version) = self.kernel.offsets_version(&snapshot).await? {
+            match last_restore(&*self.folder, version + 1..=snapshot.version()).await? {
+                Some(restored) if restored < snapshot.version() => {
+                    snapshot = self.kernel.snapshot(Some(restored)).await?;
+                }
+                _ => {
+                    let own = pin!(commits(&*self.folder, version..=version)).try_next().await?;
+                    return Ok(own.and_then(|it| Some(it.actions.iter().find_map(Action::offsets)?.into())));
+                }
+            }
+        }
+        Ok(None)
     }
 
     async fn checksum_at(&self, version: u64) -> Result<Option<u32>, Fault> {
@@ -175,6 +194,9 @@ impl DeltaLog {
         let Some(actions) = Action::all_in(commit).filter(|it| it.iter().all(is_plain)) else {
             return false;
         };
+        if let Some(offsets) = actions.iter().find_map(Action::offsets) {
+            self.offsets = Some(offsets.into());
+        }
         // A file that gains a deletion vector is removed and added in one commit.
         for removed in actions.iter().filter_map(|it| it.remove.as_ref()) {
             self.files.remove(&name_of(&removed.path));
@@ -192,7 +214,7 @@ impl DeltaLog {
 impl Log for DeltaLog {
     fn view(&self) -> View {
         let (layout, folder) = (self.layout.clone(), self.folder.clone());
-        View { layout, folder, location: Arc::default(), mark: self.mark }
+        View { layout, folder, location: Arc::default(), mark: self.mark, offsets: self.offsets.clone() }
     }
 
     fn revision(&self) -> u64 {
@@ -226,7 +248,7 @@ impl Log for DeltaLog {
         Ok(self.files.values().map(|it| it.file.clone()).collect())
     }
 
-    async fn commit(&mut self, change: &Change<'_>) -> Result<bool, Fault> {
+    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault> {
         let (is_append, version) = (change.is_append(), self.version + 1);
         let operation = match (change.new_layout, change.mark) {
             (Some(_), _) => "UPDATE SCHEMA",
@@ -235,6 +257,9 @@ impl Log for DeltaLog {
             (None, None) => "OPTIMIZE",
         };
         let mut all = vec![actions::commit_info(operation, is_append, self.checksum)];
+        // Every commit has them, so that they outlast the clean-up of the log.
+        let offsets = offsets.or_else(|| self.offsets.clone());
+        offsets.iter().for_each(|offsets| actions::add_offsets(&mut all, offsets, version));
         if let Some(layout) = change.new_layout {
             let (protocol, mut metadata) =
                 (self.protocol.for_layout(layout), self.metadata.clone());
@@ -264,7 +289,7 @@ impl Log for DeltaLog {
             self.files.insert(live.file.name.clone(), live);
         }
         self.unsettled.push_back((version, checksum_of(&commit), now_ms()));
-        self.mark = change.mark.or(self.mark);
+        (self.mark, self.offsets) = (change.mark.or(self.mark), offsets);
         self.advance(&commit);
         Ok(true)
     }

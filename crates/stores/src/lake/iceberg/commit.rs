@@ -14,7 +14,7 @@ use iceberg::spec::{
 use super::manifests::{LiveFile, Manifests};
 use super::positions::{replaced_by, write_positions};
 use super::schema::{properties, schema_of};
-use super::state::{MARK_PREFIX, State};
+use super::state::{MARK_PREFIX, OFFSETS_KEY, State, checksum};
 use crate::lake::format::Change;
 use crate::lake::names::FileNames;
 
@@ -32,6 +32,8 @@ pub(super) struct Commit<'a> {
     pub(super) stream: &'a str,
     pub(super) now: Timestamp,
     pub(super) change: &'a Change<'a>,
+    /// Set if they change.
+    pub(super) offsets: Option<&'a str>,
 }
 
 /// A new snapshot's manifests, with the path of their list.
@@ -67,6 +69,7 @@ impl Commit<'_> {
             }
         }
         changed.extend(change.mark.map(|it| (self.mark_key(), it.to_string())));
+        changed.extend(self.offsets.map(|it| (OFFSETS_KEY.to_owned(), it.to_owned())));
         if !changed.is_empty() {
             updates.push(TableUpdate::SetProperties { updates: changed });
         }
@@ -249,6 +252,8 @@ impl Commit<'_> {
             numbers.into_iter().filter_map(|(key, it)| Some((key, it?.to_string()))).collect();
         let mark = self.change.mark.or_else(|| self.state.mark(self.stream));
         all.extend(mark.map(|it| (self.mark_key(), it.to_string())));
+        let offsets = self.offsets.or_else(|| self.state.offsets());
+        all.extend(offsets.map(|it| (OFFSETS_KEY.to_owned(), checksum(it))));
         let operation = match self.change {
             change if change.mark.is_none() => Operation::Replace,
             change if change.is_append() => Operation::Append,

@@ -114,6 +114,7 @@ impl Log for IcebergLog {
             folder: self.manifests.folder.clone(),
             location: self.manifests.location.as_str().into(),
             mark: self.state.mark(&self.stream),
+            offsets: self.state.offsets().map(Arc::from),
         }
     }
 
@@ -162,7 +163,7 @@ impl Log for IcebergLog {
         Ok(with_deletes(all(ManifestContentType::Data), all(ManifestContentType::Deletes)))
     }
 
-    async fn commit(&mut self, change: &Change<'_>) -> Result<bool, Fault> {
+    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault> {
         let current = self.current().await?;
         let commit = Commit {
             state: &self.state,
@@ -171,6 +172,7 @@ impl Log for IcebergLog {
             stream: &self.stream,
             now: self.table.catalog.now(),
             change,
+            offsets: offsets.as_deref(),
         };
         let (updates, list) = commit.prepare(current).await?;
         let is_done = self.send(&self.state.requirements(), &updates).await?;

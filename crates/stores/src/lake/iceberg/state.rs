@@ -15,6 +15,13 @@ use crate::lake::format::{Layout, refusal};
 /// With a stream, it names that stream's mark in a snapshot's summary. The table has the same
 /// property, since snapshots expire. Both are a stored format.
 pub(super) const MARK_PREFIX: &str = "forebay.mark.";
+/// The table's property that has its source offsets. In a snapshot's summary it has only their
+/// [checksum], since the catalog writes every summary again at each commit. A stored format too.
+pub(super) const OFFSETS_KEY: &str = "forebay.offsets";
+
+pub(super) fn checksum(offsets: &str) -> String {
+    format!("{:08x}", crc32fast::hash(offsets.as_bytes()))
+}
 
 pub(super) struct State {
     pub(super) metadata: TableMetadata,
@@ -67,6 +74,25 @@ impl State {
             let is_undone = is_whole && self.metadata.snapshots().any(|it| noted(it) == Some(last));
             (!is_undone).then_some(last)
         })
+    }
+
+    /// `None` after a rollback, which leaves the property as it is.
+    pub(super) fn offsets(&self) -> Option<&str> {
+        let offsets = self.metadata.properties().get(OFFSETS_KEY)?;
+        let sum = checksum(offsets);
+        let has_them = |snapshot: &SnapshotRef| {
+            snapshot.summary().additional_properties.get(OFFSETS_KEY).map(|it| *it == sum)
+        };
+        let history = || self.history(self.metadata.current_snapshot_id());
+        let is_held = history().find_map(has_them).unwrap_or_else(|| {
+            // Other programs wrote all that is left of its history, and the offsets must be older.
+            history().last().is_some_and(|oldest| {
+                let is_newer = |it: &&SnapshotRef| it.sequence_number() > oldest.sequence_number();
+                let mut newer = self.metadata.snapshots().filter(is_newer);
+                oldest.parent_snapshot_id().is_some() && newer.all(|it| has_them(it) != Some(true))
+            })
+        });
+        is_held.then_some(offsets)
     }
 
     /// That it is the same table, and that its rows and schema are as they were.

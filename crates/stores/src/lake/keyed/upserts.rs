@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use forebay_core::{Fault, Mark, Outcome, Rejection, blocking};
+use forebay_core::{Claim, Fault, Mark, Outcome, Rejection, blocking};
 use forebay_rows::Rows;
 use forebay_rows::keyed::{Op, Version};
 use roaring::RoaringBitmap;
@@ -97,6 +97,7 @@ impl Upserts {
         &mut self,
         table: &OpenTable,
         mark: Mark,
+        claim: Option<&Claim>,
     ) -> Result<bool, Fault> {
         let mut added = self.staged.finished.clone();
         let (removed, deleted) = self.index.draft_deletes(&mut added);
@@ -105,6 +106,7 @@ impl Upserts {
             removed: &removed,
             deleted: &deleted,
             mark: Some(mark),
+            claim,
             ..Change::of(&self.view.layout, &self.staged.names)
         };
         let judge = |view: &View, _: &[DataFile]| match view.mark == Some(mark) {

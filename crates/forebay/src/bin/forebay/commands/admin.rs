@@ -1,4 +1,4 @@
-//! The commands that ask for one change: `start`, `stop`, `rename`, `reload`, `spool`, `lane`,
+//! The commands that ask for one change: `start`, `stop`, `rename`, `reload`, `reread`, `spool`, `lane`,
 //! `windows` and `key`.
 
 use clap::Subcommand;
@@ -47,6 +47,30 @@ pub struct LaneArgs {
     /// Confirm it
     #[arg(long)]
     yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Reread {
+    consumer: String,
+    /// Start at this time, such as 2026-03-01T12:00:00Z [default: the topic's start]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Confirm it
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Reread {
+    pub fn request(self) -> Result<Request, Failure> {
+        if !self.yes {
+            return Err(Failure::usage(format!(
+                "every target of `{}` would get the messages again, also those that it has; add \
+                 --yes to do it",
+                self.consumer
+            )));
+        }
+        Ok(Request::Reread(self.consumer, self.since))
+    }
 }
 
 #[derive(Subcommand)]

@@ -1,7 +1,7 @@
 //! `forebay check`: validates the config, states each lane's guarantee and, when asked, tests
 //! every connection and address. It writes nothing and takes no message.
 
-use forebay_node::config::Config;
+use forebay_node::config::{AckWhen, Config};
 use forebay_node::plan::checks::{LaneReport, Test, has_ids};
 use forebay_node::plan::{ConsumerPlan, checks, jobs};
 use forebay_node::{Failure, plan};
@@ -53,6 +53,15 @@ pub async fn report(config: &Config, connects: bool) -> Result<Report, Failure> 
     for warning in plans.iter().filter(|it| it.config.enabled).flat_map(ConsumerPlan::warnings) {
         output::note(format_args!("warning: {warning}"));
     }
+    for ConsumerPlan { config: consumer, .. } in plans.iter().filter(|it| it.config.enabled) {
+        if consumer.ack == AckWhen::Delivered && consumer.dead_letters_to.is_none() {
+            output::note(format_args!(
+                "warning: the dead letters of `{}` stay on a disk that may not last; \
+                 `dead_letters_to` sends them on",
+                consumer.name
+            ));
+        }
+    }
     config.folder.refuse_repeats(config, &plans)?;
     plans.retain(|consumer| consumer.config.enabled);
     config.folder.describe_unowned(config, &plans).iter().for_each(output::note);
@@ -92,12 +101,19 @@ async fn test_everything(config: &Config, plans: &[ConsumerPlan]) -> Vec<Test> {
 }
 
 fn print(report: &Report) -> Result<(), Failure> {
-    let mut lanes = Table::new(["CONSUMER", "FROM", "TO", "MODE", "GUARANTEE"]);
+    let mut lanes = Table::new(["CONSUMER", "FROM", "TO", "MODE", "ON", "GUARANTEE"]);
     for (name, consumer) in &report.consumers {
         for lane in &consumer.targets {
-            let reason = lane.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-            let guarantee = format!("{}{reason}", lane.guarantee);
-            lanes.row([name, &consumer.from, &lane.address, lane.mode, &guarantee]);
+            let explained = |guarantee, reason: Option<_>| {
+                reason.map_or_else(|| format!("{guarantee}"), |it| format!("{guarantee}: {it}"))
+            };
+            let one = explained(lane.guarantee, lane.reason);
+            let several = explained(lane.several_nodes, lane.several_nodes_reason);
+            let nodes = if one == several { "any nodes" } else { "one node" };
+            lanes.row([name, &consumer.from, &lane.address, lane.mode, nodes, &one]);
+            if one != several {
+                lanes.row(["", "", "", "", "several", &several]);
+            }
         }
     }
     output::line(lanes)?;

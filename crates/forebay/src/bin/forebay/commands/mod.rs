@@ -7,6 +7,7 @@ mod completions;
 pub mod config;
 mod dead_letters;
 mod demo;
+mod drain;
 mod init;
 mod job;
 mod late_rows;
@@ -49,6 +50,10 @@ pub enum Command {
     Start { consumer: String },
     /// Stop a consumer until it is started again
     Stop { consumer: String },
+    /// Take no more, deliver all that is held, and exit 0 if no message is left on this disk
+    Drain(drain::Args),
+    /// Load a Kafka topic again, into targets that have it already
+    Reread(admin::Reread),
     /// Rename a consumer, and keep its spool, its lanes and its place at the broker
     Rename { old: String, new: String },
     /// Have the live `run` read the config again, and show what changed
@@ -99,7 +104,7 @@ impl Command {
             Self::Run(_) => LevelFilter::INFO,
             Self::Demo(args) if args.serve => LevelFilter::INFO,
             // These report their dead letters and notices themselves.
-            Self::Demo(_) | Self::Preview(_) | Self::Schema(_) => LevelFilter::ERROR,
+            Self::Demo(_) | Self::Drain(_) | Self::Preview(_) | Self::Schema(_) => LevelFilter::ERROR,
             _ => LevelFilter::WARN,
         }
     }
@@ -115,6 +120,8 @@ impl Command {
             Self::Status(args) => status::run(args, &config()?).await,
             Self::Start { consumer } => ask(Request::Start(consumer), &config()?).await,
             Self::Stop { consumer } => ask(Request::Stop(consumer), &config()?).await,
+            Self::Drain(args) => drain::run(args, &config()?).await,
+            Self::Reread(args) => ask(args.request()?, &config()?).await,
             Self::Rename { old, new } => ask(Request::Rename { old, new }, &config()?).await,
             Self::Reload => ask(Request::Reload, &config()?).await,
             Self::DeadLetters(command) => command.run(&config()?).await,

@@ -9,13 +9,14 @@ use std::time::Duration;
 use forebay_core::{blocking, units::Span};
 use forebay_node::config::Config;
 use forebay_node::data::{Access, DataFolder, Listener};
-use forebay_node::runtime::{Node, Status};
+use forebay_node::runtime::{self, Node, Request, Status};
 use forebay_node::{Failure, plan};
 use forebay_server::{Manager, Server};
 use tokio::signal::unix::{Signal, SignalKind};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+use super::drain;
 use super::progress::Progress;
 use super::signals::{self, StopSignal};
 use crate::{logging::SCREEN, output};
@@ -37,11 +38,20 @@ pub struct Args {
     json: bool,
 }
 
+/// What ends a run, besides a signal.
+#[derive(Clone, Copy)]
+pub enum Until {
+    Stopped,
+    Idle(Duration),
+    /// No source is opened. It may have a time limit.
+    Drained(Option<Duration>),
+}
+
 pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let stop = StopSignal::listen()?;
     let config = Config::load(config_path)?;
-    let idle = args.until_idle.map(|span| span.0);
-    let (status, ended) = listen(&config, &args.consumers, idle, &stop).await?;
+    let until = args.until_idle.map_or(Until::Stopped, |span| Until::Idle(span.0));
+    let (status, ended) = listen(&config, &args.consumers, until, &stop).await?;
     let printed = if args.json { output::json(&status) } else { Ok(()) };
     ended.and(printed)
 }
@@ -51,12 +61,13 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
 pub async fn listen(
     config: &Config,
     named: &[String],
-    idle: Option<Duration>,
+    until: Until,
     stop: &StopSignal,
 ) -> Result<(Status, Result<(), Failure>), Failure> {
     let hangups = signals::listen(SignalKind::hangup())?;
     let folder = &config.folder;
-    let chosen = choose(config, named)?;
+    let is_drain = matches!(until, Until::Drained(_));
+    let chosen = if is_drain { named.to_vec() } else { choose(config, named)? };
     let plans = plan::all(config, &chosen)?;
     blocking(|| folder.refuse_repeats(config, &plans))?;
     let server = config.server()?;
@@ -80,10 +91,13 @@ pub async fn listen(
     let serving = server.map(|server| tokio::spawn(server.serve(node.clone(), MANAGER, stopped)));
     let mut progress = Progress::new();
     let ended = tokio::select! {
-        ended = work(&node, &chosen, idle, hangups, &mut progress) => ended,
+        ended = work(&node, &chosen, until, hangups, &mut progress) => ended,
         () = stop.wait() => Ok(()),
     };
-    node.close().await;
+    let is_signalled = stop.has_come() && !is_drain;
+    // A reload may have changed it.
+    let limit = || Config::load(&config.document.path).as_ref().unwrap_or(config).stop_timeout();
+    node.close(if is_signalled { limit() } else { Duration::ZERO }).await;
     drop(stop_serving);
     if let Some(serving) = serving {
         let _ = tokio::time::timeout(SERVER_GRACE, serving).await;
@@ -91,7 +105,21 @@ pub async fn listen(
     control.shutdown().await;
     let status = node.status();
     progress.finish(&status);
+    if is_signalled {
+        tell_what_is_left(config, node.status()).await;
+    }
     Ok((status, ended))
+}
+
+async fn tell_what_is_left(config: &Config, mut status: Status) {
+    // With the spools of consumers that have left the config.
+    let stored = runtime::status(config).await.unwrap_or_default();
+    stored.consumers.into_iter().for_each(|(name, it)| _ = status.consumers.entry(name).or_insert(it));
+    let left = status.leftovers(&Vec::from_iter(status.consumers.keys().cloned()));
+    left.iter().for_each(|line| tracing::warn!("left on this disk: {line}"));
+    if left.is_empty() {
+        tracing::info!("stopped; this disk holds the only copy of no message");
+    }
 }
 
 fn choose(config: &Config, named: &[String]) -> Result<Vec<String>, Failure> {
@@ -124,18 +152,24 @@ async fn take(folder: &DataFolder) -> Result<File, Failure> {
 async fn work(
     node: &Arc<Node>,
     chosen: &[String],
-    idle: Option<Duration>,
+    until: Until,
     hangups: Signal,
     progress: &mut Progress,
 ) -> Result<(), Failure> {
+    if let Until::Drained(limit) = until {
+        for name in chosen {
+            node.change(Request::Drain(name.clone())).await?;
+        }
+        return drain::wait(chosen, limit, async || Ok(node.status())).await;
+    }
     node.open(chosen).await?;
     tracing::info!("ready, with {}", output::counted(chosen.len() as u64, "consumer"));
     // On a task of its own, so that a stop waits for a reload and does not cut it.
     tokio::spawn(node.clone().reload_on(hangups));
     let end = async {
-        match idle {
-            Some(idle) => node.until_idle(idle).await,
-            None => std::future::pending().await,
+        match until {
+            Until::Idle(idle) => node.until_idle(idle).await,
+            _ => std::future::pending().await,
         }
     };
     tokio::select! {

@@ -65,6 +65,7 @@ pub fn lane_state(consumer: &ConsumerStatus, lane: &LaneStatus) -> &'static str 
         (_, LanePhase::Removed, _) => "removed",
         (ConsumerState::Stopped, ..) => "stopped",
         (_, LanePhase::Paused, _) => "paused",
+        (.., SourcePhase::Stopped) => "draining",
         (.., SourcePhase::Connecting) => "connecting",
         (.., SourcePhase::Disconnected) => "disconnected",
         (.., SourcePhase::Paused) => "spool full",
@@ -110,6 +111,9 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
     if let Some(fault) = &consumer.source.error {
         remarks.push(fault_remark(&format!("{name}, source"), fault));
     }
+    if let Some(lag) = consumer.source.lag.filter(|lag| *lag > 0) {
+        remarks.push(format!("{name}, source: {} waiting at the broker", counted(lag, "message")));
+    }
     remarks.extend(consumer.notices.iter().map(|it| format!("{name}: {}", it.message)));
     for lane in &consumer.targets {
         let place = format!("{name}, {}", lane.name);
@@ -123,6 +127,8 @@ fn remarks(name: &str, consumer: &ConsumerStatus) -> Vec<String> {
         for (count, noun, fate) in [
             (lane.lost, "message", "lost to damage"),
             (lane.discarded, "message", "dropped or skipped"),
+            (lane.forwarded, "dead letter", "sent to `dead_letters_to`"),
+            (lane.duplicates, "message", "left out as already in the target"),
             (lane.no_rows, "message", "delivered with no row"),
             (lane.filtered, "message", "filtered"),
             (lane.stale, "change", "passed over as stale"),

@@ -82,7 +82,7 @@ async fn it_gets_the_rows_of_a_running_consumer() {
     let node = Node::new(&config, plan::all(&config, &config.consumer_names).unwrap(), &[]);
     node.open(&config.consumer_names).await.unwrap();
     node.until_idle(Duration::from_millis(500)).await.unwrap();
-    node.close().await;
+    node.close(Duration::ZERO).await;
     listener.set_nonblocking(true).unwrap();
     let mut received = String::new();
     listener.accept().unwrap().0.read_to_string(&mut received).unwrap();

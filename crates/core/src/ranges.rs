@@ -7,11 +7,15 @@ use serde::{Deserialize, Serialize};
 /// Half-open runs, sorted, that neither overlap nor touch.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(super) struct RangeSet(Vec<(u64, u64)>);
+pub(crate) struct RangeSet(Vec<(u64, u64)>);
 
 impl RangeSet {
-    pub(super) fn insert(&mut self, range: Range<u64>) {
+    pub(crate) fn insert(&mut self, range: Range<u64>) {
         if range.is_empty() {
+            return;
+        }
+        if let Some(last) = self.0.last_mut().filter(|last| last.1 == range.start) {
+            last.1 = range.end;
             return;
         }
         let first = self.0.partition_point(|run| run.1 < range.start);
@@ -23,7 +27,7 @@ impl RangeSet {
     }
 
     /// Takes out what lies within `range`, and returns it.
-    pub(super) fn remove(&mut self, range: Range<u64>) -> Self {
+    pub(crate) fn remove(&mut self, range: Range<u64>) -> Self {
         let first = self.0.partition_point(|run| run.1 <= range.start);
         let after = self.0.partition_point(|run| run.0 < range.end).max(first);
         let mut removed = Self::default();
@@ -35,12 +39,12 @@ impl RangeSet {
         removed
     }
 
-    pub(super) fn extend(&mut self, other: &Self) {
+    pub(crate) fn extend(&mut self, other: &Self) {
         other.runs().for_each(|run| self.insert(run));
     }
 
     /// The lowest `count` numbers.
-    pub(super) fn head(&self, mut count: u64) -> Self {
+    pub(crate) fn head(&self, mut count: u64) -> Self {
         let mut head = Self::default();
         for run in self.runs() {
             let taken = count.min(run.end - run.start);
@@ -51,34 +55,48 @@ impl RangeSet {
     }
 
     /// Its numbers from `first` on, less `first`.
-    pub(super) fn counted_from(&self, first: u64) -> Self {
+    pub(crate) fn counted_from(&self, first: u64) -> Self {
         let later = self.0.iter().filter(|run| run.1 > first);
         Self(later.map(|run| (run.0.saturating_sub(first), run.1 - first)).collect())
     }
 
-    pub(super) fn count_within(&self, range: Range<u64>) -> u64 {
-        let later = &self.0[self.0.partition_point(|run| run.1 <= range.start)..];
-        let within = later.iter().take_while(|run| run.0 < range.end);
-        within.map(|run| run.1.min(range.end) - run.0.max(range.start)).sum()
+    /// The parts of its runs that lie within `range`.
+    pub(crate) fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        let Range { start, end } = range;
+        let later = &self.0[self.0.partition_point(|run| run.1 <= start)..];
+        let within = later.iter().take_while(move |run| run.0 < end);
+        within.map(move |run| run.0.max(start)..run.1.min(end))
     }
 
-    pub(super) fn end(&self) -> u64 {
+    pub(crate) fn count_within(&self, range: Range<u64>) -> u64 {
+        self.within(range).map(|run| run.end - run.start).sum()
+    }
+
+    pub(crate) fn meets(&self, other: &Self) -> bool {
+        self.runs().any(|run| other.count_within(run) > 0)
+    }
+
+    pub(crate) fn keep_last_runs(&mut self, count: usize) {
+        self.0.drain(..self.0.len().saturating_sub(count));
+    }
+
+    pub(crate) fn end(&self) -> u64 {
         self.0.last().map_or(0, |run| run.1)
     }
 
-    pub(super) fn runs(&self) -> impl Iterator<Item = Range<u64>> + '_ {
+    pub(crate) fn runs(&self) -> impl Iterator<Item = Range<u64>> + '_ {
         self.0.iter().map(|(start, end)| *start..*end)
     }
 
-    pub(super) fn first(&self) -> Option<u64> {
+    pub(crate) fn first(&self) -> Option<u64> {
         self.0.first().map(|run| run.0)
     }
 
-    pub(super) fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.0.iter().map(|(start, end)| end - start).sum()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 }
