@@ -2,8 +2,10 @@
 #   kubectl create secret generic forebay --from-file=FOREBAY_KEY=forebay.key \
 #     --from-literal=FOREBAY_TOKEN=... --from-literal=AMQP_URL=...
 #
-# A pod's volume may hold the only copy of a message, hence a StatefulSet. Before scaling down,
-# stop the last pod's intake and wait until its status shows nothing pending.
+# A pod's volume may hold the only copy of a message, hence a StatefulSet. A pod that is stopped
+# delivers what it holds first. Before scaling down for good, see that this ends well:
+#   kubectl exec forebay-1 -- forebay drain
+# and delete that pod's volume claim afterwards. kubernetes-stateless.yaml needs no volume.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -219,6 +219,15 @@ def broker(request):
 
 
 @pytest.fixture
+def spark_cluster(tmp_path):
+    cluster = resolve_name("testbed.spark:StandaloneCluster")(tmp_path / "cluster")
+    with skipped_if_not_installed():
+        cluster.start()
+    yield cluster
+    cluster.stop(crash=True)
+
+
+@pytest.fixture
 def registry(tmp_path):
     with registry_stand_in.running(tmp_path / "registry") as server:
         yield server

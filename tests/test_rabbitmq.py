@@ -9,7 +9,7 @@ from pathlib import Path
 import pika
 import pytest
 
-from testbed import wait_until
+from testbed import free_port, wait_until
 from testbed.brokers import Message
 from testbed.host import unique
 from testbed.proxy import Proxy
@@ -459,3 +459,23 @@ def test_a_refused_login_pauses_both_ends_and_never_shows_the_password(forebay, 
     forebay.wait_for("in", delivered=1)
     assert bodies_in(rabbitmq, target, 3) == numbered(3)
     assert password not in shown + running.log
+
+
+def test_it_goes_on_with_the_next_host_when_one_is_down(forebay, rabbitmq):
+    queue, first, second = rabbitmq.create(), rabbitmq.proxy(), rabbitmq.proxy()
+    hosts = [f"127.0.0.1:{free_port()}", f"127.0.0.1:{second.port}"]
+    consumer = {"from": queue.source, "to": ["changelog:lake"], "batch": {"ttl": "50ms"}}
+    connection = rabbitmq.connection(first) | {"hosts": hosts}
+    forebay.config(connections={"rabbitmq": connection}, consumers={"c": consumer})
+    running = forebay.start()
+    rabbitmq.publish(queue, ["a"])
+    forebay.wait_for("c", delivered=1)
+    first.refuse()
+    rabbitmq.publish(queue, ["b"])
+    forebay.wait_for("c", delivered=2)
+    second.refuse()
+    running.wait_for_log(f"RabbitMQ at {hosts[0]}")
+
+    forebay.config(connections={"rabbitmq": connection | {"hosts": ["amqp://u:hunter2@h"]}})
+    refusal = forebay.cli("check", expect=2).stderr
+    assert "this is not a host" in refusal and "hunter2" not in refusal

@@ -52,15 +52,6 @@ def session():
         yield session
 
 
-@pytest.fixture
-def cluster(tmp_path):
-    cluster = spark.StandaloneCluster(tmp_path / "cluster")
-    with skipped_if_not_installed():
-        cluster.start()
-    yield cluster
-    cluster.stop(crash=True)
-
-
 @pytest.mark.timeout(2400)
 def test_a_batch_that_is_run_again_has_the_same_rows_and_a_cut_one_fails(
     session, forebay, tmp_path
@@ -162,7 +153,7 @@ class Driver:
 
 @pytest.mark.timeout(2400)
 def test_two_nodes_feed_a_cluster_through_a_kill_of_each_part(
-    pubsub, new_forebay, cluster, tmp_path, request
+    pubsub, new_forebay, spark_cluster, tmp_path, request
 ):
     queues = {name: pubsub.create(ack_deadline_seconds=10) for name in ["orders", "notes"]}
     formats = {
@@ -210,12 +201,12 @@ def test_two_nodes_feed_a_cluster_through_a_kill_of_each_part(
             node.wait_for(name, held=200)
         running.stop()
     runs = [node.start() for node in nodes]
-    driver = Driver(cluster, tmp_path, ",".join(urls), "t", tmp_path, *queues)
+    driver = Driver(spark_cluster, tmp_path, ",".join(urls), "t", tmp_path, *queues)
     request.addfinalizer(driver.kill)
     driver.start()
     wait_until(has_everything, "the first rows", SLOW_S, interval=1)
 
-    executors = wait_until(lambda: len(found := cluster.executors()) == 2 and found)
+    executors = wait_until(lambda: len(found := spark_cluster.executors()) == 2 and found)
     kill_during_a_batch(executors[0].kill)
     wait_until(has_everything, "the rows after the executor's kill", SLOW_S, interval=1)
     assert not executors[0].is_running() or executors[0].status() == psutil.STATUS_ZOMBIE

@@ -32,7 +32,7 @@ AGGREGATE = {
 SLIDING = {"size": "1m", "slide": "20s", "by": ["line"], "aggregate": AGGREGATE}
 
 
-def configure(forebay, connection=None, **keys):
+def configure(forebay, connection=None, port=None, **keys):
     consumer = {
         "from": "file:in",
         "mode": "payload",
@@ -48,7 +48,7 @@ def configure(forebay, connection=None, **keys):
     (forebay.dir / "in").mkdir(exist_ok=True)
     forebay.env.update(spark.ENV, PYTHONPATH="")
     forebay.config(
-        server={"listen": f"{LOOPBACK}:{free_port()}"},
+        server={"listen": f"{LOOPBACK}:{port or free_port()}"},
         connections={"cluster": cluster | (connection or {})},
         consumers={"c": {key: value for key, value in consumer.items() if value is not None}},
     )
@@ -248,3 +248,35 @@ def test_a_checkpoint_that_is_behind_the_change_log_is_refused(tmp_path):
     _engine._require_checkpoint(tmp_path, 11)
     with pytest.raises(SourceError, match="missing or older"):
         _engine._require_checkpoint(tmp_path, 12)
+
+
+@pytest.mark.timeout(2400)
+def test_windows_over_two_nodes_on_a_cluster_equal_one_nodes(spark_cluster, new_forebay):
+    """The second node is far behind the first, and none of its rows may be late for that."""
+    last = json.dumps({"at": 86_400_000, "line": "z", "total": "0"}) + "\n"
+    expected = new_forebay()
+    configure(expected, engine=None)
+    expected.write("in/all.jsonl", orders(0) + orders(1) + last)
+    expected.run_until_idle(idle="300ms")
+
+    nodes, ports = [new_forebay(), new_forebay()], [free_port(), free_port()]
+    connection = {
+        "master": spark_cluster.settings["MASTER"],
+        "conf": spark.CONF | spark_cluster.conf,
+        "nodes": [f"http://{LOOPBACK}:{port}" for port in ports],
+        "token": SECRET,
+    }
+    shares = ["".join((orders(0) + orders(1)).splitlines(keepends=True)[n::2]) for n in range(2)]
+    for node, port in zip(nodes, ports, strict=True):
+        configure(node, connection, port, to=[f"changelog:{nodes[0].dir}/my lake"])
+    _, follower = (node.start() for node in nodes)
+    for node, share in zip(nodes, shares, strict=True):
+        node.write("in/share.jsonl", share + last)
+        wait_until(lambda: node.lane("c")["delivered"] == 101, "Spark to read it", SLOW_S, 1)  # noqa: B023
+    assert len(spark_cluster.executors()) == 2
+    assert not spark.jvms_below(follower.pid, "SparkSubmit")
+    assert len(windows(expected)) > 100
+    assert windows(nodes[0]) == windows(expected)
+
+    configure(nodes[1], connection)
+    assert "not among the connection's `nodes`" in nodes[1].cli("check", expect=2).stderr

@@ -20,7 +20,7 @@ from testbed.parquet import read_changelog
 from testbed.waiting import PATIENCE_S, wait_until
 
 Json = dict[str, Any]
-FATES = ["delivered", "dead_letters", "discarded", "lost", "pending"]
+FATES = ["delivered", "dead_letters", "forwarded", "discarded", "lost", "pending"]
 PANIC = "panicked at"
 
 
@@ -31,7 +31,7 @@ def find_binary() -> Path:
 def check_counts(status: Json) -> Json:
     for name, consumer in status["consumers"].items():
         for lane in consumer["targets"]:
-            total = sum(lane[fate] for fate in FATES)
+            total = sum(lane.get(fate, 0) for fate in FATES)
             assert lane["accepted"] == total, f"the counts of {name} do not add up: {lane}"
     return status
 

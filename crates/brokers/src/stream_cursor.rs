@@ -12,7 +12,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use forebay_core::{Fault, Identity, Incoming, Message, Offset, Room, SourceContext, SourcePartition};
+use forebay_core::{
+    Fault, Identity, Incoming, Message, Offset, Room, SourceContext, SourcePartition,
+};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -356,11 +358,13 @@ impl Cursor {
         let position = Position { generation, checksum, offset };
         let stream: Arc<str> = position.name(&self.stream).into();
         // As a group does in Kafka, the consumer's name keeps its offsets apart from another's.
-        let (name, epoch) = (format!("{}/{}", self.context.first_name, self.stream), generation.into());
+        let (name, epoch) =
+            (format!("{}/{}", self.context.first_name, self.stream), generation.into());
         let partition = Arc::new(SourcePartition { name, has_id: false, epoch, is_reset: false });
         *self.handed_over_to.lock() = Some(offset + 1);
         for (incoming, position) in messages.iter_mut().zip(offsets) {
-            let from = self.covered_to.replace(position + 1).map_or(position, |it| it.min(position));
+            let from =
+                self.covered_to.replace(position + 1).map_or(position, |it| it.min(position));
             incoming.offset = Some(Offset { partition: partition.clone(), from, at: position });
             incoming.identity = Identity::Position { stream: stream.clone(), position };
         }

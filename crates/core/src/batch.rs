@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use crate::offsets::{BatchOffsets, Filter};
 use crate::{
-    Backlog, Claim, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId, Preprocessor, Rejection,
-    SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
+    Backlog, Claim, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId, Preprocessor,
+    Rejection, SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
 };
 
 const CHUNK_BYTES: usize = 1 << 20;

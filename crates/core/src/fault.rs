@@ -50,7 +50,14 @@ pub struct Fault {
 impl Fault {
     pub fn retry(message: impl Into<String>) -> Self {
         let (kind, message) = (FaultKind::Retry, message.into());
-        Self { kind, cause: None, message, retry_after: None, is_too_large: false, is_overtaken: false }
+        Self {
+            kind,
+            cause: None,
+            message,
+            retry_after: None,
+            is_too_large: false,
+            is_overtaken: false,
+        }
     }
 
     pub fn halt(message: impl Into<String>) -> Self {

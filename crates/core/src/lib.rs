@@ -56,7 +56,8 @@ pub use notice::{Notice, Notices};
 pub use offsets::{Claim, Offset, Offsets, SourcePartition};
 pub use preprocess::{DEFAULT_MAX_MESSAGE_BYTES, HeaderFilter, Opener, Preprocessor};
 pub use source::{
-    Ack, Delivery, Durable, Identity, Incoming, Lag, OnAck, Probe, Receiver, Room, Source, SourceContext,
+    Ack, Delivery, Durable, Identity, Incoming, Lag, OnAck, Probe, Receiver, Room, Source,
+    SourceContext,
 };
 pub use stage::{
     DerivedRows, FIRST_DERIVED_SEQ, SetAsideRow, SetAsideWriter, StageState, StageSummary,

@@ -5,7 +5,20 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// Names one history of sequence numbers. `spool fork` starts another.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+)]
 #[display("{_0:016x}")]
 pub struct SpoolId(pub u64);
 

@@ -2,6 +2,7 @@
 
 import base64
 import uuid
+from pathlib import Path
 
 from testbed.certificates import Certificates, make_certificates
 from testbed.host import LOOPBACK, free_port
@@ -124,3 +125,43 @@ def _security(certificates: Certificates, advertised: dict[str, int]) -> str:
         for mechanism, login in logins.items():
             lines.append(f"listener.name.{listener.lower()}.{mechanism}.sasl.jaas.config={login}")
     return "\n".join(lines) + "\n"
+
+
+class KafkaCluster(Service):
+    """Three brokers that are controllers too, so that any one of them may be lost."""
+
+    name = "kafka"
+    SIZE = 3
+
+    def prepare(self) -> dict[str, str]:
+        jars = libraries("kafka", f"org.apache.kafka:kafka_2.13:{VERSION}", LOGGER)
+        self.java = [*java("384m"), "-cp", f"{jars}/*"]
+        ports = [(free_port(), free_port()) for _ in range(self.SIZE)]
+        voters = ",".join(f"{n}@{LOOPBACK}:{port}" for n, (_, port) in enumerate(ports))
+        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        replicated = ONE_SMALL_NODE.replace("replication.factor=1", "replication.factor=3")
+        for number, (client, controller) in enumerate(ports):
+            self._properties(number).write_text(
+                replicated.replace("node.id=1", f"node.id={number}")
+                + f"log.dirs={self.folder / f'data{number}'}\n"
+                + f"listeners=PLAINTEXT://{LOOPBACK}:{client},CONTROLLER://{LOOPBACK}:{controller}\n"
+                + f"controller.quorum.voters={voters}\n"
+                + "min.insync.replicas=2\n"
+            )
+            storage = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}"]
+            self.run([*self.java, *storage, "--config", self._properties(number)])
+        return {"BROKERS": ",".join(f"{LOOPBACK}:{client}" for client, _ in ports)}
+
+    def _properties(self, number: int) -> Path:
+        return self.folder / f"server{number}.properties"
+
+    def launch(self) -> None:
+        for number in range(self.SIZE):
+            self.spawn([*self.java, "kafka.Kafka", self._properties(number)])
+
+    def is_ready(self) -> bool:
+        return self.log.read_bytes().count(b"Kafka Server started") >= self.SIZE
+
+    def lose(self, number: int) -> None:
+        """`kill -9` one broker, for good."""
+        self.processes[number].kill()

@@ -176,7 +176,8 @@ impl Member {
         group: &str,
         spool: &BTreeMap<String, u64>,
     ) -> Result<(), Fault> {
-        let partitions = self.topic.connect(client.client(), &self.error_recorder, || poll_events(client))?;
+        let partitions =
+            self.topic.connect(client.client(), &self.error_recorder, || poll_events(client))?;
         self.shared.state.lock().partition_count = partitions.len();
         let id = self.topic.id(client.client())?;
         let streams = Streams::new(group, &self.topic.name, &id, spool);

@@ -11,7 +11,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use forebay_core::{Backlog, Identity, Incoming, Offset, PartitionId, Room, SourcePartition, Timestamp};
+use forebay_core::{
+    Backlog, Identity, Incoming, Offset, PartitionId, Room, SourcePartition, Timestamp,
+};
 
 use super::key_changes::{KeyChanges, Reach};
 use super::record::Fetched;
@@ -367,7 +369,12 @@ mod tests {
     fn initial(partition: i32, offsets: Range<i64>) -> InitialOffsets {
         let (next, end) = (Some(offsets.start), Some(offsets.end));
         InitialOffsets {
-            source: SourcePartition { name: partition.to_string(), has_id: true, epoch: 0, is_reset: false },
+            source: SourcePartition {
+                name: partition.to_string(),
+                has_id: true,
+                epoch: 0,
+                is_reset: false,
+            },
             next,
             epoch: None,
             has_overlap: false,
@@ -417,7 +424,8 @@ mod tests {
     #[test]
     fn each_record_covers_the_empty_offsets_before_it_also_across_the_start() {
         let mut progress = Progress::default();
-        progress.assign(0, InitialOffsets { epoch: Some(1), has_overlap: true, ..initial(0, 8..30) });
+        progress
+            .assign(0, InitialOffsets { epoch: Some(1), has_overlap: true, ..initial(0, 8..30) });
         for offsets in [4..6, 9..11, 20..21] {
             fetch(&mut progress, 0, offsets, 1);
         }

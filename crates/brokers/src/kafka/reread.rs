@@ -23,11 +23,15 @@ pub(super) fn read_at(
         return Ok(None);
     }
     let explain = |error: KafkaError| client.context().explain(topic, &error);
-    client.assign(&list(topic, [partition], Offset::Offset(offset)).map_err(explain)?).map_err(explain)?;
+    client
+        .assign(&list(topic, [partition], Offset::Offset(offset)).map_err(explain)?)
+        .map_err(explain)?;
     loop {
         match client.poll(REQUEST_TIMEOUT) {
             Some(Ok(record)) if record.offset() == offset => {
-                return Ok(Some(RecordReader::new(&topic.name).read(&record, Identity::None).message));
+                return Ok(Some(
+                    RecordReader::new(&topic.name).read(&record, Identity::None).message,
+                ));
             }
             Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return Ok(None),
             Some(Err(KafkaError::MessageConsumption(code)))

@@ -163,12 +163,18 @@ impl Source for KafkaSource {
     }
 
     async fn read_at(&self, partition: &str, offset: u64) -> Result<Option<Message>, Fault> {
-        let Some((group, name, partition)) = Streams::parse_name(partition) else { return Ok(None) };
+        let Some((group, name, partition)) = Streams::parse_name(partition) else {
+            return Ok(None);
+        };
         let (topic, group) = (self.of_topic(name).topic, group.to_owned());
         on_thread(move || reread::read_at(&topic, &group, partition, offset.cast_signed())).await
     }
 
-    async fn reread(&self, context: &SourceContext, since: Option<Timestamp>) -> Result<u64, Fault> {
+    async fn reread(
+        &self,
+        context: &SourceContext,
+        since: Option<Timestamp>,
+    ) -> Result<u64, Fault> {
         let (topic, group, context) = (self.topic.clone(), self.group(context), context.clone());
         on_thread(move || reread::reread(&topic, &group, &context, since)).await
     }

@@ -123,8 +123,8 @@ impl Member {
         let (metadata, ended) =
             commit.map(|it| streams.follow_commit(partition, it.metadata())).unwrap_or_default();
         self.shared.state.lock().ended_streams.extend(ended);
-        let is_outdated =
-            metadata.is_of_older_topic || (metadata.is_ours && metadata.load < streams.load(partition));
+        let is_outdated = metadata.is_of_older_topic
+            || (metadata.is_ours && metadata.load < streams.load(partition));
         let by_group = offset_in(commits, &self.topic, partition).filter(|_| !is_outdated);
         let committed = by_group.max(streams.next_offset_without_id(partition));
         let epoch = metadata.epoch.filter(|_| committed == by_group);
@@ -286,8 +286,9 @@ mod tests {
     #[test]
     fn a_position_outside_the_partition_is_never_moved_silently() {
         let log = Some(LogOffsets { earliest: 500, last_stable: 800, end: 900 });
-        let start =
-            |committed, spooled| PartitionOffsets { log, committed, spooled, ..Default::default() }.start();
+        let start = |committed, spooled| {
+            PartitionOffsets { log, committed, spooled, ..Default::default() }.start()
+        };
         assert_eq!(start(None, None), Start::New);
         assert_eq!(start(Some(100), None), Start::Gap { next: 100, earliest: 500 });
         assert_eq!(start(None, Some(499)), Start::Gap { next: 499, earliest: 500 });

@@ -136,7 +136,9 @@ impl Streams {
             let has_successor = self.spooled.contains_key(&(self.id.clone(), *partition));
             *id != self.id && (was_recreated || has_successor)
         });
-        outdated.map(|((id, partition), (load, _))| self.name_under(id, *partition, *load)).collect()
+        outdated
+            .map(|((id, partition), (load, _))| self.name_under(id, *partition, *load))
+            .collect()
     }
 
     /// The offset after those that the spool has under the partition's present name.
@@ -181,7 +183,12 @@ impl Streams {
         };
         let (rest, load) = rest.split_once(METADATA_LOAD).unwrap_or((rest, ""));
         let (id, epoch) = rest.split_once(METADATA_EPOCH).unwrap_or((rest, ""));
-        CommitMetadata { is_ours: true, is_of_older_topic: self.is_other_topic(id), load: load.parse().unwrap_or(0), epoch: epoch.parse().ok() }
+        CommitMetadata {
+            is_ours: true,
+            is_of_older_topic: self.is_other_topic(id),
+            load: load.parse().unwrap_or(0),
+            epoch: epoch.parse().ok(),
+        }
     }
 }
 

@@ -122,8 +122,16 @@ impl Source for KafkaTopics {
             });
         }
         let (like, (members, changed, next, lag)) = (self.like.clone(), Default::default());
-        let mut receiver =
-            TopicsReceiver { like, context, members, changed, next, lag, listings, _listing: listing };
+        let mut receiver = TopicsReceiver {
+            like,
+            context,
+            members,
+            changed,
+            next,
+            lag,
+            listings,
+            _listing: listing,
+        };
         receiver.follow(self.names().await?)?;
         let joined = async {
             while !receiver
@@ -166,7 +174,11 @@ impl Source for KafkaTopics {
         self.like.read_at(partition, offset).await
     }
 
-    async fn reread(&self, context: &SourceContext, since: Option<Timestamp>) -> Result<u64, Fault> {
+    async fn reread(
+        &self,
+        context: &SourceContext,
+        since: Option<Timestamp>,
+    ) -> Result<u64, Fault> {
         let mut count = 0;
         for sources in self.sources().await?.chunks(16) {
             let counts = try_join_all(sources.iter().map(|it| it.reread(context, since))).await?;

@@ -32,7 +32,8 @@ impl Lag for QueueLag {
             self.channel = self.session.connection.create_channel().await.ok();
         }
         let (channel, passive) = (self.channel.as_ref()?, QueueDeclareOptions::default().passive());
-        let queue = channel.queue_declare(self.queue.clone(), passive, FieldTable::default()).await.ok()?;
+        let queue =
+            channel.queue_declare(self.queue.clone(), passive, FieldTable::default()).await.ok()?;
         self.consumer_count = queue.consumer_count();
         Some(queue.message_count().into())
     }

@@ -79,7 +79,8 @@ impl Broker {
         let mut peer = Peer::new("RabbitMQ", &uri.authority.host, uri.authority.port);
         let mut hosts = vec![(uri.authority.host.clone(), peer.port)];
         for (index, text) in table.hosts.iter().enumerate() {
-            let (host, port) = parse_host(text, peer.port).map_err(|it| it.at(index).at("hosts"))?;
+            let (host, port) =
+                parse_host(text, peer.port).map_err(|it| it.at(index).at("hosts"))?;
             peer.label += &format!(", {host}:{port}");
             hosts.push((host, port));
         }
@@ -91,7 +92,14 @@ impl Broker {
         }
         let max_bytes = table.max_message_size.map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0);
         let max_message_bytes = max_bytes.try_into().unwrap_or(usize::MAX);
-        let mut broker = Self { uri, peer, hosts, first_host: 0.into(), connection_name: "forebay".into(), max_message_bytes };
+        let mut broker = Self {
+            uri,
+            peer,
+            hosts,
+            first_host: 0.into(),
+            connection_name: "forebay".into(),
+            max_message_bytes,
+        };
         for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
             broker.set_option(&name, &value).map_err(|error| error.at("url"))?;
         }
@@ -129,9 +137,11 @@ impl Broker {
 fn parse_host(text: &str, default_port: u16) -> Result<(String, u16), SettingError> {
     let url = url::Url::parse(&format!("amqp://{}", text.trim())).ok();
     let url = url.filter(|_| !text.contains(['@', '/', '?', '#', ',']));
-    let host = url.and_then(|it| Some((it.host_str()?.to_owned(), it.port().unwrap_or(default_port))));
+    let host =
+        url.and_then(|it| Some((it.host_str()?.to_owned(), it.port().unwrap_or(default_port))));
     host.ok_or_else(|| {
-        SettingError::new("this is not a host").help(r#"write hosts = ["rabbit-2", "rabbit-3:5672"]"#)
+        SettingError::new("this is not a host")
+            .help(r#"write hosts = ["rabbit-2", "rabbit-3:5672"]"#)
     })
 }
 

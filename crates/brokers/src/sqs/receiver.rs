@@ -11,7 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use aws_sdk_sqs::types::QueueAttributeName;
 use forebay_core::{
-    Lag,    Delivery, Fault, Identity, Incoming, Message, OnAck, Probe, Receiver, Room, SourceContext,
+    Delivery, Fault, Identity, Incoming, Lag, Message, OnAck, Probe, Receiver, Room, SourceContext,
 };
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;

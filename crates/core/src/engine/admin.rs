@@ -7,9 +7,9 @@ use std::sync::Arc;
 use forebay_spool::{Log, SpoolError};
 use serde::{Deserialize, Serialize};
 
-use crate::ranges::RangeSet;
 use super::state::{self, LaneState, MANIFEST, Manifest};
 use super::{LaneStatus, LockedSpool, Platform};
+use crate::ranges::RangeSet;
 use crate::{SpoolId, StageSummary, Timestamp};
 
 #[derive(Debug, thiserror::Error)]

@@ -164,7 +164,11 @@ impl Consumer {
             error: live.halted_by.clone(),
             received: end_seq + live.duplicates,
             duplicates: live.duplicates,
-            source: SourceStatus { state: source_phase, error: live.source_error.clone().filter(|_| is_listening), lag: live.lag },
+            source: SourceStatus {
+                state: source_phase,
+                error: live.source_error.clone().filter(|_| is_listening),
+                lag: live.lag,
+            },
             spool: SpoolStatus { id, size_bytes, actions, ..SpoolStatus::default() }
                 .behind(&targets),
             targets,

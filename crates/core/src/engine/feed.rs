@@ -175,7 +175,8 @@ impl SpooledRecords {
 
     /// The spans of a frame's messages `seqs`, and the last message of each that needs a checksum.
     fn spans_of(&self, frame: &Frame, notes: &Notes, seqs: &Range<u64>) -> (Vec<Span>, Vec<u64>) {
-        let numbered = |it: &Span| Span { first_seq: frame.seqs().start + it.first_seq, ..it.clone() };
+        let numbered =
+            |it: &Span| Span { first_seq: frame.seqs().start + it.first_seq, ..it.clone() };
         let wanted = notes.spans.iter().filter(|_| self.offsets.is_some());
         let spans: Vec<_> = wanted.filter_map(|it| numbered(it).within(seqs)).collect();
         let unsummed = spans.iter().filter(|it| !it.partition.has_id).map(Span::last_seq).collect();
@@ -195,7 +196,8 @@ impl SpooledRecords {
             let received_at = Timestamp::from_micros(frame.time_micros());
             let mut spans = None;
             let notes = self.decrypter.visit(&frame, seqs.clone(), |seq, mut entry, notes| {
-                let (_, unsummed) = spans.get_or_insert_with(|| self.spans_of(&frame, notes, &seqs));
+                let (_, unsummed) =
+                    spans.get_or_insert_with(|| self.spans_of(&frame, notes, &seqs));
                 // A checksum covers more than the body.
                 let (message, defect) = match self.detail {
                     Detail::Body if unsummed.binary_search(&seq).is_err() => entry.body()?,

@@ -12,8 +12,8 @@ use super::AckMode;
 use super::shared::Shared;
 use crate::batch::{Detail, Frames};
 use crate::{
-    Batch, Fault, Header, LaneContext, LaneId, Mark, Outcome, Preprocessor, Record, Rejection, Target,
-    Writer,
+    Batch, Fault, Header, LaneContext, LaneId, Mark, Outcome, Preprocessor, Record, Rejection,
+    Target, Writer,
 };
 
 /// In the marks of the target. It is a stored format.
@@ -91,7 +91,8 @@ impl Connection {
         }
         letters.mark.batch = self.held.map_or(1, |held| held.batch + 1);
         let Outcome { rejections, leaves_no_mark, .. } = self.writer.prepare(&letters).await?;
-        if let Some((seq, why)) = rejections.first().filter(|_| shared.spec.ack == AckMode::Delivered)
+        if let Some((seq, why)) =
+            rejections.first().filter(|_| shared.spec.ack == AckMode::Delivered)
         {
             return Err(Fault::halt(format!(
                 "it refuses that of message {seq}, which this disk may not outlast: {why}. Mend that \
@@ -130,7 +131,9 @@ fn letters(
     };
     let feed = move |_| -> Frames {
         let letter = letter.clone();
-        Box::new(feed(Detail::Whole).map(move |it| Ok(it?.into_iter().filter_map(&letter).collect())))
+        Box::new(
+            feed(Detail::Whole).map(move |it| Ok(it?.into_iter().filter_map(&letter).collect())),
+        )
     };
     Batch {
         planned_at: shared.platform.now(),

@@ -115,7 +115,8 @@ impl Intake {
             let measured = timeout(CALL_TIMEOUT, lag.measure()).await.ok().flatten();
             self.shared.live.lock().lag = measured;
             if measured.is_some() {
-                let warning = self.shared.spec.warning_if_shared.clone().filter(|_| lag.is_shared());
+                let warning =
+                    self.shared.spec.warning_if_shared.clone().filter(|_| lag.is_shared());
                 self.shared.notices.source.set("several_nodes", warning);
             }
             sleep(LAG_INTERVAL).await;

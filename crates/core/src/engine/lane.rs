@@ -27,15 +27,15 @@ use super::dead::{self, Letters};
 use super::feed::SpooledRecords;
 use super::letters::LetterLogs;
 use super::planner::Planner;
-use crate::ranges::RangeSet;
 use super::shared::{Shared, sleep_until, wait_after, within_grace};
 use super::state::{LaneState, Plan};
 use super::{ErrorStatus, LanePhase, LaneSpec, LaneStatus, retention};
 use crate::batch::{Feed, Frames};
 use crate::offsets::{BatchOffsets, Scope, Verdicts};
+use crate::ranges::RangeSet;
 use crate::{
-    Backoff, Batch, BatchPolicy, Fault, Guarantee, Mark, Record, Rejection, StageState, Timestamp, Writer,
-    blocking,
+    Backoff, Batch, BatchPolicy, Fault, Guarantee, Mark, Record, Rejection, StageState, Timestamp,
+    Writer, blocking,
 };
 
 /// How often a busy lane saves. An at-least-once target may get this much again after a crash.

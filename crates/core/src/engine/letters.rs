@@ -8,8 +8,8 @@ use std::ops::Range;
 use forebay_spool::{Appender, FrameBuffer, Log, SpoolError, Vault};
 
 use super::dead::Encoded;
-use crate::ranges::RangeSet;
 use super::state::LaneState;
+use crate::ranges::RangeSet;
 use crate::{Timestamp, blocking};
 
 pub(super) struct LetterLogs {

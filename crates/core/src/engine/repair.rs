@@ -11,11 +11,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Platform;
-use crate::ranges::RangeSet;
 use super::stages::base_document;
 use super::state::{
     self, IDS_LOG, INTAKE, IntakeState, LaneEntry, LaneState, MANIFEST, MESSAGES_LOG, Manifest,
 };
+use crate::ranges::RangeSet;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -159,7 +159,8 @@ impl Snapshot {
         let end_seq = self.messages.end_seq();
         let from_seq = end_seq.saturating_sub(count as u64).max(self.messages.start_seq());
         let (reader, decrypter) = (self.messages.reader(from_seq), Default::default());
-        let frames = SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole, offsets: None };
+        let frames =
+            SpooledRecords { reader, end_seq, decrypter, detail: Detail::Whole, offsets: None };
         Ok(frames.collect::<Result<Vec<_>, _>>()?.concat())
     }
 

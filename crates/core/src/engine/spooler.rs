@@ -188,8 +188,8 @@ impl Spooler {
         for incoming in deliveries.iter().flat_map(|delivery| &delivery.messages) {
             let offset = incoming.offset.clone().map(|mut offset| {
                 let before = self.dropped.remove(&offset.partition.name);
-                let before =
-                    before.filter(|it| it.partition == offset.partition && it.at + 1 == offset.from);
+                let before = before
+                    .filter(|it| it.partition == offset.partition && it.at + 1 == offset.from);
                 offset.from = before.map_or(offset.from, |it| it.from);
                 offset
             });

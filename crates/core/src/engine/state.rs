@@ -13,10 +13,10 @@ use serde_with::base64::Base64;
 
 use super::backlog::SpoolEnd;
 use super::owner::Owner;
-use crate::ranges::RangeSet;
 use super::stages::{StoredStages, is_base_of};
 use crate::document::Version;
 use crate::offsets::LaneOffsets;
+use crate::ranges::RangeSet;
 use crate::{LaneId, Mark, SpoolId, Timestamp};
 
 const VERSION: Version<2> = Version(2);
@@ -265,7 +265,7 @@ impl LaneState {
         (self.gap, self.is_rewound_as_needed) = (None, false);
         if is_skipped {
             let Prepared { counts, dead, .. } = &prepared;
-            self.counts.discarded -= 
+            self.counts.discarded -=
                 counts.delivered + counts.lost + counts.forwarded + (dead.end - dead.start);
         } else {
             self.next_seq = mark.next_seq;

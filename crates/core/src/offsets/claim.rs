@@ -33,7 +33,9 @@ impl Claim {
                     None => own.is_part_of(name, other, &self.links),
                 });
             if rivals.any(|other| own.ranges.meets(&other.ranges)) {
-                return Err(Fault::retry("another node has delivered some of the batch").overtaken());
+                return Err(
+                    Fault::retry("another node has delivered some of the batch").overtaken()
+                );
             }
         }
         partitions.add(&self.carried, &self.links);

@@ -18,8 +18,8 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use self::claim::Claim;
 pub(crate) use self::batch::{BatchOffsets, Filter, LaneOffsets, Scope, Verdicts};
+pub use self::claim::Claim;
 pub(crate) use self::span::{Span, checksum};
 pub use self::stored::Offsets;
 

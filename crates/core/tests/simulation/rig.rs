@@ -177,7 +177,8 @@ pub async fn execute_live(consumer: &Consumer, lane: &str, command: LaneCommand)
 
 pub fn checked(status: ConsumerStatus) -> ConsumerStatus {
     for lane in &status.targets {
-        let settled = lane.delivered + lane.dead_letters + lane.forwarded + lane.discarded + lane.lost;
+        let settled =
+            lane.delivered + lane.dead_letters + lane.forwarded + lane.discarded + lane.lost;
         assert_eq!(lane.accepted, settled + lane.pending, "the counts do not add up: {lane:#?}");
     }
     status

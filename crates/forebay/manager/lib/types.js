@@ -15,6 +15,7 @@
  * @typedef {{ at: string, what: string }} Action
  * @typedef {{ name: string, address: string, state: string, error: Trouble | null, accepted: number,
  *   delivered: number, dead_letters: number, discarded: number, lost: number, pending: number,
+ *   forwarded: number,
  *   no_rows: number, filtered: number, stale: number,
  *   rows: number, rescued: number, late_rows: number, held: number, watermark: string | null,
  *   open_windows: number, next_window_end: string | null, actions: Action[] }} Lane

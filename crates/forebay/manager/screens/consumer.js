@@ -85,6 +85,7 @@ function lanes({ name, status }, guarantees, logs) {
       ["Pending", ({ pending }) => count(pending), "number"],
       ["Dead letters", deadLetters, "number"],
       ...ifAny("Waiting for Spark", "held"),
+      ...ifAny("Dead letters sent on", "forwarded"),
       ...ifAny("Discarded", "discarded"),
       ...ifAny("Lost", "lost"),
       ...ifAny("Rows", "rows"),

@@ -21,7 +21,8 @@ pub(super) fn read(
     let address = Address::read(document, &[consumer_path, &[KEY]].concat(), entry)?;
     let keys = [Key::table("RowSettings").names(), Key::table("TargetKeys").names()].concat();
     if let Some(key) = keys.iter().find(|key| address.options.table.contains_key(**key)) {
-        let error = SettingError::new(format!("dead letters go on as they came, so `{key}` has no effect"));
+        let error =
+            SettingError::new(format!("dead letters go on as they came, so `{key}` has no effect"));
         return Err(address.locate(error.help("remove it").at(key)));
     }
     // A line of a file or of a request has no place for headers.
@@ -30,7 +31,8 @@ pub(super) fn read(
         table.extend([("mode".into(), "message".into()), ("format".into(), "bytes".into())]);
     }
     let table = &document.settings(table);
-    let inherited = Inherited { path: consumer_path, table, batch: None, ignores_header_case: false };
+    let inherited =
+        Inherited { path: consumer_path, table, batch: None, ignores_header_case: false };
     LaneConfig::read(address, &inherited).map(Some)
 }
 
@@ -44,9 +46,11 @@ pub(super) fn check_masks(consumer: &ConsumerConfig, is_allowed: bool) -> Result
         ))
         .help("remove it, or if that target may hold them, add dead_letters_unmasked = true")
         .at(KEY)),
-        (None, _) if is_allowed => Err(SettingError::new(format!("this has no effect without `{KEY}`"))
-            .help("remove it")
-            .at("dead_letters_unmasked")),
+        (None, _) if is_allowed => {
+            Err(SettingError::new(format!("this has no effect without `{KEY}`"))
+                .help("remove it")
+                .at("dead_letters_unmasked"))
+        }
         _ => Ok(()),
     }
 }

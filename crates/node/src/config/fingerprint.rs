@@ -32,7 +32,9 @@ impl Config {
     /// stored in the target.
     pub fn row_digest(&self, lane: &LaneConfig) -> u32 {
         let mut keys = lane.row_settings().table;
-        keys.retain(|key, _| !["mask_key", "avro", "protobuf", "json", "registry"].contains(&key.as_str()));
+        keys.retain(|key, _| {
+            !["mask_key", "avro", "protobuf", "json", "registry"].contains(&key.as_str())
+        });
         if let Some(name) = lane.schema_name() {
             keys["schema"] = self.document.resolved(&["schemas", name]).unwrap_or_default();
         }

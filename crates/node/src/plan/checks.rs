@@ -85,9 +85,10 @@ pub fn guarantees(plan: &ConsumerPlan) -> Vec<LaneReport> {
         let unshared = why_nodes_may_repeat(plan, shared_as.is_some());
         let reason = why_it_may_repeat(plan, target.as_ref(), unshared.is_none());
         let (several_nodes, several_nodes_reason) = match reason.or(unshared) {
-            _ if plan.has_partial_windows(lane) => {
-                ("partial windows", Some("each node has its own; Spark as the `engine` can join them"))
-            }
+            _ if plan.has_partial_windows(lane) => (
+                "partial windows",
+                Some("each node has its own; Spark as the `engine` can join them"),
+            ),
             reason => (word(reason), reason),
         };
         LaneReport {
@@ -125,7 +126,11 @@ fn why_nodes_may_repeat(plan: &ConsumerPlan, keeps_offsets: bool) -> Option<&'st
     }
 }
 
-fn why_it_may_repeat(plan: &ConsumerPlan, target: &dyn Target, has_offsets: bool) -> Option<&'static str> {
+fn why_it_may_repeat(
+    plan: &ConsumerPlan,
+    target: &dyn Target,
+    has_offsets: bool,
+) -> Option<&'static str> {
     match target.traits().guarantee {
         Guarantee::AtLeastOnce => Some("the target may get a message again after a crash"),
         Guarantee::RepeatsWholeBatches => Some("a repeated batch has the same idempotency key"),

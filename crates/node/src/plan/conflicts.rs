@@ -78,13 +78,16 @@ pub fn check_dead_letter_target(
         is_same || (own.is_some() && own == exclusive_path(config, &lane.address))
     };
     let error = if name_kind(config, &to.address) == NameKind::Route {
-        SettingError::new("this would keep dead letters on this node").help("name a topic or a table")
+        SettingError::new("this would keep dead letters on this node")
+            .help("name a topic or a table")
     } else if template(config, to)?.is_some() {
         SettingError::new("a dead letter has no column to route by").help("name one table or file")
     } else if consumer.lanes.iter().any(is_taken) {
         SettingError::new("this is one of the consumer's targets")
             .help("give dead letters a topic or table of their own")
-    } else if feeds_itself(config, &consumer.from, &to.address) || matches_topics(consumer, &to.address) {
+    } else if feeds_itself(config, &consumer.from, &to.address)
+        || matches_topics(consumer, &to.address)
+    {
         SettingError::new("the consumer would read its own dead letters for ever")
             .help("name an address that `from` does not cover")
     } else {

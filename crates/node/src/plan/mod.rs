@@ -157,7 +157,8 @@ fn dead_letter_target(
 ) -> Result<Option<Arc<dyn Target>>, SettingError> {
     let Some(to) = &consumer.dead_letters_to else { return Ok(None) };
     conflicts::check_dead_letter_target(config, consumer, to)?;
-    let rows = RowSpec::parse_routed(&to.row_settings(), &config.schemas()?, &consumer.from.shown, &[]);
+    let rows =
+        RowSpec::parse_routed(&to.row_settings(), &config.schemas()?, &consumer.from.shown, &[]);
     connect::target(config, consumer, to, rows.map_err(|error| to.locate(error))?).map(Some)
 }
 

@@ -58,7 +58,8 @@ fn has_ended(consumer: &ConsumerStatus) -> bool {
 impl Status {
     /// Whether waiting longer would deliver nothing more of these consumers.
     pub fn has_drained(&self, names: &[String]) -> bool {
-        let runs_jobs = self.consumers.get(TRIGGER).is_some_and(|it| it.state == ConsumerState::Running);
+        let runs_jobs =
+            self.consumers.get(TRIGGER).is_some_and(|it| it.state == ConsumerState::Running);
         let has_runs = self.jobs.iter().any(|it| it.running + it.queued + it.unreported > 0);
         names.iter().filter_map(|name| self.consumers.get(name)).all(has_ended)
             && !(runs_jobs && has_runs && names.iter().any(|name| name == TRIGGER))

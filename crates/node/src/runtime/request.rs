@@ -26,7 +26,10 @@ pub enum Request {
     Drain(String),
     Reread(String, Option<Timestamp>),
     Operate(String, Operation),
-    Rename { old: String, new: String },
+    Rename {
+        old: String,
+        new: String,
+    },
     Reload,
     RotateKey,
     RepairLedger,
@@ -51,7 +54,9 @@ impl Request {
                 let why = format!("`{name}` has not run yet, and has no spool");
                 return Err(Failure::runtime(why));
             }
-            Self::Start(name) | Self::Stop(name) | Self::Drain(name) | Self::Reread(name, _) => config.require_consumer(name)?,
+            Self::Start(name) | Self::Stop(name) | Self::Drain(name) | Self::Reread(name, _) => {
+                config.require_consumer(name)?
+            }
             Self::Reload if !is_live(folder).await? => {
                 return Err(not_live());
             }
@@ -70,7 +75,9 @@ impl Request {
     }
 
     async fn carry_out_alone(self, config: &Config) -> Result<Outcome, Failure> {
-        let Self::Reread(name, since) = &self else { return blocking(|| self.change_files(config)) };
+        let Self::Reread(name, since) = &self else {
+            return blocking(|| self.change_files(config));
+        };
         config.folder.reread(&plan::consumer(config, name)?, *since).await.map(Outcome::Done)
     }
 

@@ -30,7 +30,11 @@ impl DataFolder {
 }
 
 impl Node {
-    pub(super) async fn reread(&self, name: &str, since: Option<Timestamp>) -> Result<String, Failure> {
+    pub(super) async fn reread(
+        &self,
+        name: &str,
+        since: Option<Timestamp>,
+    ) -> Result<String, Failure> {
         let plan = self.replan(name)?;
         let is_wanted = self.with_slot(name, |slot| slot.is_wanted);
         self.stop(name).await;

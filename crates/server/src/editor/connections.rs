@@ -87,8 +87,13 @@ fn uses(config: &Config) -> Result<Vec<Use>, Failure> {
     for user in &config.consumer_names {
         let table = config.document.get(&table_path(user)).unwrap_or(&Value::Null);
         let targets = table["to"].as_array().into_iter().flatten();
-        let others =
-            [&table["from"], &table["success"]["to"], &table["failure"]["to"], &table["engine"], &table["dead_letters_to"]];
+        let others = [
+            &table["from"],
+            &table["success"]["to"],
+            &table["failure"]["to"],
+            &table["engine"],
+            &table["dead_letters_to"],
+        ];
         for entry in others.into_iter().chain(targets) {
             let address = config.document.resolve(&as_table(entry)["address"]).unwrap_or_default();
             uses.extend(address.as_str().map(|address| Use {

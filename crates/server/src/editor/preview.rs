@@ -117,7 +117,9 @@ impl SampleMessage {
 
 /// The rows are those before any window or engine, and no target is made.
 fn propose(proposal: &mut Proposal, mut settings: Settings, peeks: bool) -> Result<(), ApiError> {
-    settings.retain(|key, _| key != "to" && !key.starts_with("dead_letters_") && (peeks || key != "from"));
+    settings.retain(|key, _| {
+        key != "to" && !key.starts_with("dead_letters_") && (peeks || key != "from")
+    });
     let mut table = proposal.admit("Consumer", settings)?.value;
     if let Some(table) = table.as_object_mut() {
         table.retain(|key, _| !["watermark", "window", "engine"].contains(&key.as_str()));

@@ -40,7 +40,8 @@ const OF_CONSUMER: &[Metric<ConsumerStatus>] = &[
     ("duplicates", "Messages received a second time", Total(|it| it.duplicates)),
     ("spool_bytes", "What counts against the spool's quota", Level(|it| it.spool.size_bytes)),
 ];
-const OF_LAG: &[Metric<u64>] = &[("source_lag", "Messages that wait at the broker", Level(|it| *it))];
+const OF_LAG: &[Metric<u64>] =
+    &[("source_lag", "Messages that wait at the broker", Level(|it| *it))];
 const OF_TARGET: &[Metric<LaneStatus>] = &[
     ("target_paused", "1 if a fault holds it", Level(|it| (it.state == LanePhase::Paused).into())),
     ("accepted", "Messages that it was given", Total(|it| it.accepted)),

@@ -113,7 +113,8 @@ impl Cluster {
             };
             return Err(error.at(key).at("conf"));
         }
-        let forebay_url = forebay_url.map(node_url).transpose().map_err(|it| it.at("forebay_url"))?;
+        let forebay_url =
+            forebay_url.map(node_url).transpose().map_err(|it| it.at("forebay_url"))?;
         let nodes = read_nodes(nodes, token)?;
         // The driver runs in a folder of its own.
         let in_full = |path: PathBuf| std::path::absolute(settings.resolve(&path)).unwrap_or(path);
@@ -125,8 +126,11 @@ impl Cluster {
     pub fn url_of(&self, listen: SocketAddr, has_tls: bool) -> Result<String, SettingError> {
         let url = self.own_url(listen, has_tls)?;
         if self.nodes.iter().any(|(urls, _)| !urls.contains(&url)) {
-            let problem = format!("this node is {url}, which is not among the connection's `nodes`");
-            return Err(SettingError::new(problem).help("add it there, or set `forebay_url` to its entry"));
+            let problem =
+                format!("this node is {url}, which is not among the connection's `nodes`");
+            return Err(
+                SettingError::new(problem).help("add it there, or set `forebay_url` to its entry")
+            );
         }
         Ok(url)
     }
@@ -222,7 +226,8 @@ fn node_url(url: String) -> Result<String, SettingError> {
     if (url.starts_with("http://") || url.starts_with("https://")) && !url.contains([',', '@']) {
         return Ok(url.trim_end_matches('/').to_owned());
     }
-    Err(SettingError::new("this is not the URL of one node").help("write it like \"http://10.0.0.5:7411\""))
+    Err(SettingError::new("this is not the URL of one node")
+        .help("write it like \"http://10.0.0.5:7411\""))
 }
 
 fn read_nodes(
@@ -234,10 +239,14 @@ fn read_nodes(
         (Some(urls), Some(token)) if !token.expose().trim().is_empty() => (urls, token),
         (Some(_), _) => {
             let error = SettingError::new("the query needs a `token` to read the other nodes");
-            return Err(error.help("add token = { env = \"NAME\" }, the same on every node").at("nodes"));
+            return Err(error
+                .help("add token = { env = \"NAME\" }, the same on every node")
+                .at("nodes"));
         }
         (None, Some(_)) => {
-            return Err(SettingError::new("this has no effect without `nodes`").help("remove it").at("token"));
+            return Err(SettingError::new("this has no effect without `nodes`")
+                .help("remove it")
+                .at("token"));
         }
     };
     let mut nodes = Vec::new();

@@ -42,7 +42,10 @@ impl HeadRecord {
         })
     }
 
-    pub(super) async fn read(folder: &dyn Folder, home: &str) -> Result<Option<(Self, Revision)>, Fault> {
+    pub(super) async fn read(
+        folder: &dyn Folder,
+        home: &str,
+    ) -> Result<Option<(Self, Revision)>, Fault> {
         let name = format!("{home}/head");
         let Some((content, revision)) = folder.read(&name).await? else { return Ok(None) };
         Ok(Some((Self::decode(&content, &format!("{}/{name}", folder.location()))?, revision)))
@@ -59,7 +62,10 @@ impl HeadRecord {
     }
 
     /// The head that its lane has now.
-    pub(super) async fn stored(&self, folder: &dyn Folder) -> Result<Option<(Self, Revision)>, Fault> {
+    pub(super) async fn stored(
+        &self,
+        folder: &dyn Folder,
+    ) -> Result<Option<(Self, Revision)>, Fault> {
         match self.mark() {
             Some(mark) => Self::read(folder, &home_of(mark.spool, mark.lane)).await,
             None => Ok(None),

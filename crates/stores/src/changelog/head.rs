@@ -15,7 +15,8 @@ use std::sync::Arc;
 use forebay_core::{Fault, FaultKind, LaneId, Mark, SpoolId};
 
 use super::commit::{
-    HIDDEN, HeadRecord, MAX_SWAPS, STAGED_SUFFIX, crowded, has_changed, home_of, newest_among, restored_to,
+    HIDDEN, HeadRecord, MAX_SWAPS, STAGED_SUFFIX, crowded, has_changed, home_of, newest_among,
+    restored_to,
 };
 use super::{FORMAT_VERSION, offsets};
 use crate::folder::{Entry, Folder, Move, Revision};

@@ -20,8 +20,8 @@ use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchR
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::ChunkReader;
 
-use super::foreign::{self, EARLIEST, doubt_since, is_foreign};
 use super::commit::stream_of;
+use super::foreign::{self, EARLIEST, doubt_since, is_foreign};
 use super::head::unsettled_batches;
 use super::name::FileName;
 use super::{FORMAT_VERSION, PrivateKey, newer_format};

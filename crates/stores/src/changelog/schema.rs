@@ -17,8 +17,8 @@ use forebay_core::units::ByteSize;
 use forebay_rows::{StoredSchema, TableLimits, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::foreign::is_foreign;
 use super::commit::{HIDDEN, stream_of};
+use super::foreign::is_foreign;
 use super::name::FileName;
 use super::rewrite::{Rewriter, is_stale};
 use super::{ChangeLog, FORMAT_VERSION, PrivateKey, newer_format};

@@ -196,7 +196,9 @@ impl Writer for LogWriter {
     }
 
     async fn commit(&mut self) -> Result<(), Fault> {
-        let Some(Prepared { mark, files, schema, claim }) = self.prepared.take() else { return Ok(()) };
+        let Some(Prepared { mark, files, schema, claim }) = self.prepared.take() else {
+            return Ok(());
+        };
         self.has_files |= !files.is_empty();
         match claim {
             Some(claim) => self.commit_claim(self.head.record(Some(mark), files), &claim).await?,

@@ -130,7 +130,9 @@ impl LocalFolder {
                 Some(_) => fs::remove_file(&staged),
                 None => Self::make_parents(path).and_then(|()| fs::rename(&staged, path)),
             };
-            moved.or_else(|error| if staged.exists() || !path.exists() { Err(error) } else { Ok(()) })?;
+            moved.or_else(
+                |error| if staged.exists() || !path.exists() { Err(error) } else { Ok(()) },
+            )?;
             Ok(true)
         })?;
         if published { Ok(()) } else { Err(name_taken(&self.location(), name)) }

@@ -61,7 +61,11 @@ pub(super) trait Log: Send + Sync {
 
     /// `false` if the table has moved on, and the change may or may not be in it. `offsets` replace
     /// those of the view.
-    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault>;
+    async fn commit(
+        &mut self,
+        change: &Change<'_>,
+        offsets: Option<Arc<str>>,
+    ) -> Result<bool, Fault>;
 
     /// Keeps the metadata small, and deletes what only expired snapshots need.
     async fn expire(&mut self) -> Result<(), Fault>;
@@ -170,7 +174,16 @@ pub(super) struct Change<'a> {
 impl<'a> Change<'a> {
     /// One that does nothing.
     pub(super) fn of(base: &'a Layout, names: &'a FileNames) -> Self {
-        Self { base, new_layout: None, added: &[], removed: &[], deleted: &[], mark: None, claim: None, names }
+        Self {
+            base,
+            new_layout: None,
+            added: &[],
+            removed: &[],
+            deleted: &[],
+            mark: None,
+            claim: None,
+            names,
+        }
     }
 
     pub(super) fn is_append(&self) -> bool {

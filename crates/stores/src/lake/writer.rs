@@ -139,7 +139,8 @@ fn rejected_in(outcome: &Outcome) -> BTreeSet<u64> {
 
 /// Such a batch is committed even if it has no row, so that no other node keeps the same letters.
 fn owns_dead_letters(batch: &Batch, outcome: &Outcome) -> bool {
-    !(outcome.rejections.is_empty() && batch.early_rejections().is_empty()) && batch.claim().is_some()
+    !(outcome.rejections.is_empty() && batch.early_rejections().is_empty())
+        && batch.claim().is_some()
 }
 
 impl LakeWriter {
@@ -256,7 +257,8 @@ impl LakeWriter {
         let Some(prepared) = &mut self.prepared else {
             if owns_dead_letters(batch, &outcome) {
                 let staging = Staging::Appends(Box::new(self.new_files(batch, &view)));
-                (self.prepared, outcome.leaves_no_mark) = (Some(Prepared::new(batch, staging)), false);
+                (self.prepared, outcome.leaves_no_mark) =
+                    (Some(Prepared::new(batch, staging)), false);
             }
             return Ok(Attempt::Done(outcome));
         };

@@ -116,8 +116,10 @@ impl OffsetsRow {
     fn swap_sql(&self, expected: Option<String>, next: &Stored) -> String {
         const COLUMNS: &str = "version, writer, mark, target, updated_at";
         let history = serde_json::to_string(&next.history).expect("text and numbers are JSON");
-        let texts = [next.revision.as_deref().unwrap_or_default(), &next.offsets.to_text(), &history];
-        let values = format!("{FORMAT_VERSION}, {}, pg_catalog.now()", texts.map(literal).join(", "));
+        let texts =
+            [next.revision.as_deref().unwrap_or_default(), &next.offsets.to_text(), &history];
+        let values =
+            format!("{FORMAT_VERSION}, {}, pg_catalog.now()", texts.map(literal).join(", "));
         let Self { marks, name, .. } = self;
         match expected {
             Some(revision) => format!(

@@ -51,11 +51,7 @@ pub(super) struct TableTarget {
 
 impl TableTarget {
     /// The target for `TABLE` or `SCHEMA.TABLE`.
-    pub(super) fn new(
-        postgres: Server,
-        to: &Request,
-        spec: RowSpec,
-    ) -> Result<Self, SettingError> {
+    pub(super) fn new(postgres: Server, to: &Request, spec: RowSpec) -> Result<Self, SettingError> {
         let TargetOptions { max_rewrite } = to.options.parse()?;
         let table = Arc::new(Table::new(to, max_rewrite.unwrap_or(MAX_REWRITE), &spec)?);
         Ok(Self { postgres, table, spec, last_search: Arc::default() })
@@ -254,7 +250,11 @@ impl Writer for TableWriter {
 
 impl TableWriter {
     /// Rejects the messages of a route whose name something other than a table has.
-    async fn refuse_name(&mut self, session: &Session, batch: &Batch) -> Result<Option<Outcome>, Fault> {
+    async fn refuse_name(
+        &mut self,
+        session: &Session,
+        batch: &Batch,
+    ) -> Result<Option<Outcome>, Fault> {
         const IS_TAKEN: &str = "SELECT WHERE COALESCE((SELECT relkind NOT IN ('r', 'p') FROM pg_catalog.pg_class \
             WHERE oid = pg_catalog.to_regclass($1)), EXISTS (SELECT FROM pg_catalog.pg_type WHERE \
             oid = pg_catalog.to_regtype($1) AND typnamespace <> 11 AND typcategory <> 'A'))";
@@ -273,7 +273,12 @@ impl TableWriter {
     }
 
     /// Opens the batch's transaction, in which the table's types cannot change.
-    async fn begin(&mut self, session: &Session, lane: &StoredSchema, surveys: bool) -> Result<Described, Fault> {
+    async fn begin(
+        &mut self,
+        session: &Session,
+        lane: &StoredSchema,
+        surveys: bool,
+    ) -> Result<Described, Fault> {
         let table = &self.table;
         if std::mem::replace(&mut self.is_in_transaction, true) {
             session.run_script("ROLLBACK").await?;
@@ -297,7 +302,12 @@ impl TableWriter {
         Ok(found)
     }
 
-    async fn load(&mut self, session: &Arc<Session>, batch: &Batch, found: &Described) -> Result<Reading, Fault> {
+    async fn load(
+        &mut self,
+        session: &Arc<Session>,
+        batch: &Batch,
+        found: &Described,
+    ) -> Result<Reading, Fault> {
         let batch = &match batch.has_offsets() {
             true => batch.without(self.offsets.held(session, self.marks.relation).await?).await?,
             false => batch.clone(),

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::Routed;
 use super::parts::{Part, Parts};
 
-
 const INTENT_VERSION: u32 = 1;
 
 /// What came of a batch in each route, by name. It is a stored format.

@@ -15,7 +15,9 @@ use roaring::RoaringTreemap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::actions::{OFFSETS_TRANSACTION, Add, LiveFile, Remove, mark_of, name_of, transaction_ids};
+use super::actions::{
+    Add, LiveFile, OFFSETS_TRANSACTION, Remove, mark_of, name_of, transaction_ids,
+};
 use super::vectors::file_of;
 use crate::Folder;
 use crate::lake::format::{Layout, refusal};
@@ -93,9 +95,13 @@ impl Kernel {
     }
 
     /// The last commit that has offsets.
-    pub(super) async fn offsets_version(&self, snapshot: &SnapshotRef) -> Result<Option<u64>, Fault> {
+    pub(super) async fn offsets_version(
+        &self,
+        snapshot: &SnapshotRef,
+    ) -> Result<Option<u64>, Fault> {
         let snapshot = snapshot.clone();
-        let found = self.call(move |engine| snapshot.get_app_id_version(OFFSETS_TRANSACTION, engine));
+        let found =
+            self.call(move |engine| snapshot.get_app_id_version(OFFSETS_TRANSACTION, engine));
         Ok(found.await?.map(i64::unsigned_abs))
     }
 

@@ -126,7 +126,8 @@ impl DeltaLog {
                 }
                 _ => {
                     let own = pin!(commits(&*self.folder, version..=version)).try_next().await?;
-                    return Ok(own.and_then(|it| Some(it.actions.iter().find_map(Action::offsets)?.into())));
+                    return Ok(own
+                        .and_then(|it| Some(it.actions.iter().find_map(Action::offsets)?.into())));
                 }
             }
         }
@@ -214,7 +215,13 @@ impl DeltaLog {
 impl Log for DeltaLog {
     fn view(&self) -> View {
         let (layout, folder) = (self.layout.clone(), self.folder.clone());
-        View { layout, folder, location: Arc::default(), mark: self.mark, offsets: self.offsets.clone() }
+        View {
+            layout,
+            folder,
+            location: Arc::default(),
+            mark: self.mark,
+            offsets: self.offsets.clone(),
+        }
     }
 
     fn revision(&self) -> u64 {
@@ -248,7 +255,11 @@ impl Log for DeltaLog {
         Ok(self.files.values().map(|it| it.file.clone()).collect())
     }
 
-    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault> {
+    async fn commit(
+        &mut self,
+        change: &Change<'_>,
+        offsets: Option<Arc<str>>,
+    ) -> Result<bool, Fault> {
         let (is_append, version) = (change.is_append(), self.version + 1);
         let operation = match (change.new_layout, change.mark) {
             (Some(_), _) => "UPDATE SCHEMA",

@@ -163,7 +163,11 @@ impl Log for IcebergLog {
         Ok(with_deletes(all(ManifestContentType::Data), all(ManifestContentType::Deletes)))
     }
 
-    async fn commit(&mut self, change: &Change<'_>, offsets: Option<Arc<str>>) -> Result<bool, Fault> {
+    async fn commit(
+        &mut self,
+        change: &Change<'_>,
+        offsets: Option<Arc<str>>,
+    ) -> Result<bool, Fault> {
         let current = self.current().await?;
         let commit = Commit {
             state: &self.state,

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use forebay_core::units::Span;
+use forebay_node::Failure;
 use forebay_node::config::Config;
 use forebay_node::runtime::{self, Request, Status};
-use forebay_node::Failure;
 
 use super::run::{self, Until};
 use super::signals::StopSignal;
@@ -75,7 +75,10 @@ pub async fn wait(
         for (name, _, lane) in lanes(&status).filter(|it| names.iter().any(|name| name == it.0)) {
             let place = format!("{name}, {}", lane.name);
             if let Some(error) = lane.error.as_ref().filter(|_| !told.contains(&place)) {
-                output::note(format_args!("Waiting for {place}: {}", output::escape(&error.message)));
+                output::note(format_args!(
+                    "Waiting for {place}: {}",
+                    output::escape(&error.message)
+                ));
                 told.push(place);
             }
         }

@@ -104,7 +104,9 @@ impl Command {
             Self::Run(_) => LevelFilter::INFO,
             Self::Demo(args) if args.serve => LevelFilter::INFO,
             // These report their dead letters and notices themselves.
-            Self::Demo(_) | Self::Drain(_) | Self::Preview(_) | Self::Schema(_) => LevelFilter::ERROR,
+            Self::Demo(_) | Self::Drain(_) | Self::Preview(_) | Self::Schema(_) => {
+                LevelFilter::ERROR
+            }
             _ => LevelFilter::WARN,
         }
     }

@@ -114,7 +114,10 @@ pub async fn listen(
 async fn tell_what_is_left(config: &Config, mut status: Status) {
     // With the spools of consumers that have left the config.
     let stored = runtime::status(config).await.unwrap_or_default();
-    stored.consumers.into_iter().for_each(|(name, it)| _ = status.consumers.entry(name).or_insert(it));
+    stored
+        .consumers
+        .into_iter()
+        .for_each(|(name, it)| _ = status.consumers.entry(name).or_insert(it));
     let left = status.leftovers(&Vec::from_iter(status.consumers.keys().cloned()));
     left.iter().for_each(|line| tracing::warn!("left on this disk: {line}"));
     if left.is_empty() {

@@ -26,7 +26,9 @@ impl StopSignal {
                 if sender.send_replace(true) {
                     std::process::exit(1);
                 }
-                tracing::info!("stopping; a second signal exits at once, and what is not delivered stays on this disk");
+                tracing::info!(
+                    "stopping; a second signal exits at once, and what is not delivered stays on this disk"
+                );
             }
         });
         Ok(Self(receiver))

@@ -58,7 +58,8 @@ async fn run_once() -> Result<(), Failure> {
     step(format!("2. {home}/forebay.toml is the whole config:"), CONFIG)?;
 
     let (config, began) = (Config::load(&folder.join("forebay.toml"))?, Instant::now());
-    let (status, ended) = run::listen(&config, &[], run::Until::Idle(Duration::from_millis(50)), &stop).await?;
+    let (status, ended) =
+        run::listen(&config, &[], run::Until::Idle(Duration::from_millis(50)), &stop).await?;
     ended?;
     let took = began.elapsed();
     let Some((_, _, lane)) = status::lanes(&status).next().filter(|_| !stop.has_come()) else {
