@@ -106,7 +106,7 @@ def test_one_that_their_target_refuses_stays_here_or_pauses_the_lane(forebay, ka
         ("changelog:./lake", {}, "one of the consumer's targets"),
         ("changelog:dead/{kind}", {}, "no column to route by"),
         ({"address": "log:dead", "select": ["id"]}, {}, "go on as they came"),
-        ("lgo:dead", {}, "did you mean `log`"),
+        ("bus:dead", {}, "unknown connection `bus`"),
     ],
 )
 def test_check_refuses(forebay, to, keys, words):

@@ -90,6 +90,7 @@ def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(outa
 def test_drain_names_all_that_it_cannot_deliver(forebay):
     window = {"size": "1h", "aggregate": {"n": "count(*)"}}
     keys = {"mode": "payload", "watermark": {"column": "at", "delay": "1m"}, "window": window}
+    keys["schema"] = {"columns": [{"name": "at", "type": "timestamp"}]}
     consumers = {
         "windows": {"from": "file:in", "to": ["changelog:windows"], **keys},
         "gone": {"from": "file:in", "mode": "payload", "to": ["changelog:gone"]},

@@ -2,18 +2,23 @@
 
 import json
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from testbed import Message, read_changelog, unique, wait_until
 from testbed.brokers.kafka import Kafka
 from testbed.tables import Table
 
 STREAM = {"x-queue-type": "stream"}
+WINDOWS = {
+    "schema": {"columns": [{"name": "at", "type": "timestamp"}]},
+    "watermark": {"column": "at", "delay": "1m"},
+    "window": {"size": "1m", "aggregate": {"n": "count(*)"}},
+}
 TARGETS = ["postgres", "changelog", "delta", "iceberg"]
 
 
@@ -78,11 +83,15 @@ def kinds(status):
     return [notice["kind"] for notice in status["notices"]]
 
 
-def reset(kafka, topic, partitions=1):
-    """As `kafka-consumer-groups --reset-offsets` does."""
+def reset(kafka, topic, offset=0):
+    """As `kafka-consumer-groups --reset-offsets` does, once the group has no member."""
+
+    def commit():
+        with suppress(KafkaException):
+            return consumer.commit(offsets=[TopicPartition(topic.name, 0, offset)], asynchronous=False)
+
     with closing(Consumer(kafka.client_config() | {"group.id": topic.name})) as consumer:
-        offsets = [TopicPartition(topic.name, number, 0) for number in range(partitions)]
-        consumer.commit(offsets=offsets, asynchronous=False)
+        wait_until(commit, "the group to be empty", interval=0.3)
 
 
 def spool_only(node, count):
@@ -106,17 +115,17 @@ def kafka(kafka):
 
 @pytest.mark.parametrize("target", [*TARGETS, "bucket"], indirect=True)
 def test_a_node_that_returns_delivers_just_what_no_other_has(new_node, kafka, target):
-    topic = kafka.create(partitions=2)
+    topic = kafka.create()
     kafka.publish(topic, orders(50))
     away, other = new_node(kafka, topic), new_node(kafka, topic)
     spool_only(away, 50)
     kafka.publish(topic, orders(50, 80))
-    reset(kafka, topic, 1)
-    taken = lane(other)["rows"]
-    assert 30 < taken < 80, "the other node has a part of the first one's messages"
+    # As if the first node had died before it committed the last 30.
+    reset(kafka, topic, 20)
+    assert lane(other)["rows"] == 60
 
     status = lane(away)
-    assert (status["delivered"], status["duplicates"]) == (50, taken - 30)
+    assert (status["delivered"], status["duplicates"]) == (50, 30)
     assert target.ids() == [*range(80)]
 
 
@@ -316,13 +325,12 @@ def test_a_deleted_disk_loses_nothing_when_the_acknowledgement_waits(new_node, k
 
 
 def test_check_states_the_guarantee_for_one_node_and_for_several(forebay, kafka, postgres):
-    window = {"size": "1m", "aggregate": {"n": "count(*)"}}
     consumers = {
         "table": {"from": "log:a", "ack": "delivered", "to": ["db:t"]},
         "topic": {"from": "log:a", "to": ["log:b"]},
         "stateless": {"from": "log:a", "ack": "delivered", "to": ["log:c"]},
         "files": {"from": "file:in", "to": ["delta:t"]},
-        "windows": {"from": "log:a", "mode": "payload", "window": window, "to": ["db:w"]},
+        "windows": {"from": "log:a", "mode": "payload", **WINDOWS, "to": ["db:w"]},
     }
     forebay.config(connections={"log": kafka.connection(), "db": postgres.connection()}, consumers=consumers)
     report = forebay.json("check")["consumers"]
@@ -340,8 +348,8 @@ def test_check_states_the_guarantee_for_one_node_and_for_several(forebay, kafka,
 
 
 def test_windows_on_a_topic_that_nodes_share_get_a_notice(new_node, kafka):
-    topic, window = kafka.create(partitions=2), {"size": "1m", "aggregate": {"n": "count(*)"}}
-    first, second = (new_node(kafka, topic, window=window) for _ in range(2))
+    topic = kafka.create(partitions=2)
+    first, second = (new_node(kafka, topic, **WINDOWS) for _ in range(2))
     first.start()
     status = lambda: first.status()["consumers"]["c"]  # noqa: E731
     wait_until(lambda: status()["source"]["lag"] == 0, "the first node to join")

@@ -253,7 +253,8 @@ def test_a_checkpoint_that_is_behind_the_change_log_is_refused(tmp_path):
 @pytest.mark.timeout(2400)
 def test_windows_over_two_nodes_on_a_cluster_equal_one_nodes(spark_cluster, new_forebay):
     """The second node is far behind the first, and none of its rows may be late for that."""
-    last = json.dumps({"at": 86_400_000, "line": "z", "total": "0"}) + "\n"
+    # Twice, since one row so far ahead would pass for a wrong date.
+    last = (json.dumps({"at": 86_400_000, "line": "z", "total": "0"}) + "\n") * 2
     expected = new_forebay()
     configure(expected, engine=None)
     expected.write("in/all.jsonl", orders(0) + orders(1) + last)
@@ -272,7 +273,7 @@ def test_windows_over_two_nodes_on_a_cluster_equal_one_nodes(spark_cluster, new_
     _, follower = (node.start() for node in nodes)
     for node, share in zip(nodes, shares, strict=True):
         node.write("in/share.jsonl", share + last)
-        wait_until(lambda: node.lane("c")["delivered"] == 101, "Spark to read it", SLOW_S, 1)  # noqa: B023
+        wait_until(lambda: node.lane("c")["delivered"] == 102, "Spark to read it", SLOW_S, 1)  # noqa: B023
     assert len(spark_cluster.executors()) == 2
     assert not spark.jvms_below(follower.pid, "SparkSubmit")
     assert len(windows(expected)) > 100

@@ -49,7 +49,9 @@ fn has_ended(consumer: &ConsumerStatus) -> bool {
     let needs_help =
         |it: &ErrorStatus| it.needs_action && Timestamp::now().since(it.since) >= HALT_PATIENCE;
     let is_done = |lane: &LaneStatus| {
-        lane.pending == 0 || lane.state == LanePhase::Removed || lane.error.iter().any(needs_help)
+        (lane.pending == 0 && !lane.stages.is_setting_aside)
+            || lane.state == LanePhase::Removed
+            || lane.error.iter().any(needs_help)
     };
     consumer.state != ConsumerState::Running
         || (consumer.source.state == SourcePhase::Stopped && consumer.targets.iter().all(is_done))
@@ -93,7 +95,7 @@ fn left_in(name: &str, lane: &LaneStatus) -> Vec<String> {
         None => "`forebay drain` delivers them".to_owned(),
     };
     let windows = format!(
-        "only newer rows close them; `forebay windows set-aside {name}` makes them late rows"
+        "the watermark has not passed them; `forebay windows set-aside {name}` makes them late rows"
     );
     let held = [
         (lane.pending, "undelivered message", why_pending),

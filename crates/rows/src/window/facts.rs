@@ -60,6 +60,9 @@ pub struct WindowStatus {
     pub next_window_end: Option<Timestamp>,
     #[serde(default)]
     pub window_state_bytes: u64,
+    /// Whether the next batch makes late rows of the open windows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_setting_aside: bool,
 }
 
 impl From<StageStatus> for WindowStatus {
@@ -72,6 +75,7 @@ impl From<StageStatus> for WindowStatus {
             open_windows: facts.open,
             next_window_end: facts.next_end.filter(|_| facts.open > 0),
             window_state_bytes: facts.size_bytes,
+            is_setting_aside: facts.must_set_aside,
         }
     }
 }

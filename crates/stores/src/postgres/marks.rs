@@ -45,7 +45,7 @@ pub(super) struct Marks {
     stored: Option<MarkRow>,
     /// The newest mark whose rows the table has. `relation` is the table that this was found for.
     held: Option<Mark>,
-    pub(super) relation: Option<Relation>,
+    relation: Option<Relation>,
     /// What the open transaction has written.
     next: Option<MarkRow>,
     last_search: Arc<Mutex<Option<SearchResult>>>,

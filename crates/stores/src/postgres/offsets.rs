@@ -49,12 +49,10 @@ impl OffsetsRow {
         Self { marks: Marks::table_beside(table), target, name, known: None }
     }
 
-    /// The offsets whose rows the table has. It is `relation` in the open transaction.
-    pub(super) async fn held(
-        &mut self,
-        session: &Session,
-        relation: Option<Relation>,
-    ) -> Result<&Offsets, Fault> {
+    /// The offsets whose rows the table has. The open transaction must have the table locked, or the
+    /// right to create it.
+    pub(super) async fn held(&mut self, session: &Session) -> Result<&Offsets, Fault> {
+        let (relation, _) = look(session, &self.target).await?;
         let mut stored = self.read(session, relation).await?;
         match self.known.take() {
             // Judging may take a search of the table.

@@ -309,7 +309,7 @@ impl TableWriter {
         found: &Described,
     ) -> Result<Reading, Fault> {
         let batch = &match batch.has_offsets() {
-            true => batch.without(self.offsets.held(session, self.marks.relation).await?).await?,
+            true => batch.without(self.offsets.held(session).await?).await?,
             false => batch.clone(),
         };
         let mut pipeline = self.spec.pipeline(batch).for_table(found.schema.clone());
