@@ -27,7 +27,7 @@ def test_after_sigterm_the_data_folder_can_be_deleted(forebay, rabbitmq, ack):
     running = forebay.start()
     forebay.wait_for("c", pending=500)
     running.stop()
-    assert "the only copy of no message" in running.log
+    assert "no message is on this disk alone" in running.log
     shutil.rmtree(forebay.data_dir)
     assert sorted(row["id"] for row in forebay.rows("lake")) == [*range(500)]
     assert rabbitmq.count(queue) == 0
@@ -87,6 +87,29 @@ def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(outa
     assert count() == 25
 
 
+def test_drain_ends_when_a_halted_lane_keeps_the_source_from_acknowledging(forebay, rabbitmq, postgres):
+    queue, db = rabbitmq.create(), postgres.connection()
+    connections = {"rabbitmq": rabbitmq.connection(), "db": db}
+    configure(forebay, queue, connections, {"address": f"db:{unique('t')}", "create": False}, ack="delivered")
+    rabbitmq.publish(queue, orders(5))
+    forebay.start()
+    forebay.wait_for("c", pending=5)
+    assert "5 undelivered messages" in forebay.cli("drain", expect=1).stderr
+
+
+def test_drain_names_what_a_dropped_table_has_lost(forebay, rabbitmq, postgres):
+    queue, table = rabbitmq.create(), unique("t")
+    configure(forebay, queue, {"rabbitmq": rabbitmq.connection(), "db": postgres.connection()}, f"db:{table}")
+    rabbitmq.publish(queue, orders(5))
+    forebay.run_until_idle()
+    postgres.query(f"DROP TABLE {table}")
+    running = forebay.start()
+    wait_until(lambda: forebay.lane("c")["error"])
+    running.stop()
+    assert "may have their only copy" in running.log
+    assert "may have their only copy" in forebay.cli("drain", expect=1).stderr
+
+
 def test_drain_names_all_that_it_cannot_deliver(forebay):
     window = {"size": "1h", "aggregate": {"n": "count(*)"}}
     keys = {"mode": "payload", "watermark": {"column": "at", "delay": "1m"}, "window": window}
@@ -98,7 +121,7 @@ def test_drain_names_all_that_it_cannot_deliver(forebay):
     }
     forebay.write("in/a.jsonl", '{"at":"2025-01-01T00:00:00Z"}\nnot JSON\n')
     forebay.config(consumers=consumers)
-    assert "Drained" in forebay.cli("drain").stdout
+    assert "there is no data folder" in forebay.cli("drain", expect=1).stderr
     forebay.run_until_idle(idle="200ms")
     del consumers["gone"]
     forebay.config(consumers=consumers)

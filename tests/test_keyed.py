@@ -189,7 +189,7 @@ def test_a_node_that_stopped_with_a_part_batch_brings_back_no_old_value(new_fore
     keyed.follow(behind, kafka, topic, {"key": "auto"}, ttl="1h")
     running = behind.start()
     behind.wait_for("c", pending=100)
-    running.stop()
+    running.kill()
 
     kafka.publish(topic, [record(n, {"id": n, "v": "new"} if n % 2 else None) for n in range(100)])
     keyed.follow(ahead, kafka, topic, {"key": "auto"})

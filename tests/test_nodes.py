@@ -214,6 +214,67 @@ def test_routes_and_two_lanes_into_one_table_each_get_their_rows_once(new_foreba
     assert counts == [10, 7, 34]
 
 
+def test_a_dropped_route_does_not_get_back_the_offsets_of_its_lost_rows(new_forebay, kafka, postgres):
+    topic, name = kafka.create(), unique("t")
+    routes = Target(f"db:{name}_{{kind}}", {"db": postgres.connection()}, None)
+    node = configure(new_forebay(), kafka, topic, routes)
+    kafka.publish(topic, orders(5, kind="a"))
+    deliver(node)
+    postgres.query(f"DROP TABLE {name}_a")
+    kafka.publish(topic, orders(5, 8, kind="a"))
+    deliver(node)
+    reset(kafka, topic)
+    deliver(configure(new_forebay(), kafka, topic, routes))
+    assert sorted(it["id"] for it in postgres.query(f"TABLE {name}_a")) == [*range(8)]
+
+
+def test_a_route_leaves_out_nothing_for_a_node_that_routes_otherwise(new_forebay, kafka, postgres):
+    topic, name = kafka.create(), unique("t")
+    routes = Target(f"db:{name}_{{kind}}", {"db": postgres.connection()}, None)
+    kafka.publish(topic, [*orders(2, kind="a"), *orders(2, 4, kind="b")])
+    for select in [["id", "kind"], ["id", "kind", "1 as more"], ["id", "'a' as kind"]]:
+        deliver(configure(new_forebay(), kafka, topic, routes, select=select))
+        reset(kafka, topic)
+    assert sorted(it["id"] for it in postgres.query(f"TABLE {name}_a")) == [0, 0, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["kafka", "rabbitmq"])
+@pytest.mark.parametrize("target", ["postgres", "delta"], indirect=True)
+def test_a_late_node_does_not_undo_what_came_after_the_source_was_made_anew(request, name, new_node, target):
+    broker, options = request.getfixturevalue(name), {"arguments": STREAM} if name == "rabbitmq" else {}
+    queue = broker.create(**options)
+    broker.publish(queue, orders(5, v="older") + orders(5, v="old"))
+    late = new_node(broker, queue, key=["id"])
+    spool_only(late, 10)
+    broker.delete(queue)
+    broker.publish(broker.create(queue.name, **options), orders(3, v="new"))
+    deliver(new_node(broker, queue, key=["id"]))
+    deliver(late)
+    assert sorted((it["id"], it["v"]) for it in target.rows()) == [*enumerate(["new"] * 3 + ["old"] * 2)]
+
+
+def test_a_backlog_is_delivered_though_its_stream_is_deleted(new_node, rabbitmq, target):
+    stream = rabbitmq.create(arguments=STREAM)
+    rabbitmq.publish(stream, orders(3))
+    deliver(new_node(rabbitmq, stream))
+    rabbitmq.publish(stream, orders(3, 6))
+    late = new_node(rabbitmq, stream)
+    spool_only(late, 6)
+    rabbitmq.delete(stream)
+    late.cli("drain", "--timeout", "20s")
+    assert set(target.ids()) == {*range(6)}
+
+
+def test_reread_loads_what_dedup_remembers_and_still_drops_its_repeats(new_node, kafka, target):
+    topic = kafka.create()
+    kafka.publish(topic, orders(3) + orders(3))
+    node = new_node(kafka, topic, dedup={"property": "key"})
+    deliver(node)
+    node.cli("reread", "c", "--yes")
+    deliver(node)
+    assert target.ids() == [0, 0, 1, 1, 2, 2]
+
+
 def test_a_compacted_and_transactional_topic_leaves_one_range(new_node, kafka, target, tmp_path):
     compacted = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
     topic = kafka.create(config=compacted)

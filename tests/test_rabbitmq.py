@@ -474,7 +474,7 @@ def test_it_goes_on_with_the_next_host_when_one_is_down(forebay, rabbitmq):
     rabbitmq.publish(queue, ["b"])
     forebay.wait_for("c", delivered=2)
     second.refuse()
-    running.wait_for_log(f"RabbitMQ at {hosts[0]}")
+    wait_until(lambda: hosts[0] in str(forebay.status()["consumers"]["c"]["source"]["error"]))
 
     forebay.config(connections={"rabbitmq": connection | {"hosts": ["amqp://u:hunter2@h"]}})
     refusal = forebay.cli("check", expect=2).stderr

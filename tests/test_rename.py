@@ -92,7 +92,7 @@ def test_a_backlog_follows_a_rename_in_the_config_and_check_says_so(forebay):
 
 def test_check_run_and_status_name_a_stranded_backlog_until_it_is_mended(forebay):
     forebay.config(consumers={"old": to_lake(**HELD)})
-    spool_three(forebay, "old").stop()
+    spool_three(forebay, "old").kill()
     forebay.config(consumers={"new": to_lake("file:other", "pond")})
     (forebay.dir / "other").mkdir()
     warning = "`old` is not in the config, and its spool holds 3 undelivered messages"
@@ -183,7 +183,7 @@ def test_a_live_consumer_is_renamed_together_with_its_targets_connection(forebay
 
 def test_a_stopped_consumer_that_is_renamed_in_the_config_stays_stopped(forebay):
     forebay.config(consumers={"old": to_lake(**HELD)})
-    spool_three(forebay, "old").stop()
+    spool_three(forebay, "old").kill()
     forebay.cli("stop", "old")
     forebay.config(consumers={"new": to_lake()})
     assert forebay.run_until_idle(idle="100ms")["consumers"]["new"]["targets"][0]["pending"] == 3

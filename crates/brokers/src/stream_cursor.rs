@@ -360,7 +360,8 @@ impl Cursor {
         // As a group does in Kafka, the consumer's name keeps its offsets apart from another's.
         let (name, epoch) =
             (format!("{}/{}", self.context.first_name, self.stream), generation.into());
-        let partition = Arc::new(SourcePartition { name, has_id: false, epoch, is_reset: false });
+        let partition =
+            Arc::new(SourcePartition { name, has_id: false, epoch, is_reset: false, load: 0 });
         *self.handed_over_to.lock() = Some(offset + 1);
         for (incoming, position) in messages.iter_mut().zip(offsets) {
             let from =

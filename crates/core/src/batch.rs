@@ -29,12 +29,15 @@ pub struct Record {
     pub partition: PartitionId,
     /// Whether the source had no backlog left after it.
     pub ends_backlog: bool,
+    /// Not 0 if its target has met its partition both before and after that was made anew. Offsets
+    /// then give an order only among records of one incarnation.
+    pub incarnation: u32,
 }
 
 impl Record {
     pub fn new(seq: u64, received_at: Timestamp, message: Message, defect: Option<String>) -> Self {
         let partition = PartitionId::default();
-        Self { seq, received_at, message, defect, partition, ends_backlog: false }
+        Self { seq, received_at, message, defect, partition, ends_backlog: false, incarnation: 0 }
     }
 }
 
@@ -169,6 +172,11 @@ impl Batch {
         let filter = offsets.filter(&self.part_name, held, read).await?;
         self.read_progress.lock().rejections.clear();
         Ok(Self { filter: Some(filter), ..self.clone() })
+    }
+
+    /// For a lane whose route has lost rows: no commit may say that it has what was settled earlier.
+    pub fn forget_earlier_offsets(&self) {
+        self.offsets.iter().for_each(|it| it.forget_carried());
     }
 
     /// What the commit of a batch from [`without`](Self::without) must store, once it has been read.

@@ -47,6 +47,11 @@ pub trait Source: Any + Send + Sync {
         Ok(None)
     }
 
+    /// Splits the name of a partition that has an id into what stays when it is made anew, and the id.
+    fn split_id<'a>(&self, _partition: &'a str) -> Option<(String, &'a str)> {
+        None
+    }
+
     /// Has every node read the source again from this time on, or from its start, under names that
     /// no spool and no target knows. It is for a consumer that does not run. Returns how many
     /// offsets are to be read.

@@ -373,6 +373,7 @@ mod tests {
                 name: partition.to_string(),
                 has_id: true,
                 epoch: 0,
+                load: 0,
                 is_reset: false,
             },
             next,

@@ -49,6 +49,7 @@ pub(super) fn reread(
     context: &SourceContext,
     since: Option<Timestamp>,
 ) -> Result<u64, Fault> {
+    let now = Timestamp::now();
     let (client, partitions) = topic.query(Some(group))?;
     let explain = |error: KafkaError| client.context().explain(topic, &error);
     let id = topic.id(client.client())?;
@@ -65,7 +66,7 @@ pub(super) fn reread(
         if let Some(commit) = commits.find_partition(&topic.name, partition) {
             streams.follow_commit(partition, commit.metadata());
         }
-        streams.start_load(partition, Timestamp::now());
+        streams.start_load(partition, now);
         let mut entry = offsets.add_partition(&topic.name, partition);
         entry.set_metadata(streams.commit_metadata(partition, None));
         entry.set_offset(Offset::Offset(start.min(end))).map_err(explain)?;

@@ -170,6 +170,10 @@ impl Source for KafkaSource {
         on_thread(move || reread::read_at(&topic, &group, partition, offset.cast_signed())).await
     }
 
+    fn split_id<'a>(&self, partition: &'a str) -> Option<(String, &'a str)> {
+        Streams::split_id(partition)
+    }
+
     async fn reread(
         &self,
         context: &SourceContext,

@@ -198,8 +198,9 @@ impl Member {
         let overlap = if epoch.is_some() { OVERLAP } else { 0 };
         let first = next.map(|next| (next - overlap).max(earliest.unwrap_or(0)));
         let streams = self.streams();
-        let (name, has_id) = (streams.name(partition), streams.has_id());
-        let source = SourcePartition { name, has_id, epoch: 0, is_reset: known.is_reset };
+        let (name, has_id, load) =
+            (streams.name(partition), streams.has_id(), streams.load(partition));
+        let source = SourcePartition { name, has_id, epoch: 0, is_reset: known.is_reset, load };
         let high_watermark = known.log.map(|log| log.end);
         let initial =
             InitialOffsets { source, next, epoch, has_overlap: first != next, end, high_watermark };

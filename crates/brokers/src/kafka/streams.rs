@@ -67,6 +67,14 @@ impl Streams {
         Some((group, topic, rest.split('/').next()?.parse().ok()?))
     }
 
+    /// A stream's `TOPIC/PARTITION`, and its topic id.
+    pub fn split_id(name: &str) -> Option<(String, &str)> {
+        let parts: Vec<_> = name.rsplit('/').take(4).collect();
+        let place = parts.iter().position(|it| it.len() == NO_ID.len())?;
+        let (partition, topic) = (parts.get(place.checked_sub(1)?)?, parts.get(place + 1)?);
+        (parts[place] != NO_ID).then(|| (format!("{topic}/{partition}"), parts[place]))
+    }
+
     pub fn has_id(&self) -> bool {
         self.id != NO_ID
     }

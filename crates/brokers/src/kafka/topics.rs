@@ -174,6 +174,10 @@ impl Source for KafkaTopics {
         self.like.read_at(partition, offset).await
     }
 
+    fn split_id<'a>(&self, partition: &'a str) -> Option<(String, &'a str)> {
+        self.like.split_id(partition)
+    }
+
     async fn reread(
         &self,
         context: &SourceContext,

@@ -25,6 +25,9 @@ pub(super) fn id_of(incoming: &Incoming, scope: &str, rule: Option<&DedupRule>) 
     let digest = |kind: u8, value: &[u8]| {
         let mut context = digest::Context::new(&digest::SHA256);
         context.update(&[scope.as_bytes(), &[0, kind], value].concat());
+        if let Some(offset) = incoming.offset.as_ref().filter(|it| it.partition.load > 0) {
+            context.update(&offset.partition.load.to_be_bytes());
+        }
         context.finish().as_ref().first_chunk().copied().filter(|_| !value.is_empty())
     };
     let of_value = |value: &Value| match value {

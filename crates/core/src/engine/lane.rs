@@ -322,9 +322,11 @@ impl Lane {
     /// A dead letter's offset was covered when it was made, so a replay has none.
     fn offsets(&self, plan: &Plan) -> Option<Arc<BatchOffsets>> {
         let (shared, has_offsets) = (&self.shared, self.shared.live.lock().has_offsets);
+        let lane =
+            self.spec.shared_as.as_ref().filter(|_| has_offsets && plan.replay.is_empty())?;
         let scope = Scope {
-            settings: self.spec.shared_as.filter(|_| has_offsets && plan.replay.is_empty())?,
-            lane: self.spec.name.clone(),
+            settings: lane.settings,
+            lane: lane.name.clone(),
             spool: shared.spool,
             started_at: self.started_at,
             now: shared.platform.now(),

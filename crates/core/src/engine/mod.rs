@@ -50,7 +50,7 @@ pub use locked::LockedSpool;
 pub use owner::Profile;
 pub use repair::{Finding, Report, repair, verify};
 pub use snapshot::Snapshot;
-pub use spec::{AckMode, ConsumerSpec, Dedup, DedupRule, LaneSpec, Platform, Wording};
+pub use spec::{AckMode, ConsumerSpec, Dedup, DedupRule, LaneSpec, Platform, SharedLane, Wording};
 pub use state::Action;
 pub(crate) use state::held_log;
 pub use status::{

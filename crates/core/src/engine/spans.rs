@@ -14,7 +14,7 @@ const IS_RESET: u8 = 2;
 pub(super) fn put(out: &mut Vec<u8>, spans: &[Span]) {
     codec::put_number(out, spans.len() as u64);
     for span in spans {
-        let SourcePartition { name, has_id, epoch, is_reset } = &*span.partition;
+        let SourcePartition { name, has_id, epoch, is_reset, .. } = &*span.partition;
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         out.push(flag(*has_id, HAS_ID) | flag(*is_reset, IS_RESET));
         codec::put_bytes(out, name.as_bytes());
@@ -40,7 +40,7 @@ pub(super) fn read(input: &mut Input) -> Option<Vec<Span>> {
             let start = offsets.end().max(from).checked_add(input.number()?)?;
             offsets.insert(start..start.checked_add(input.number()?)?);
         }
-        let partition = SourcePartition { name, has_id, epoch, is_reset };
+        let partition = SourcePartition { name, has_id, epoch, is_reset, load: 0 };
         Some(Span { partition: Arc::new(partition), first_seq, from, offsets, checksum: None })
     })
 }
@@ -55,7 +55,7 @@ mod tests {
     #[test]
     fn a_frames_offsets_keep_their_golden_bytes() {
         let partition =
-            SourcePartition { name: "p".into(), has_id: true, epoch: 7, is_reset: false };
+            SourcePartition { name: "p".into(), has_id: true, epoch: 7, is_reset: false, load: 0 };
         let partition = Arc::new(partition);
         let offset = |from, at| Some(Offset { partition: partition.clone(), from, at });
         let offsets = [None, offset(3, 5), offset(6, 6), offset(7, 9)];

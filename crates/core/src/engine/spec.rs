@@ -132,9 +132,16 @@ pub struct LaneSpec {
     /// `None` takes the target's default.
     pub batch: Option<BatchPolicy>,
     pub preprocessor: Preprocessor,
-    /// Set if the target is to leave out what other nodes have delivered: a digest of the settings
-    /// that make its rows, by which nodes see that they differ.
-    pub shared_as: Option<u32>,
+    /// Set if the target is to leave out what other nodes have delivered.
+    pub shared_as: Option<SharedLane>,
+}
+
+#[derive(Debug, Clone)]
+pub struct SharedLane {
+    /// What the target keeps the offsets under.
+    pub name: String,
+    /// A digest of the settings that make its rows, by which nodes see that they differ.
+    pub settings: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -272,6 +272,11 @@ fn notices_of(state: &LaneState, end_seq: u64, wording: &Wording) -> Vec<Notice>
     if state.removed_at_seq.is_some() && state.has_leftovers(end_seq) {
         notices.push(Notice::new("removed_target", explain_removed(wording)));
     }
+    if state.gap.is_some() {
+        let message = "the target has lost messages that it was given, and this node may have their \
+                       only copy; use `forebay lane rewind`, or give them up with `forebay lane resume`";
+        notices.push(Notice::new("target_restored", message));
+    }
     for (count, noun, command) in state.kept(wording) {
         if count > 0 {
             let (kind, plural) = (noun.replace(' ', "_") + "s", if count == 1 { "" } else { "s" });

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::ranges::{Epoch, Link, Ranges};
 use super::stored::StoredLane;
-use super::{Claim, Offsets, Span, checksum};
+use super::{Claim, Offsets, SourcePartition, Span, checksum};
 use crate::ranges::RangeSet;
-use crate::{Fault, Notices, Record, Source, SpoolId, Timestamp};
+use crate::{Cause, Fault, FaultKind, Notices, Record, Source, SpoolId, Timestamp};
 
 /// What a lane stores of its source's offsets.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub(crate) struct Scope {
 /// What all readings of a batch and of its parts share.
 pub(crate) struct BatchOffsets {
     scope: Scope,
-    carried: Ranges,
+    carried: Mutex<Ranges>,
     links: Mutex<BTreeSet<Link>>,
     /// Those of the frames that have been read, by their first sequence number.
     spans: Mutex<BTreeMap<u64, Span>>,
@@ -64,17 +64,28 @@ pub(crate) struct BatchOffsets {
 }
 
 /// Leaves out what one target had when its batch was begun.
+#[derive(Default)]
 pub(crate) struct Filter {
     held: Ranges,
     /// The other nodes' epochs that could not be shown to be this node's.
     unlinked: BTreeSet<Link>,
+    /// Those of the batch's epochs that the source no longer has.
+    gone: BTreeSet<(String, u64)>,
+    /// The ids under which the target knows each partition.
+    ids: BTreeMap<String, BTreeSet<String>>,
+    /// Whether another node has written since this one started. Repeats are then no sign of a reset.
+    is_busy: bool,
     left_out: Mutex<RangeSet>,
 }
 
 impl BatchOffsets {
     pub(crate) fn new(scope: Scope, stored: &LaneOffsets) -> Arc<Self> {
-        let (carried, links) = (stored.carried.clone(), stored.links.clone().into());
+        let (carried, links) = (stored.carried.clone().into(), stored.links.clone().into());
         Arc::new(Self { scope, carried, links, spans: Mutex::default(), filters: Mutex::default() })
+    }
+
+    pub(crate) fn forget_carried(&self) {
+        *self.carried.lock() = Ranges::default();
     }
 
     pub(crate) fn note(&self, spans: Vec<Span>) {
@@ -91,37 +102,40 @@ impl BatchOffsets {
         let stored = offsets.lanes.get(&self.scope.lane);
         stored.inspect(|it| self.compare_settings(it));
         let held = stored.map(|it| it.partitions.clone()).unwrap_or_default();
-        let mut unlinked = BTreeSet::new();
-        if held.epochs().any(|(_, it)| it.spool.is_some_and(|it| it != self.scope.spool)) {
-            read()?;
-            unlinked = self.link(&held).await?;
+        let is_busy = stored.is_some_and(|it| self.is_by_a_live_node(it));
+        let mut filter = Filter { held, is_busy, ..Filter::default() };
+        for (place, id) in filter.held.epochs().filter_map(|it| self.scope.source.split_id(it.0)) {
+            filter.ids.entry(place).or_default().insert(id.to_owned());
         }
-        let filter = Arc::new(Filter { held, unlinked, left_out: Mutex::default() });
+        let is_foreign =
+            |it: &Epoch| it.is_shared || it.spool.is_some_and(|it| it != self.scope.spool);
+        if filter.held.epochs().any(|(_, it)| is_foreign(it)) {
+            read()?;
+            self.link(&mut filter).await?;
+        }
+        let filter = Arc::new(filter);
         self.filters.lock().insert(part.to_owned(), filter.clone());
         Ok(filter)
     }
 
+    fn is_by_a_live_node(&self, stored: &StoredLane) -> bool {
+        stored.spool != self.scope.spool && stored.at > self.scope.started_at
+    }
+
     fn compare_settings(&self, stored: &StoredLane) {
-        let Scope { spool, settings, started_at, notices, .. } = &self.scope;
-        if stored.settings != *settings && stored.spool != *spool && stored.at > *started_at {
+        if stored.settings != self.scope.settings && self.is_by_a_live_node(stored) {
             let message = "another node writes to this target with other settings for its rows, such \
                            as `schema`, `where`, `select` or `mask`. Each message goes in once, by the \
                            settings of the node that delivers it; give all nodes one config";
-            notices.record("other_settings", message);
+            self.scope.notices.record("other_settings", message);
         }
     }
 
-    /// Finds which of the other nodes' epochs are the batch's, and returns the rest. Two are the same
-    /// if the source has the newest record of each.
-    async fn link(&self, held: &Ranges) -> Result<BTreeSet<Link>, Fault> {
-        let (own, mut unlinked) = (self.ranges(&Ranges::default()), BTreeSet::new());
-        let has = async |name: &str, last: Option<(u64, u32)>| match last {
-            Some((offset, sum)) => {
-                let found = self.scope.source.read_at(name, offset).await?;
-                Ok::<_, Fault>(found.is_some_and(|message| checksum(&message) == sum))
-            }
-            None => Ok(false),
-        };
+    /// Finds which of the other nodes' epochs are the batch's. Two are the same if the source has the
+    /// newest record of each.
+    async fn link(&self, filter: &mut Filter) -> Result<(), Fault> {
+        let Filter { held, unlinked, gone, .. } = filter;
+        let own = self.ranges(&Ranges::default());
         let pairs = own.epochs().flat_map(|(name, own)| {
             let others = held.epochs_of(name).iter();
             others.filter_map(move |other| Some((own.link_to(name, other)?, own, other)))
@@ -131,11 +145,13 @@ impl BatchOffsets {
                 continue;
             }
             let is_refuted = self.scope.refuted.lock().get(&link) == Some(&other.last);
-            if is_refuted || !has(&link.0, other.last).await? {
+            if is_refuted || !self.source_has(&link.0, other).await? {
                 self.scope.refuted.lock().insert(link.clone(), other.last);
-            } else if has(&link.0, own.last).await? {
+            } else if self.source_has(&link.0, own).await? {
                 self.links.lock().insert(link);
                 continue;
+            } else {
+                gone.insert((link.0.clone(), link.1));
             }
             if own.ranges.meets(&other.ranges) {
                 let message = format!(
@@ -148,7 +164,16 @@ impl BatchOffsets {
             }
             unlinked.insert(link);
         }
-        Ok(unlinked)
+        Ok(())
+    }
+
+    /// Whether the source has the epoch's newest record. One that was deleted has none.
+    async fn source_has(&self, name: &str, epoch: &Epoch) -> Result<bool, Fault> {
+        let Some((offset, sum)) = epoch.last else { return Ok(false) };
+        match self.scope.source.read_at(name, offset).await {
+            Err(Fault { cause: Some(Cause::Name), kind: FaultKind::Halt, .. }) => Ok(false),
+            found => Ok(found?.is_some_and(|message| checksum(&message) == sum)),
+        }
     }
 
     /// The offsets of `held` that are in the same epoch as `span`.
@@ -186,7 +211,7 @@ impl BatchOffsets {
 
     /// What the lane stores once the batch is committed.
     pub(crate) fn after_commit(&self, leaves_no_mark: bool) -> LaneOffsets {
-        let (links, mut carried) = (self.links.lock().clone(), self.carried.clone());
+        let (links, mut carried) = (self.links.lock().clone(), self.carried.lock().clone());
         let whole = self.filters.lock().get("").map(|filter| self.ranges(&filter.held));
         match whole {
             Some(lacking) if !leaves_no_mark && !lacking.is_empty() => carried = Ranges::default(),
@@ -201,15 +226,21 @@ impl Filter {
     /// Drops the records that the target has. They must be in the order of the spool.
     pub(crate) fn leave_out(&self, batch: &BatchOffsets, records: &mut Vec<Record>) {
         let Some((first, last)) = records.first().zip(records.last()) else { return };
+        let (first, last) = (first.seq, last.seq);
         let (spans, mut seqs) = (batch.spans.lock(), RangeSet::default());
-        let start = spans.range(..=first.seq).next_back().map_or(first.seq, |(seq, _)| *seq);
-        for span in spans.range(start..=last.seq).map(|(_, span)| span) {
+        let start = spans.range(..=first).next_back().map_or(first, |(seq, _)| *seq);
+        for span in spans.range(start..=last).map(|(_, span)| span) {
+            if let Some(incarnation) = self.incarnation(batch, span) {
+                let from = records.partition_point(|it| it.seq < span.first_seq);
+                let own = records[from..].iter_mut().take_while(|it| it.seq <= span.last_seq());
+                own.for_each(|it| it.incarnation = incarnation);
+            }
             let held = batch.held_of(span, &self.held);
             if held.is_empty() || span.last_seq() < batch.scope.again_below_seq {
                 continue;
             }
             span.find_among(&held, &mut seqs);
-            if span.partition.is_reset {
+            if span.partition.is_reset && !self.is_busy {
                 let message = "the source's offsets were moved back, and the messages that this target \
                                has already are left out; `forebay reread` loads them again on purpose";
                 batch.scope.notices.record("offsets_reset", message);
@@ -224,6 +255,16 @@ impl Filter {
         }
     }
 
+    /// See [`Record::incarnation`].
+    fn incarnation(&self, batch: &BatchOffsets, span: &Span) -> Option<u32> {
+        let SourcePartition { name, epoch, .. } = &*span.partition;
+        if self.gone.iter().any(|it| (&it.0, &it.1) == (name, epoch)) {
+            return Some(crc32fast::hash(&(batch.scope.spool.0 ^ epoch).to_be_bytes()));
+        }
+        let (place, id) = batch.scope.source.split_id(name)?;
+        self.ids.get(&place)?.iter().any(|it| it != id).then(|| crc32fast::hash(id.as_bytes()))
+    }
+
     /// `None` if the target lacked none of the offsets of the batch, which must have been read.
     pub(crate) fn claim(&self, batch: &BatchOffsets) -> Option<Claim> {
         let (lacking, scope) = (batch.ranges(&self.held), &batch.scope);
@@ -232,7 +273,7 @@ impl Filter {
             lane: scope.lane.clone(),
             writer: StoredLane { spool, at, settings, partitions: Ranges::default() },
             lacking,
-            carried: batch.carried.clone(),
+            carried: batch.carried.lock().clone(),
             links: batch.links.lock().clone(),
             unlinked: self.unlinked.clone(),
         })

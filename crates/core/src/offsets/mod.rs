@@ -45,4 +45,6 @@ pub struct SourcePartition {
     /// Whether the reading began at a place that no node has left. Someone then expects these
     /// messages to be loaded, and is told if a target has them already.
     pub is_reset: bool,
+    /// Rises when the source is [read again](crate::Source::reread), so that `dedup` starts anew.
+    pub load: u64,
 }

@@ -29,6 +29,9 @@ pub(crate) struct Epoch {
     /// For the same: the newest offset, and the checksum of its message.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) last: Option<(u64, u32)>,
+    /// For the same: whether other spools have added to it, perhaps from later epochs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_shared: bool,
 }
 
 /// A partition's name, this spool's epoch of it, and another spool with its epoch.
@@ -42,13 +45,15 @@ impl Epoch {
             ranges: RangeSet::default(),
             spool: (!partition.has_id).then_some(spool),
             last: None,
+            is_shared: false,
         }
     }
 
     /// What would say that `other` is this epoch under another spool's count.
     pub(super) fn link_to(&self, name: &str, other: &Self) -> Option<Link> {
-        let theirs = other.spool.filter(|theirs| self.spool.is_some_and(|own| own != *theirs))?;
-        Some((name.to_owned(), self.epochs.0, theirs, other.epochs.0))
+        let (own, theirs) = self.spool.zip(other.spool)?;
+        let is_other = own != theirs || (other.is_shared && self.epochs != other.epochs);
+        is_other.then(|| (name.to_owned(), self.epochs.0, theirs, other.epochs.0))
     }
 
     /// Whether an offset of this epoch is known to be the same record in `other`.
@@ -67,6 +72,7 @@ impl Epoch {
         self.ranges.extend(&other.ranges);
         self.ranges.keep_last_runs(MAX_RANGES);
         self.last = self.last.max(other.last);
+        self.is_shared |= other.is_shared || self.spool != other.spool;
     }
 }
 

@@ -48,7 +48,8 @@ struct Node {
 
 impl Node {
     fn new(spool: u64, has_id: bool) -> Self {
-        let partition = SourcePartition { name: "p".into(), has_id, epoch: 0, is_reset: false };
+        let partition =
+            SourcePartition { name: "p".into(), has_id, epoch: 0, is_reset: false, load: 0 };
         let (stored, notices) = Default::default();
         Self { spool, texts: ("old", "old"), partition, stored, notices }
     }
@@ -156,6 +157,16 @@ fn without_an_id_offsets_are_believed_only_while_the_source_has_both_nodes_recor
     assert_eq!(delivered(("old", "old")), (vec![10], vec![]));
     assert_eq!(delivered(("new", "new")), (vec![8, 9, 10], vec!["other_records".to_owned()]));
     assert_eq!(delivered(("older", "old")).0, [8, 9, 10]);
+}
+
+#[test]
+fn without_an_id_a_node_finds_its_later_epoch_in_its_own_earlier_one() {
+    let (mut held, mut first, mut second) =
+        (Offsets::default(), Node::new(1, false), Node::new(2, false));
+    first.deliver(&mut held, 0..10);
+    (first.partition.epoch, second.partition.epoch) = (1, 1);
+    second.deliver(&mut held, 10..20);
+    assert_eq!(first.deliver(&mut held, 15..21), [20]);
 }
 
 #[test]

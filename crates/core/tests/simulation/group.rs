@@ -98,8 +98,13 @@ impl Member {
         let (partition, next) = (&partitions.lock()[index], &mut self.next[index]);
         let records = partition.records.range(*next..).take(count);
         let incoming = records.map(|(&at, &(epoch, number))| {
-            let source =
-                SourcePartition { name: name.clone(), has_id: *has_id, epoch, is_reset: false };
+            let source = SourcePartition {
+                name: name.clone(),
+                has_id: *has_id,
+                epoch,
+                is_reset: false,
+                load: 0,
+            };
             let offset =
                 Offset { partition: source.into(), from: std::mem::replace(next, at + 1), at };
             let identity = Identity::Position { stream: name.as_str().into(), position: at };

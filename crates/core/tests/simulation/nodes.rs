@@ -44,7 +44,7 @@ impl Cluster {
             target: Arc::new(self.table.clone()),
             batch: Some(BatchPolicy { messages: world.pick(&[2, 5, 1000]), bytes: 1 << 20, ttl }),
             preprocessor: Preprocessor::default(),
-            shared_as: Some(0),
+            shared_as: Some(forebay_core::engine::SharedLane { name: "table".into(), settings: 0 }),
         });
         (node.spec.source, node.spec.ack) = (Arc::new(self.topic.clone()), self.ack);
         node.spec.dead_letters_to =

@@ -10,7 +10,7 @@ pub mod jobs;
 use std::{any::Any, sync::Arc};
 
 use forebay_core::connector::NameKind;
-use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec};
+use forebay_core::engine::{AckMode, ConsumerSpec, DedupRule, LaneSpec, SharedLane};
 use forebay_core::settings::SettingError;
 use forebay_core::{Source, Target};
 use forebay_jobs::{Setup, Trigger};
@@ -39,7 +39,7 @@ pub struct ConsumerPlan {
     /// One for each of the config's lanes.
     pub targets: Vec<Arc<dyn Target>>,
     /// For each of them, its [`LaneSpec::shared_as`].
-    pub shared_as: Vec<Option<u32>>,
+    pub shared_as: Vec<Option<SharedLane>>,
     pub dead_letters_to: Option<Arc<dyn Target>>,
     /// Whether one Spark query runs its windows over several nodes.
     pub has_shared_engine: bool,
@@ -91,7 +91,7 @@ impl ConsumerPlan {
         let mut spec = ConsumerSpec::new(&config.name, &config.from.shown, self.source.clone());
         let lanes = config.lanes.iter().zip(&self.targets).zip(&self.shared_as);
         let lanes = lanes.map(|((lane, target), shared_as)| LaneSpec {
-            shared_as: *shared_as,
+            shared_as: shared_as.clone(),
             name: lane.name.clone(),
             address: lane.address.shown.clone(),
             target: target.clone(),
@@ -125,6 +125,24 @@ impl ConsumerPlan {
     }
 }
 
+/// A route's offsets cover the messages of the other routes too. So they hold only for a node that
+/// sends each message to the same route, and their name has whatever decides that.
+fn shared(config: &Config, lane: &LaneConfig) -> SharedLane {
+    let mut name = lane.name.clone();
+    if let Ok(Some(template)) = template(config, lane) {
+        let settings = lane.row_settings().table;
+        let select = settings.get("select").and_then(|it| it.as_array()).into_iter().flatten();
+        let formulas = select.filter_map(|item| {
+            let (formula, column) = item.as_str()?.trim().rsplit_once(char::is_whitespace)?;
+            let is_named = |it: &String| it.eq_ignore_ascii_case(column.trim_matches(['"', '`']));
+            template.columns.iter().any(is_named).then_some(formula)
+        });
+        let routing: String = formulas.chain([lane.address.name.as_str()]).collect();
+        name += &format!(" {:08x}", crc32fast::hash(routing.as_bytes()));
+    }
+    SharedLane { name, settings: config.row_digest(lane) }
+}
+
 pub fn consumer(config: &Config, name: &str) -> Result<ConsumerPlan, Failure> {
     let consumer = config.consumer(name)?;
     // Before any file is read, so that the next reload sees a change that is made meanwhile.
@@ -135,7 +153,7 @@ pub fn consumer(config: &Config, name: &str) -> Result<ConsumerPlan, Failure> {
     let dead_letters_to = dead_letter_target(config, &consumer).map_err(|it| config.explain(it))?;
     // Rows in an open window are not in the target.
     let shared_as = consumer.lanes.iter().zip(&targets).map(|(lane, target)| {
-        (target.keeps_offsets() && !lane.has("window")).then(|| config.row_digest(lane))
+        (target.keeps_offsets() && !lane.has("window")).then(|| shared(config, lane))
     });
     let has_nodes = |name: &String| config.document.get(&["connections", name, "nodes"]).is_some();
     Ok(ConsumerPlan {

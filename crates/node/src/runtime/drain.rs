@@ -9,7 +9,7 @@ use forebay_rows::{ConsumerStatus, LaneStatus};
 
 use super::{FirstNames, Node, Status};
 use crate::Failure;
-use crate::config::TRIGGER;
+use crate::config::{Config, TRIGGER};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 /// A fault that needs a person gets this long, since a lane may have just been started.
@@ -53,8 +53,13 @@ fn has_ended(consumer: &ConsumerStatus) -> bool {
             || lane.state == LanePhase::Removed
             || lane.error.iter().any(needs_help)
     };
-    consumer.state != ConsumerState::Running
-        || (consumer.source.state == SourcePhase::Stopped && consumer.targets.iter().all(is_done))
+    // A source that acknowledges on delivery stays open for a lane that is halted.
+    let is_closed = consumer.source.state == SourcePhase::Stopped
+        || consumer
+            .targets
+            .iter()
+            .any(|lane| lane.pending > 0 && lane.error.iter().any(needs_help));
+    consumer.state != ConsumerState::Running || (is_closed && consumer.targets.iter().all(is_done))
 }
 
 impl Status {
@@ -68,11 +73,19 @@ impl Status {
     }
 
     /// A line for each thing of these consumers that may be on this disk alone, with its remedy.
-    pub fn leftovers(&self, names: &[String]) -> Vec<String> {
+    pub fn leftovers(&self, config: &Config, names: &[String]) -> Vec<String> {
         let mut lines = Vec::new();
         for (name, consumer) in self.consumers.iter().filter(|(name, _)| names.contains(name)) {
             lines.extend(consumer.error.iter().map(|it| format!("{name}: {}", it.message)));
-            lines.extend(consumer.targets.iter().flat_map(|lane| left_in(name, lane)));
+            let remedy = match (config.consumer_names.contains(name), config.is_enabled(name)) {
+                (false, _) => "put the consumer back in the config, and use `forebay drain`",
+                (true, false) => "take out `enabled = false`, and use `forebay drain`",
+                (true, true) => "`forebay drain` delivers them",
+            };
+            if consumer.state == ConsumerState::Running {
+                lines.push(format!("{name}: it still takes messages; use `forebay reload` first"));
+            }
+            lines.extend(consumer.targets.iter().flat_map(|lane| left_in(name, lane, remedy)));
         }
         if let Some(jobs) = self.jobs.as_ref().filter(|_| names.iter().any(|it| it == TRIGGER)) {
             let runs = jobs.running + jobs.queued + jobs.waiting.values().sum::<u64>();
@@ -85,14 +98,14 @@ impl Status {
     }
 }
 
-fn left_in(name: &str, lane: &LaneStatus) -> Vec<String> {
+fn left_in(name: &str, lane: &LaneStatus, remedy: &str) -> Vec<String> {
     let why_pending = match &lane.error {
         Some(error) => error.message.clone(),
         None if lane.state == LanePhase::Removed => {
             "the target has left the config; put it back, or use `forebay lane skip`".to_owned()
         }
         None if lane.held > 0 => "Spark has not finished reading them".to_owned(),
-        None => "`forebay drain` delivers them".to_owned(),
+        None => remedy.to_owned(),
     };
     let windows = format!(
         "the watermark has not passed them; `forebay windows set-aside {name}` makes them late rows"
@@ -106,5 +119,7 @@ fn left_in(name: &str, lane: &LaneStatus) -> Vec<String> {
     let line = |(count, noun, remedy)| {
         format!("{name}, {}: {}; {remedy}", lane.name, counted(count, noun))
     };
-    held.into_iter().filter(|(count, ..)| *count > 0).map(line).collect()
+    let lost = lane.notices.iter().filter(|it| it.kind == "target_restored");
+    let lost = lost.map(|it| format!("{name}, {}: {}", lane.name, it.message));
+    held.into_iter().filter(|(count, ..)| *count > 0).map(line).chain(lost).collect()
 }

@@ -73,5 +73,6 @@ pub(crate) fn broker_position(record: &Record, source: &str) -> Option<BrokerPos
     };
     // With no time at all, a stream that was made anew would pass for a replay.
     let published_micros = message.published_at.unwrap_or(record.received_at).as_micros();
-    Some(BrokerPosition { scope: crc32fast::hash(scope.as_bytes()), offset, published_micros })
+    let scope = crc32fast::hash(scope.as_bytes()) ^ record.incarnation;
+    Some(BrokerPosition { scope, offset, published_micros })
 }

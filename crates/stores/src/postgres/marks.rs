@@ -295,7 +295,7 @@ impl Marks {
     }
 
     fn replaced(&self) -> Fault {
-        Fault::retry(format!("{} was dropped or replaced", self.target))
+        Fault::retry(format!("{} was dropped, replaced or rewritten meanwhile", self.target))
     }
 
     /// Moves the mark in the batch's transaction. No savepoint may be open, since `xmin` would

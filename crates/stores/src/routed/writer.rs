@@ -21,6 +21,9 @@ struct Intent {
     /// Those of all routes.
     rejections: BTreeMap<u64, Rejection>,
     routes: BTreeMap<String, RouteOutcome>,
+    /// Whether a route was found to have lost rows, which its commit hides.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_restored_route: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +48,8 @@ pub(super) struct RoutedWriter {
     open: BTreeMap<String, Open>,
     /// What the commit has to do, by name.
     prepared: BTreeMap<String, Prepared>,
+    /// See [`Intent::has_restored_route`].
+    has_restored_route: bool,
 }
 
 struct Open {
@@ -76,6 +81,7 @@ impl Writer for RoutedWriter {
         let Parts { by_name, shared, mut outcome } = self.target.share_out(batch, &stored).await?;
         self.pending.take_if(|(mark, _)| *mark != batch.mark());
         self.prepared.clear();
+        self.has_restored_route |= self.pending.as_ref().is_some_and(|it| it.1.has_restored_route);
         // A dead letter is a whole message, so what one route rejects no other may have.
         let mut rejected =
             self.pending.as_ref().map(|it| it.1.rejections.clone()).unwrap_or_default();
@@ -106,7 +112,7 @@ impl Writer for RoutedWriter {
             }
         }
         outcome.rejections.extend(rejected.clone());
-        intent.rejections = rejected;
+        (intent.rejections, intent.has_restored_route) = (rejected, self.has_restored_route);
         outcome.state =
             (!intent.routes.is_empty()).then(|| StoredSchema::of_routes(stored.routes).to_bytes());
         outcome.intent = serde_json::to_vec(&intent).expect("an intent is plain data");
@@ -134,14 +140,15 @@ impl Writer for RoutedWriter {
             }
             writer.commit().await?;
         }
-        self.pending = None;
+        (self.pending, self.has_restored_route) = (None, false);
         Ok(())
     }
 }
 
 impl RoutedWriter {
     pub(super) fn new(target: Routed, lane: LaneContext) -> Self {
-        Self { target, lane, pending: None, open: BTreeMap::new(), prepared: BTreeMap::new() }
+        let (open, prepared) = Default::default();
+        Self { target, lane, pending: None, open, prepared, has_restored_route: false }
     }
 
     async fn prepare_part(
@@ -161,6 +168,9 @@ impl RoutedWriter {
             Some(open) => open,
             None => self.connect(name, &part.route, mark, known.map(|it| it.mark)).await?,
         };
+        if self.has_restored_route {
+            batch.forget_earlier_offsets();
+        }
         if let Some(outcome) = self.pending_in(name).filter(|_| open.held == Some(mark)) {
             let all = &self.pending.as_ref().expect("it has this route").1.rejections;
             let own =
@@ -223,6 +233,7 @@ impl RoutedWriter {
                 shown(name)
             );
             self.lane.notices.record(&format!("route_restored:{name}"), message);
+            self.has_restored_route = true;
         }
         Ok(Open { writer, held })
     }

@@ -13,6 +13,8 @@ use super::status::lanes;
 use crate::output;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// How long after its timeout a drain may take to stop the consumers.
+const STOP_ALLOWANCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,8 +27,31 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, config: &Config) -> Result<(), Failure> {
+    let (dir, limit) = (&config.folder.dir, args.timeout.map(|span| span.0));
+    if !dir.exists() {
+        return Err(Failure::runtime(format!(
+            "there is no data folder at {}; if this node has run, check `data_dir` and its volume",
+            dir.display()
+        )));
+    }
+    let overdue = async {
+        match limit {
+            Some(limit) => tokio::time::sleep(limit + STOP_ALLOWANCE).await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        drained = drain(args.consumers, limit, config) => drained,
+        () = overdue => Err(Failure::runtime("the live `run` does not answer, so nothing is known to be drained")),
+    }
+}
+
+async fn drain(
+    mut names: Vec<String>,
+    limit: Option<Duration>,
+    config: &Config,
+) -> Result<(), Failure> {
     let (stop, spooled) = (StopSignal::listen()?, config.folder.spooled_consumers()?);
-    let mut names = args.consumers;
     for name in names.iter().filter(|name| !spooled.contains(name)) {
         config.require_consumer(name)?;
     }
@@ -37,7 +62,6 @@ pub async fn run(args: Args, config: &Config) -> Result<(), Failure> {
         spooled.contains(name) && config.consumer_names.contains(name) && config.is_enabled(name)
     };
     let running: Vec<String> = names.iter().filter(can_run).cloned().collect();
-    let limit = args.timeout.map(|span| span.0);
     let mut last = None;
     if runtime::is_live(&config.folder).await? {
         for name in &running {
@@ -97,7 +121,7 @@ async fn report(
         let lanes = status.consumers.get_mut(&name).into_iter().flat_map(|it| &mut it.targets);
         lanes.zip(earlier.targets).for_each(|(lane, earlier)| lane.error = earlier.error);
     }
-    let (left, folder) = (status.leftovers(names), config.folder.dir.display());
+    let (left, folder) = (status.leftovers(config, names), config.folder.dir.display());
     for name in stopped {
         output::note(format_args!("`{name}` is stopped until `forebay start {name}`."));
     }
@@ -107,5 +131,5 @@ async fn report(
     }
     let others = status.consumers.keys().any(|name| !names.contains(name)) && !names.is_empty();
     let of = if others { format!(" of `{}`", names.join("`, `")) } else { String::new() };
-    output::line(format_args!("Drained: {folder} holds the only copy of no message{of}."))
+    output::line(format_args!("Drained: no message{of} is in {folder} alone."))
 }

@@ -118,10 +118,10 @@ async fn tell_what_is_left(config: &Config, mut status: Status) {
         .consumers
         .into_iter()
         .for_each(|(name, it)| _ = status.consumers.entry(name).or_insert(it));
-    let left = status.leftovers(&Vec::from_iter(status.consumers.keys().cloned()));
+    let left = status.leftovers(config, &Vec::from_iter(status.consumers.keys().cloned()));
     left.iter().for_each(|line| tracing::warn!("left on this disk: {line}"));
     if left.is_empty() {
-        tracing::info!("stopped; this disk holds the only copy of no message");
+        tracing::info!("stopped; no message is on this disk alone");
     }
 }
 
