@@ -6,18 +6,20 @@ A vendor's client is imported by its fixture, since loading them all takes secon
 import os
 import subprocess
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 
+from testbed import gate as gate_server
+from testbed import issuer as issuer_stand_in
 from testbed import live
 from testbed import registry as registry_stand_in
 from testbed.editor import Editor
 from testbed.forebay import Forebay, find_binary
 from testbed.host import CHECKOUT, MissingToolError, unique
-from testbed.services.pool import Pool, private_service, unwind_on_sigterm
+from testbed.services.pool import Pool, private_service, temporary, unwind_on_sigterm
 from testbed.slow_disk import SlowDisk
 from testbed.small_disk import mounted
 from testbed.tables import Table, Tools
@@ -231,6 +233,32 @@ def spark_cluster(tmp_path):
 def registry(tmp_path):
     with registry_stand_in.running(tmp_path / "registry") as server:
         yield server
+
+
+@pytest.fixture
+def issuer(forebay, tmp_path):
+    """Every command that `forebay` starts takes it for Entra ID."""
+    with issuer_stand_in.running(tmp_path / "issuer") as server:
+        forebay.env.update(server.entra_variables())
+        yield server
+
+
+@pytest.fixture
+def gate(issuer):
+    with gate_server.running(issuer) as server:
+        yield server
+
+
+@pytest.fixture
+def start_service():
+    """Starts a server of a kind that only this test needs, with these arguments."""
+    with ExitStack() as stack:
+
+        def start(kind, *args):
+            with skipped_if_not_installed():
+                return stack.enter_context(temporary(kind.name, lambda path: kind(path, *args)))
+
+        yield start
 
 
 @pytest.fixture(scope="session")

@@ -89,8 +89,8 @@ def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(outa
 
 def test_drain_ends_when_a_halted_lane_keeps_the_source_from_acknowledging(forebay, rabbitmq, postgres):
     queue, db = rabbitmq.create(), postgres.connection()
-    connections = {"rabbitmq": rabbitmq.connection(), "db": db}
-    configure(forebay, queue, connections, {"address": f"db:{unique('t')}", "create": False}, ack="delivered")
+    connections = {"rabbitmq": rabbitmq.connection(), "db": db | {"url": f"{db['url']}_absent"}}
+    configure(forebay, queue, connections, "db:t", ack="delivered")
     rabbitmq.publish(queue, orders(5))
     forebay.start()
     forebay.wait_for("c", pending=5)

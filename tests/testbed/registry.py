@@ -6,8 +6,9 @@ Confluent's own serializers can register with it. As there, each context numbers
 import json
 import ssl
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
@@ -38,6 +39,8 @@ class Registry(ThreadingHTTPServer):
         self.entries: list[Entry] = []
         #: A status to answer with, or "hang up".
         self.outage: int | str | None = None
+        #: Judges a request's headers, in the place of the user and password.
+        self.admits: Callable[[Message], bool] | None = None
         self.requests: list[tuple[int | str | None, str]] = []
         url, ca = f"https://{LOOPBACK}:{self.server_port}/api/", str(certificates.ca)
         #: For a format's table in Forebay's config, and for Confluent's client.
@@ -91,11 +94,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append((outage, url.path))
         path = [unquote(part) for part in url.path.split("/") if part][1:]
         login = b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+
+        def has_login(headers: Message) -> bool:
+            return headers["Authorization"] == f"Basic {login}"
+
         if isinstance(outage, int):
             self._answer(outage, "<html>")
         elif outage:
             return
-        elif self.headers["Authorization"] != f"Basic {login}":
+        elif not (self.server.admits or has_login)(self.headers):
             self._answer(401, {"error_code": 401})
         elif self.command == "POST":
             sent = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -4,14 +4,14 @@
 
 #[cfg(feature = "amqp")]
 mod amqp;
-#[cfg(any(feature = "amqp", feature = "kafka"))]
-mod connection_string;
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "rabbitmq"))]
 mod gap;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "msmq")]
 mod msmq;
+#[cfg(any(feature = "amqp", feature = "kafka"))]
+mod namespace;
 #[cfg(any(feature = "amqp", feature = "rabbitmq"))]
 mod pace;
 #[cfg(feature = "pubsub")]

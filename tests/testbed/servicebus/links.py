@@ -237,5 +237,9 @@ class Node(Link):
         # Microsoft's Python client calls its signatures "jwt", so the type cannot be insisted on.
         if operation != "put-token" or not properties.get("type") or not properties.get("name"):
             raise Refusal("com.microsoft:argument-error", "put-token needs a type and a name.")
-        self.connection.grant(tokens.verify(body, properties["name"], self.namespace.policies))
+        audience, entra = properties["name"], self.namespace.entra
+        if entra:
+            self.connection.grant(tokens.verify_entra(entra(body), properties["type"], audience))
+        else:
+            self.connection.grant(tokens.verify(body, audience, self.namespace.policies))
         return 202, None

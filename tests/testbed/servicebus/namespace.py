@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from testbed.servicebus.entities import Entity
@@ -15,6 +16,8 @@ class Namespace:
     def __init__(self) -> None:
         self.entities: dict[str, Entity] = {}
         self.policies = {KEY_NAME: Policy(KEY)}
+        #: With this, keys are turned off, and it gives the claims of a valid token of Entra ID.
+        self.entra: Callable[[object], dict[str, Any] | None] | None = None
         #: The most that a token is honoured for, whatever it says; None for as long as it says.
         self.token_life_s: float | None = None
         #: How often each operation was asked for: `attach`, `send`, `put-token`, `renew-lock`…

@@ -1,10 +1,11 @@
-"""Shared access signatures, as they are put to the `$cbs` node."""
+"""Shared access signatures and Entra's tokens, as they are put to the `$cbs` node."""
 
 import base64
 import hmac
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote_plus, urlsplit
 
 from testbed.servicebus.refusal import Refusal
@@ -35,6 +36,16 @@ def path_of(address: str) -> str:
 
 def covers(outer: str, inner: str) -> bool:
     return not outer or inner == outer or inner.startswith(f"{outer}/")
+
+
+def verify_entra(claims: Mapping[str, Any] | None, kind: str, audience: str) -> Grant:
+    if kind != "jwt":
+        why = "LocalAuthDisabled: Authorization failed because SAS authentication has been disabled."
+    elif not claims or claims["aud"].rstrip("/") != "https://servicebus.azure.net":
+        why = "InvalidToken: the token is expired, or for another resource."
+    else:
+        return Grant(path_of(audience), frozenset({"Listen", "Send"}), claims["exp"])
+    raise Refusal("com.microsoft:auth-failed", why)
 
 
 def verify(token: object, audience: str, policies: Mapping[str, Policy]) -> Grant:

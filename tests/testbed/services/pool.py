@@ -2,8 +2,8 @@
 
 import signal
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from testbed.services import SERVICES, Service, settings_from_environment
@@ -14,10 +14,14 @@ def unwind_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+def private_service(name: str) -> AbstractContextManager[Service]:
+    return temporary(name, SERVICES[name])
+
+
 @contextmanager
-def private_service(name: str) -> Iterator[Service]:
+def temporary(name: str, make: Callable[[Path], Service]) -> Iterator[Service]:
     # Not under pytest's own folder, which the user that runs PostgreSQL may not enter.
-    service = SERVICES[name](Path(tempfile.mkdtemp(prefix=f"forebay-{name}-")))
+    service = make(Path(tempfile.mkdtemp(prefix=f"forebay-{name}-")))
     try:
         service.start()
         yield service

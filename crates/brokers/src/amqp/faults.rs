@@ -115,7 +115,8 @@ impl ErrorContext {
             }
             "amqp:invalid-field" => halt("check the form of the address").because(Cause::Name),
             "amqp:unauthorized-access" | "com.microsoft:auth-failed" => {
-                halt("check the permissions of this user or key").because(Cause::Permissions)
+                halt("check the permissions of this user, key or identity")
+                    .because(Cause::Permissions)
             }
             "com.microsoft:entity-disabled" => halt("enable it").because(Cause::Permissions),
             BUSY => Fault::retry(said).after(refusal.wait().unwrap_or(BUSY_WAIT)),

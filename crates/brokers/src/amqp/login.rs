@@ -87,7 +87,13 @@ impl Login<'_> {
             |why: &str| Fault::halt(format!("{} {why}", peer.label)).because(Cause::Credentials);
         let offered = self.next::<SaslMechanisms>().await?.sasl_server_mechanisms.0;
         let offered: Vec<String> = offered.into_iter().map(|name| name.0).collect();
-        if !offered.iter().any(|name| name == mechanism) {
+        let is_offered = |mechanism| offered.iter().any(|name| name == mechanism);
+        // A broker may ask for a certificate only to let the connection in.
+        let is_anonymous = mechanism == "EXTERNAL" && !is_offered(mechanism);
+        let is_anonymous =
+            is_anonymous && !self.broker.is_mechanism_given && is_offered("ANONYMOUS");
+        let mechanism = if is_anonymous { "ANONYMOUS" } else { mechanism };
+        if !is_offered(mechanism) {
             return Err(refused(&format!(
                 "offers the SASL mechanisms {}, not {mechanism}; check the user in `url`, or set \
                  `options.sasl_mechanism`",

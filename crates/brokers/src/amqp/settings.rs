@@ -69,6 +69,8 @@ pub(super) struct Broker {
     pub peer: Peer,
     /// `None` goes without SASL.
     pub mechanism: Option<&'static str>,
+    /// Whether `options` names the mechanism.
+    pub is_mechanism_given: bool,
     pub user: String,
     pub password: Secret,
     pub hostname: String,
@@ -92,6 +94,7 @@ impl Broker {
             flavour,
             peer: Peer::new(flavour.name(), host, port),
             mechanism: Some("ANONYMOUS"),
+            is_mechanism_given: false,
             user: String::new(),
             password: Secret::new(""),
             hostname: host.to_owned(),
@@ -119,7 +122,11 @@ impl Broker {
             broker.password = Secret::new(decoded(url.password().unwrap_or(""))?);
         }
         if has_tls {
-            broker.peer.tls = Some(table.tls.unwrap_or_default().checked(settings)?);
+            let tls = table.tls.unwrap_or_default().checked(settings)?;
+            if tls.cert_file.is_some() && url.username().is_empty() {
+                broker.mechanism = Some("EXTERNAL");
+            }
+            broker.peer.tls = Some(tls);
         } else if table.tls.is_some() {
             let error = SettingError::new("`tls` is set, but `url` does not use TLS");
             return Err(error.help("start `url` with amqps://").at("tls"));
@@ -147,6 +154,7 @@ impl Broker {
             "heartbeat" => self.heartbeat = span(value)?,
             "hostname" => value.clone_into(&mut self.hostname),
             "sasl_mechanism" => {
+                self.is_mechanism_given = true;
                 let mut known = ["PLAIN", "ANONYMOUS", "EXTERNAL"].into_iter();
                 self.mechanism = known.find(|name| name.eq_ignore_ascii_case(value));
                 if self.mechanism.is_none() && value != "none" {

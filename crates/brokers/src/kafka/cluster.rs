@@ -5,18 +5,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forebay_auth::{Audience, AuthSettings, Tokens};
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{Cause, Fault};
 use rdkafka::client::Client;
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
 
 use super::faults::{self, ErrorRecorder};
-use super::native::{self, Access};
-use super::{KafkaSettings, Mechanism};
+use super::native::{self, Access, OwnsClient, WithTokenSlot};
+use super::sign_in::SignIn;
+use super::{KafkaSettings, Mechanism, eventhubs};
 
 /// How long a broker may take over one request.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -56,7 +58,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("sasl.mechanisms", "sasl.mechanism"),
 ];
 
-pub(super) type QueryClient = BaseConsumer<ErrorRecorder>;
+pub(super) type QueryClient = WithTokenSlot<BaseConsumer<ErrorRecorder>>;
 
 /// It has no `Debug`, since its properties hold secrets.
 #[derive(derive_more::Display)]
@@ -65,6 +67,7 @@ pub(super) struct Cluster {
     pub service: &'static str,
     brokers: String,
     properties: BTreeMap<String, String>,
+    sign_in: Option<SignIn>,
 }
 
 impl Cluster {
@@ -80,10 +83,30 @@ impl Cluster {
             let name = check_option(key, value.expose()).map_err(located)?;
             if properties.insert(name.to_owned(), value.expose().to_owned()).is_some() {
                 let twice = SettingError::new(format!("`{name}` is set already"));
-                return Err(located(twice.help("remove it here, or from `tls` or `sasl`")));
+                return Err(located(twice.help("remove it here, or from `tls`, `sasl` or `auth`")));
             }
         }
-        Ok(Self { service, brokers, properties })
+        let broker = brokers.split(',').next().unwrap_or_default();
+        let audience = match broker.rsplit_once(':') {
+            Some((host, _)) if service == eventhubs::SERVICE || host.contains(".servicebus.") => {
+                Audience::EventHubs { host }
+            }
+            _ => Audience::Kafka { broker },
+        };
+        let sign_in = settings.auth.map(|auth| {
+            let tokens = auth.tokens(audience, table)?;
+            Ok::<_, SettingError>(SignIn { tokens, extensions: auth.extensions })
+        });
+        Ok(Self { service, sign_in: sign_in.transpose()?, brokers, properties })
+    }
+
+    pub fn tokens(&self) -> Option<&Tokens> {
+        self.sign_in.as_ref().map(|it| &it.tokens)
+    }
+
+    /// Fails while there is no valid token, which the brokers may not notice on a live connection.
+    pub fn check_token(&self) -> Result<(), Fault> {
+        self.tokens().and_then(Tokens::outage).map_or(Ok(()), Err)
     }
 
     pub fn property(&self, name: &str) -> Option<&str> {
@@ -127,18 +150,29 @@ impl Cluster {
         if let Some(group) = group {
             config.set("group.id", group).set("isolation.level", "read_committed");
         }
-        config.create_with_context(ErrorRecorder::default()).map_err(|it| self.creation_fault(&it))
+        self.client(&config, ErrorRecorder::default())
     }
 
     /// A client that sees a partition's true end, past any open transaction.
     pub fn read_uncommitted_client(&self) -> Result<QueryClient, Fault> {
         let mut config = self.config(&[]);
         config.set("isolation.level", "read_uncommitted").remove("group.instance.id");
-        config.create_with_context(ErrorRecorder::default()).map_err(|it| self.creation_fault(&it))
+        self.client(&config, ErrorRecorder::default())
     }
 
-    /// The fault for a client that could not be made.
-    pub fn creation_fault(&self, error: &KafkaError) -> Fault {
+    /// Makes a client, and waits for its token if it needs one.
+    pub fn client<C: ClientContext, T: FromClientConfigAndContext<C> + OwnsClient>(
+        &self,
+        config: &ClientConfig,
+        context: C,
+    ) -> Result<WithTokenSlot<T>, Fault> {
+        let client = config.create_with_context(context).map_err(|it| self.creation_fault(&it))?;
+        let (client, slot) = WithTokenSlot::new(client);
+        self.sign_in.as_ref().map_or(Ok(()), |it| it.start(slot))?;
+        Ok(client)
+    }
+
+    fn creation_fault(&self, error: &KafkaError) -> Fault {
         let reason = match error {
             KafkaError::ClientConfig(_, reason, ..) | KafkaError::ClientCreation(reason) => reason,
             _ => "a setting holds a NUL character",
@@ -271,12 +305,19 @@ fn security(
 ) -> Result<BTreeMap<String, String>, SettingError> {
     let mut properties = BTreeMap::new();
     let mut set = |name: &str, value: &str| properties.insert(name.to_owned(), value.to_owned());
-    match (&settings.tls, &settings.sasl) {
-        (None, None) => None,
-        (Some(_), None) => set("security.protocol", "ssl"),
-        (None, Some(_)) => set("security.protocol", "sasl_plaintext"),
-        (Some(_), Some(_)) => set("security.protocol", "sasl_ssl"),
+    let has_tls = settings.tls.is_some() || settings.auth.iter().any(AuthSettings::is_cloud);
+    match (has_tls, settings.sasl.is_some() || settings.auth.is_some()) {
+        (false, false) => None,
+        (true, false) => set("security.protocol", "ssl"),
+        (false, true) => set("security.protocol", "sasl_plaintext"),
+        (true, true) => set("security.protocol", "sasl_ssl"),
     };
+    if settings.auth.is_some() {
+        if settings.sasl.is_some() {
+            return Err(AuthSettings::conflict("`sasl`"));
+        }
+        set("sasl.mechanism", "OAUTHBEARER");
+    }
     if let Some(tls) = &settings.tls {
         let tls = tls.resolved(table);
         // OpenSSL reads the files itself; this gives the errors that other connections give.

@@ -1,11 +1,12 @@
-//! Azure Event Hubs through its Kafka endpoint, from the connection string that the portal shows.
+//! Azure Event Hubs through its Kafka endpoint.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use forebay_auth::AuthSettings;
 use forebay_core::access::Access;
 use forebay_core::connector::{BrokerConnector, Credentials, Endpoint, Prefix, Role};
-use forebay_core::settings::{Secret, Settings};
+use forebay_core::settings::{Secret, SettingError, Settings};
 use forebay_core::tls::TlsSettings;
 use forebay_core::{Connection, Made};
 use schemars::JsonSchema;
@@ -15,7 +16,7 @@ use super::cluster::Cluster;
 use super::destination::TargetOptions;
 use super::source::SourceOptions;
 use super::{KafkaConnection, KafkaSettings, Mechanism, PROPERTIES, Sasl};
-use crate::connection_string::ConnectionString;
+use crate::namespace::{Credential, Namespace, USE_ENTRA};
 
 pub(crate) const EVENT_HUBS: BrokerConnector = BrokerConnector {
     kind: "eventhubs",
@@ -29,6 +30,7 @@ pub(crate) const EVENT_HUBS: BrokerConnector = BrokerConnector {
 
 pub(super) const SERVICE: &str = "Event Hubs";
 const KAFKA_PORT: u16 = 9093;
+const EMULATOR_PORT: u16 = 9092;
 
 /// What Microsoft recommends for librdkafka. Azure drops a connection that is idle for 240 s, and
 /// one that sends a request of more than 1,046,528 bytes. It throttles a partition's offset commits
@@ -50,9 +52,13 @@ const RECOMMENDED: [(&str, &str); 8] = [
 struct EventHubsSettings {
     /// As the Azure portal shows it, for the namespace or for one hub.
     #[schemars(transform = Access::SecretHost)]
-    connection_string: Secret,
-    #[serde(default)]
-    tls: TlsSettings,
+    connection_string: Option<Secret>,
+    /// The namespace's name or host. It goes with `auth`, in the place of `connection_string`.
+    #[schemars(transform = Access::Host)]
+    namespace: Option<String>,
+    /// Signs in through Entra ID.
+    auth: Option<AuthSettings>,
+    tls: Option<TlsSettings>,
     /// librdkafka's properties.
     #[serde(default)]
     #[schemars(transform = &PROPERTIES)]
@@ -60,24 +66,40 @@ struct EventHubsSettings {
 }
 
 fn connection(settings: &Settings) -> Made<dyn Connection> {
-    let EventHubsSettings { connection_string, tls, mut options } = settings.parse()?;
-    let password = Secret::new(connection_string.expose().trim());
-    let parts = ConnectionString::parse(password.expose())
-        .map_err(|error| error.at("connection_string"))?;
-    let (brokers, only_topic) = (broker(&parts), parts.entity_path);
+    let EventHubsSettings { connection_string, namespace, auth, tls, mut options } =
+        settings.parse()?;
+    let namespace = Namespace::new(connection_string.as_ref(), namespace.as_deref(), auth)?;
+    namespace.check_tls(tls.is_some())?;
+    let (brokers, tls) =
+        (broker(&namespace), (!namespace.is_emulator).then(|| tls.unwrap_or_default()));
+    let auth = match namespace.credential {
+        Credential::Key { .. } => None,
+        Credential::Entra(auth) => Some(*auth),
+        Credential::Signature(_) => {
+            return Err(SettingError::new("the Kafka endpoint takes no `SharedAccessSignature`")
+                .help(format!("use a string with a `SharedAccessKey`, or {USE_ENTRA}"))
+                .at("connection_string"));
+        }
+    };
     for (name, value) in RECOMMENDED {
         options.entry(name.to_owned()).or_insert_with(|| Secret::new(value));
     }
-    let sasl = Sasl { mechanism: Mechanism::Plain, username: "$ConnectionString".into(), password };
-    let kafka = KafkaSettings { brokers, tls: Some(tls), sasl: Some(sasl), options };
+    let sasl = connection_string.map(|text| Sasl {
+        mechanism: Mechanism::Plain,
+        username: "$ConnectionString".into(),
+        password: Secret::new(text.expose().trim()),
+    });
+    let kafka = KafkaSettings { brokers, tls, sasl, auth, options };
     let cluster = Arc::new(Cluster::new(SERVICE, kafka, settings)?);
     // Only the Premium and Dedicated tiers have transactions.
+    let only_topic = namespace.entity_path;
     Ok(Arc::new(KafkaConnection { cluster, transactions: false, only_topic }))
 }
 
 /// The Kafka endpoint's `host:port`.
-fn broker(parts: &ConnectionString) -> String {
-    format!("{}:{}", parts.host, parts.port.unwrap_or(KAFKA_PORT))
+fn broker(namespace: &Namespace) -> String {
+    let usual_port = if namespace.is_emulator { EMULATOR_PORT } else { KAFKA_PORT };
+    format!("{}:{}", namespace.host, namespace.port.unwrap_or(usual_port))
 }
 
 #[cfg(test)]
@@ -87,6 +109,11 @@ mod tests {
     #[test]
     fn the_kafka_endpoint_is_the_namespace_on_its_own_port() {
         let text = "Endpoint=sb://acme.example/;SharedAccessKeyName=root;SharedAccessKey=hunter2=";
-        assert_eq!(broker(&ConnectionString::parse(text).unwrap()), "acme.example:9093");
+        for (rest, expected) in
+            [("", "acme.example:9093"), (";UseDevelopmentEmulator=true", "acme.example:9092")]
+        {
+            let namespace = Namespace::new(Some(&Secret::new([text, rest].concat())), None, None);
+            assert_eq!(broker(&namespace.unwrap()), expected);
+        }
     }
 }

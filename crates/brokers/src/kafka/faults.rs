@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use forebay_auth::Tokens;
 use forebay_core::{Cause, Fault, FaultKind};
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
@@ -11,24 +12,39 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use super::cluster::{Cluster, Topic};
 use super::eventhubs;
+use crate::namespace::USE_ENTRA;
 
 const AZURE_REMEDY: &str = "check the connection string, that its policy has Listen or Send, and \
     that the namespace is not of the Basic tier, which has no Kafka endpoint";
+const AZURE_ROLES: &str = "give the identity of `auth` the role Azure Event Hubs Data Receiver or \
+    Data Sender, and check that the namespace is not of the Basic tier";
+const TOKEN_REMEDY: &str = "check that the brokers trust the issuer in `auth`, and its scope, \
+    audience or role";
 
 /// The cluster or topic that an error is about.
 pub(super) trait Resource: Display {
     fn service(&self) -> &str;
+
+    fn tokens(&self) -> Option<&Tokens>;
 }
 
 impl Resource for Cluster {
     fn service(&self) -> &str {
         self.service
     }
+
+    fn tokens(&self) -> Option<&Tokens> {
+        self.tokens()
+    }
 }
 
 impl Resource for Topic {
     fn service(&self) -> &str {
         self.cluster.service
+    }
+
+    fn tokens(&self) -> Option<&Tokens> {
+        self.cluster.tokens()
     }
 }
 
@@ -81,7 +97,7 @@ impl ErrorRecorder {
         } else if reason.contains("state APIVERSION_QUERY") && !protocol.ends_with("ssl") {
             (Cause::Tls, "does this port need `tls`?")
         } else if reason.contains("state UP") && !protocol.starts_with("sasl") {
-            (Cause::Credentials, "does this port need `sasl`?")
+            (Cause::Credentials, "does this port need `sasl` or `auth`?")
         } else {
             return fault;
         };
@@ -144,12 +160,24 @@ pub(super) fn of_code(object: &dyn Resource, code: Code, reason: &str) -> Fault 
     let unreachable =
         |cause| Fault::retry(format!("cannot reach {object}: {reason}")).because(cause);
     let denied = |remedy| halt(Cause::Permissions, "refused access", remedy);
-    let on_azure = object.service() == eventhubs::SERVICE;
+    let (on_azure, tokens) = (object.service() == eventhubs::SERVICE, object.tokens());
+    if let Some(outage) = tokens.and_then(Tokens::outage) {
+        return outage;
+    }
+    let azure_remedy = if tokens.is_some() { AZURE_ROLES } else { AZURE_REMEDY };
     match code {
-        Code::Authentication | Code::SaslAuthenticationFailed if on_azure => {
-            halt(Cause::Credentials, "refused the credentials", AZURE_REMEDY)
+        Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism
+            if let Some(tokens) = tokens =>
+        {
+            tokens.forget();
+            let remedy = if on_azure { AZURE_ROLES } else { TOKEN_REMEDY };
+            halt(Cause::Credentials, "refused the token", remedy)
         }
-        Code::TopicAuthorizationFailed if on_azure => denied(AZURE_REMEDY),
+        Code::Authentication | Code::SaslAuthenticationFailed if on_azure => {
+            let remedy = format!("{AZURE_REMEDY}; if it has keys turned off, {USE_ENTRA}");
+            halt(Cause::Credentials, "refused the credentials", &remedy)
+        }
+        Code::TopicAuthorizationFailed if on_azure => denied(azure_remedy),
         Code::PolicyViolation if on_azure => Fault::retry(format!(
             "{object} is throttling: {reason}; if it lasts, add throughput units"
         )),
@@ -190,6 +218,10 @@ mod tests {
     impl Resource for &str {
         fn service(&self) -> &str {
             self
+        }
+
+        fn tokens(&self) -> Option<&Tokens> {
+            None
         }
     }
 

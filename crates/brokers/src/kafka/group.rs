@@ -114,9 +114,9 @@ pub(super) fn run(source: KafkaSource, group: &str, context: SourceContext, shar
         new_topic_id: Mutex::default(),
         first_topic_id,
     };
-    let client: Client = match config.create_with_context(member) {
+    let client = match topic.cluster.client::<_, Client>(&config, member) {
         Ok(client) => client,
-        Err(error) => return shared.fail(topic.cluster.creation_fault(&error)),
+        Err(fault) => return shared.fail(fault),
     };
     let member = client.context();
     let buffer_bytes = (context.max_in_flight_bytes / 4).max(1);
@@ -226,6 +226,7 @@ impl Member {
             }
             .map_err(|error| self.explain(&error))?;
             self.store_offsets(client);
+            self.topic.cluster.check_token()?;
             self.fetch(client, &mut poll_state)?;
             if checked_at.elapsed() >= CHECK_EVERY {
                 self.check_topic(client)?;

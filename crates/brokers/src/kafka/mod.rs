@@ -15,6 +15,7 @@ mod progress;
 mod record;
 mod reread;
 mod retention;
+mod sign_in;
 mod source;
 mod start;
 mod streams;
@@ -30,6 +31,7 @@ use async_trait::async_trait;
 use cluster::{Cluster, Topic};
 use destination::{KafkaDestination, TargetOptions};
 pub(crate) use eventhubs::EVENT_HUBS;
+use forebay_auth::AuthSettings;
 use forebay_core::access::{Access, Entries};
 use forebay_core::connector::{BrokerConnector, Credentials, Endpoint, Prefix, Role};
 use forebay_core::settings::{Secret, SettingError, Settings};
@@ -80,6 +82,8 @@ struct KafkaSettings {
     tls: Option<TlsSettings>,
     #[schemars(transform = Access::Host)]
     sasl: Option<Sasl>,
+    /// Signs in with a token, in the place of `sasl`.
+    auth: Option<AuthSettings>,
     /// librdkafka's properties.
     #[serde(default)]
     #[schemars(transform = &PROPERTIES)]
@@ -162,7 +166,12 @@ impl Connection for KafkaConnection {
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    // Tokens are fetched on the runtime.
+    let runtime = tokio::runtime::Handle::try_current();
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let _entered = runtime.as_ref().map(|it| it.enter());
+        work();
+    });
     thread.map(drop).map_err(|error| Fault::retry(format!("cannot start a thread: {error}")))
 }
 

@@ -1,17 +1,22 @@
 //! The calls of librdkafka that the `rdkafka` crate lacks. All unsafe code of the connector is here.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, slice};
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::bindings as sys;
 use rdkafka::client::Client;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
+use rdkafka::producer::{BaseProducer, Producer, ProducerContext};
+use tokio::sync::Notify;
 
 /// Operations of Kafka's access rules, with the protocol's numbers.
 #[derive(Debug, Clone, Copy)]
@@ -253,6 +258,95 @@ pub(super) fn purge_without_waiting<C: ClientContext>(producer: &Client<C>) {
     unsafe { sys::rd_kafka_purge(producer.native_ptr(), flags) };
 }
 
+/// A consumer or a producer, which owns its native client.
+pub(super) trait OwnsClient {
+    fn pointer(&self) -> *mut sys::rd_kafka_t;
+}
+
+impl<C: ConsumerContext> OwnsClient for BaseConsumer<C> {
+    fn pointer(&self) -> *mut sys::rd_kafka_t {
+        self.client().native_ptr()
+    }
+}
+
+impl<C: ProducerContext> OwnsClient for BaseProducer<C> {
+    fn pointer(&self) -> *mut sys::rd_kafka_t {
+        self.client().native_ptr()
+    }
+}
+
+/// A client to which a task can give tokens. The task does not share in owning it, since the last
+/// owner blocks while it is destroyed.
+#[derive(derive_more::Deref)]
+pub(super) struct WithTokenSlot<T> {
+    #[deref]
+    client: T,
+    slot: TokenSlot,
+}
+
+#[derive(Clone)]
+pub(super) struct TokenSlot {
+    client: Arc<Mutex<Option<LiveClient>>>,
+    closed: Arc<Notify>,
+}
+
+struct LiveClient(*mut sys::rd_kafka_t);
+
+// SAFETY: librdkafka's calls are thread-safe.
+unsafe impl Send for LiveClient {}
+
+impl<T: OwnsClient> WithTokenSlot<T> {
+    pub fn new(client: T) -> (Self, TokenSlot) {
+        let live = Arc::new(Mutex::new(Some(LiveClient(client.pointer()))));
+        let slot = TokenSlot { client: live, closed: Arc::default() };
+        (Self { client, slot: slot.clone() }, slot)
+    }
+}
+
+impl<T> Drop for WithTokenSlot<T> {
+    fn drop(&mut self) {
+        self.slot.client.lock().take();
+        self.slot.closed.notify_one();
+    }
+}
+
+impl TokenSlot {
+    pub async fn closed(&self) {
+        self.closed.notified().await;
+    }
+
+    /// The error does not quote the token.
+    pub fn set(
+        &self,
+        token: &str,
+        expiry_since_epoch: Duration,
+        extensions: &BTreeMap<String, String>,
+    ) -> Result<(), String> {
+        let texts = extensions.iter().flat_map(|(name, value)| [name.as_str(), value]);
+        let texts: Result<Vec<_>, _> = [token].into_iter().chain(texts).map(CString::new).collect();
+        let texts = texts.map_err(|_| "it holds a NUL character")?;
+        let mut pairs = Vec::from_iter(texts[1..].iter().map(|it| it.as_ptr()));
+        let expiry_ms = expiry_since_epoch.as_millis().try_into().unwrap_or(i64::MAX);
+        let (client, mut reason) = (self.client.lock(), [0; 256]);
+        let Some(LiveClient(client)) = &*client else { return Ok(()) };
+        // SAFETY: the client cannot be destroyed while the lock is held. The call copies its
+        // strings, and ends `reason` with a NUL.
+        unsafe {
+            let error = sys::rd_kafka_oauthbearer_set_token(
+                *client,
+                texts[0].as_ptr(),
+                expiry_ms,
+                c"forebay".as_ptr(),
+                pairs.as_mut_ptr(),
+                pairs.len(),
+                reason.as_mut_ptr(),
+                reason.len(),
+            );
+            succeeded(error).map_err(|_| CStr::from_ptr(reason.as_ptr()).to_string_lossy().into())
+        }
+    }
+}
+
 /// Topics are described by the controller, and a mock cluster starts with none.
 #[cfg(test)]
 pub(super) fn elect_mock_controller<C: ClientContext>(owner: &Client<C>) {
@@ -267,10 +361,9 @@ pub(super) fn elect_mock_controller<C: ClientContext>(owner: &Client<C>) {
 #[cfg(test)]
 mod tests {
     use forebay_core::{Header, Identity};
-    use rdkafka::consumer::{BaseConsumer, Consumer};
     use rdkafka::message::OwnedHeaders;
     use rdkafka::mocking::MockCluster;
-    use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+    use rdkafka::producer::BaseRecord;
     use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
     use super::*;

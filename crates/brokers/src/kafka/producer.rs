@@ -94,7 +94,7 @@ impl OutputTopic {
     }
 }
 
-pub(super) type Client = BaseProducer<DeliveryReports>;
+pub(super) type Client = native::WithTokenSlot<BaseProducer<DeliveryReports>>;
 
 /// Dropping it discards what it has not sent.
 pub(super) struct Producer {
@@ -119,9 +119,7 @@ impl Producer {
                 failed: AtomicBool::new(false),
                 dropped: AtomicBool::new(false),
             };
-            let client: Client = config
-                .create_with_context(reports)
-                .map_err(|error| topic.cluster.creation_fault(&error))?;
+            let client: Client = topic.cluster.client(&config, reports)?;
             let poll_events = || client.poll(Duration::from_millis(5));
             topic.connect(client.client(), &client.context().error_recorder, poll_events)?;
             // The right to write does not come with the right to read the settings.
@@ -139,6 +137,11 @@ impl Producer {
         let (reports, count) = (self.client.context(), messages.len());
         if count == 0 {
             return Box::pin(std::future::ready(Vec::new()));
+        }
+        if let Err(fault) = reports.output.topic.cluster.check_token() {
+            // No later message may overtake these.
+            reports.failed.store(true, Ordering::Relaxed);
+            return Box::pin(std::future::ready(vec![Err(SendError::Fault(fault)); count]));
         }
         let (done, mut results) = oneshot::channel();
         let first = self.next_ticket;
@@ -243,6 +246,9 @@ fn poll_delivery_reports(client: Arc<Client>) {
 fn diagnose(client: &Client) -> Option<Fault> {
     let DeliveryReports { output: OutputTopic { topic, .. }, error_recorder, .. } =
         &**client.context();
+    if let Err(fault) = topic.cluster.check_token() {
+        return Some(fault);
+    }
     match client.client().fetch_metadata(Some(&topic.name), Duration::from_secs(1)) {
         Ok(metadata) => {
             error_recorder.forget();

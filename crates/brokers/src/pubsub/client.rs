@@ -4,6 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forebay_auth::Tokens;
 use forebay_core::{Cause, Fault, network};
 use futures::Stream;
 use http::uri::PathAndQuery;
@@ -123,9 +124,9 @@ impl Client {
     }
 
     async fn prepare<T>(&self, body: T) -> Result<(Grpc<Channel>, Request<T>), Status> {
-        let mut headers = match &self.project.login {
-            Some(login) => {
-                login.headers().await.map_err(|fault| Status::from_error(fault.into()))?
+        let mut headers = match &self.project.tokens {
+            Some(tokens) => {
+                tokens.get().await.map_err(|fault| Status::from_error(fault.into()))?.headers
             }
             None => HeaderMap::new(),
         };
@@ -147,7 +148,7 @@ impl Client {
         let said = status.message().trim_end_matches('.');
         match status.code() {
             Code::Unauthenticated => {
-                self.project.login.iter().for_each(super::credentials::Login::forget);
+                self.project.tokens.iter().for_each(Tokens::forget);
                 Fault::halt(format!(
                     "{label} refused the credentials: {said}; check `credentials_file`"
                 ))

@@ -4,7 +4,6 @@
 //! to trust a private authority, and no bound on a silent stream. Its credentials are Google's.
 
 mod client;
-mod credentials;
 mod destination;
 mod leases;
 mod message;

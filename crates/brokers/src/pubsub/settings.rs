@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use forebay_auth::{Audience, AuthSettings, Tokens};
 use forebay_core::access::{Access, Entries};
 use forebay_core::network::Peer;
 use forebay_core::settings::{SettingError, Settings};
@@ -12,8 +13,6 @@ use forebay_core::units::Span;
 use http::{HeaderValue, Uri};
 use schemars::JsonSchema;
 use serde::Deserialize;
-
-use super::credentials::Login;
 
 const GOOGLE: &str = "https://pubsub.googleapis.com";
 const OPTIONS: Entries =
@@ -28,6 +27,8 @@ pub(super) struct PubSubSettings {
     /// A service account's JSON key. Without it, Google's default credentials are used.
     #[schemars(transform = Access::CredentialFile)]
     credentials_file: Option<PathBuf>,
+    /// The same, in the form that every connection has.
+    auth: Option<AuthSettings>,
     /// `https://host` for a regional or private endpoint, `http://host:port` for an emulator.
     #[schemars(transform = Access::Url)]
     endpoint: Option<String>,
@@ -43,7 +44,7 @@ pub(super) struct Project {
     pub origin: Uri,
     pub peer: Peer,
     /// `None` for an emulator.
-    pub login: Option<Login>,
+    pub tokens: Option<Tokens>,
     pub quota_project: Option<HeaderValue>,
     pub request_timeout: Duration,
     pub stream_idle_timeout: Duration,
@@ -67,27 +68,25 @@ impl Project {
             }
             (None, None) => endpoint(GOOGLE).ok_or_else(|| SettingError::new("no endpoint")),
         }?;
-        let mut login = None;
+        let has_login = table.credentials_file.is_some() || table.auth.is_some();
+        let mut tokens = None;
         if origin.scheme_str() == Some("https") {
             peer.tls = Some(table.tls.unwrap_or_default().checked(settings)?);
-            login = match table.credentials_file {
-                Some(path) => Some(Login::from_file(settings.resolve(path))?),
-                None => emulator_host.is_none().then(Login::default),
-            };
-        } else if table.endpoint.is_some()
-            && (table.credentials_file.is_some() || table.tls.is_some())
-        {
+            if has_login || emulator_host.is_none() {
+                tokens = Some(sign_in(table.auth, table.credentials_file, settings)?);
+            }
+        } else if table.endpoint.is_some() && (has_login || table.tls.is_some()) {
             let error =
                 SettingError::new("an http:// endpoint is an emulator, without TLS or credentials");
             return Err(error
-                .help("use https://, or remove `credentials_file` and `tls`")
+                .help("use https://, or remove `credentials_file`, `auth` and `tls`")
                 .at("endpoint"));
         }
         let mut project = Self {
             id: table.project,
             origin,
             peer,
-            login,
+            tokens,
             quota_project: None,
             request_timeout: Duration::from_secs(30),
             stream_idle_timeout: Duration::from_secs(60),
@@ -139,6 +138,18 @@ impl Project {
     }
 }
 
+fn sign_in(
+    auth: Option<AuthSettings>,
+    credentials_file: Option<PathBuf>,
+    table: &Settings,
+) -> Result<Tokens, SettingError> {
+    match (auth, credentials_file) {
+        (Some(_), Some(_)) => Err(AuthSettings::conflict("`credentials_file`")),
+        (Some(auth), None) => auth.tokens(Audience::GoogleApi, table),
+        (None, file) => Tokens::of_google(file, table),
+    }
+}
+
 fn is_made_of(text: &str, marks: &str) -> bool {
     text.chars().all(|it| it.is_ascii_alphanumeric() || marks.contains(it))
 }
@@ -181,10 +192,10 @@ mod tests {
             (json!({"endpoint": "https://127.0.0.1:8085"}), Some("127.0.0.1:1")),
         ] {
             let project = project(table, emulator_host).unwrap();
-            assert!(project.login.is_none());
+            assert!(project.tokens.is_none());
             assert_eq!(project.peer.label, "Pub/Sub at 127.0.0.1:8085");
         }
-        assert!(project(json!({}), None).unwrap().login.is_some());
+        assert!(project(json!({}), None).unwrap().tokens.is_some());
     }
 
     #[test]

@@ -108,7 +108,7 @@ impl Source for PubSubSource {
             let request = proto::PullRequest {
                 subscription: self.name.clone(),
                 // The service may have messages and not return them at once; an emulator does.
-                return_immediately: !messages.is_empty() || self.project.login.is_none(),
+                return_immediately: !messages.is_empty() || self.project.tokens.is_none(),
                 max_messages: (count - messages.len()).try_into().unwrap_or(i32::MAX),
             };
             let Ok(response) = timeout(PEEK_TIMEOUT, client.call(proto::PULL, request)).await

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_rs::util::RuntimeParts;
 use async_rs::{Runtime, Tokio};
+use forebay_auth::{Token, Tokens};
 use forebay_core::network::{Peer, Socket};
 use forebay_core::{Cause, Fault, network};
 use lapin::options::QueueDeclareOptions;
@@ -14,6 +15,7 @@ use lapin::types::{FieldTable, ShortString};
 use lapin::{AsyncTcpStream, Channel, ConnectionProperties, ErrorKind, Queue};
 use parking_lot::Mutex;
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::settings::Broker;
 use super::socket::{FilteringSocket, SocketControl, SocketReactor};
@@ -29,8 +31,9 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Dropping it cuts the socket, and the broker takes back all that is not acknowledged.
 pub(super) struct Session {
     pub broker: Arc<Broker>,
-    pub connection: lapin::Connection,
+    pub connection: Arc<lapin::Connection>,
     pub control: AbortOnDrop,
+    _renewal: Option<AbortOnDropHandle<()>>,
 }
 
 pub(super) struct AbortOnDrop(pub Arc<SocketControl>);
@@ -48,12 +51,18 @@ impl Session {
         purpose: &str,
         control: Arc<SocketControl>,
     ) -> Result<Self, Fault> {
+        let (mut uri, mut held) = (broker.uri.clone(), None);
+        if let Some(tokens) = &broker.tokens {
+            let token = tokens.get().await?;
+            uri.authority.userinfo.password = token.expose().to_owned();
+            held = Some((tokens.clone(), token));
+        }
         let (place, socket) = dial(broker).await?;
         let socket = Mutex::new(Some(FilteringSocket::new(socket, control.clone())));
         let control = AbortOnDrop(control);
         let name = format!("{} {purpose}", broker.connection_name);
         let connecting = lapin::Connection::connector(
-            broker.uri.clone(),
+            uri,
             Runtime::new(RuntimeParts::new(Tokio::current(), SocketReactor(Tokio::current()))),
             async move |_, _| {
                 let spent = || std::io::Error::from(std::io::ErrorKind::ConnectionAborted).into();
@@ -63,9 +72,13 @@ impl Session {
         );
         let connection =
             network::within(broker.peer.timeout, &broker.peer.label, connecting).await?;
-        let connection = connection.map_err(|error| login_fault(broker, &error))?;
+        let connection = Arc::new(connection.map_err(|error| login_fault(broker, &error))?);
         broker.first_host.store(place, Relaxed);
-        Ok(Self { broker: broker.clone(), connection, control })
+        let _renewal = held.map(|(tokens, token)| {
+            let renewing = renew(connection.clone(), control.0.clone(), tokens, token);
+            AbortOnDropHandle::new(tokio::spawn(renewing))
+        });
+        Ok(Self { broker: broker.clone(), connection, control, _renewal })
     }
 
     /// Awaits the broker's reply to a request.
@@ -118,6 +131,24 @@ impl Session {
     }
 }
 
+/// Gives the connection each new token. When there is none, it cuts the connection, since the
+/// broker would go on delivering and then blame the user's permissions.
+async fn renew(
+    connection: Arc<lapin::Connection>,
+    control: Arc<SocketControl>,
+    tokens: Tokens,
+    mut held: Token,
+) {
+    while let Ok(token) = tokens.after(&held).await {
+        // The broker closes the connection with its reason if it refuses.
+        if connection.update_secret(token.expose().into(), "renewal".into()).await.is_err() {
+            return;
+        }
+        held = token;
+    }
+    control.abort();
+}
+
 /// The place of the first host that takes a connection. Until its login has succeeded, the next
 /// attempt starts at the host after it.
 async fn dial(broker: &Broker) -> Result<(usize, Box<dyn Socket>), Fault> {
@@ -149,6 +180,11 @@ pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, &str)> {
 fn login_fault(broker: &Broker, error: &lapin::Error) -> Fault {
     let label = &broker.peer.label;
     match refusal(error) {
+        Some((ACCESS_REFUSED, _)) if let Some(tokens) = &broker.tokens => {
+            tokens.forget();
+            let remedy = "check that it trusts the issuer in `auth`, and the token's audience";
+            Fault::halt(format!("{label} refused the token; {remedy}")).because(Cause::Credentials)
+        }
         Some((ACCESS_REFUSED, _)) => {
             Fault::halt(format!("{label} refused the login; check the user and password in `url`"))
                 .because(Cause::Credentials)
@@ -173,6 +209,9 @@ fn login_fault(broker: &Broker, error: &lapin::Error) -> Fault {
 }
 
 pub(super) fn fault(broker: &Broker, error: &lapin::Error) -> Fault {
+    if let Some(outage) = broker.tokens.as_ref().and_then(Tokens::outage) {
+        return outage;
+    }
     let label = &broker.peer.label;
     match (refusal(error), error.kind()) {
         (Some((ACCESS_REFUSED, text)), _) => {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
+use forebay_auth::{Audience, AuthSettings, Tokens};
 use forebay_core::access::{Access, Entries};
 use forebay_core::network::Peer;
 use forebay_core::settings::{Secret, SettingError, Settings};
@@ -35,6 +36,8 @@ pub(super) struct RabbitMqSettings {
     #[schemars(transform = Access::Host)]
     hosts: Vec<String>,
     tls: Option<TlsSettings>,
+    /// Signs in with an OAuth 2 token, in the place of a user in `url`.
+    auth: Option<AuthSettings>,
     /// The broker's `max_message_size`.
     #[schemars(transform = Access::Plain)]
     max_message_size: Option<ByteSize>,
@@ -53,6 +56,8 @@ pub(super) struct Broker {
     /// The place of the host that is tried first, which is the last that has answered.
     pub first_host: AtomicUsize,
     pub connection_name: String,
+    /// With these, `uri` has no login.
+    pub tokens: Option<Tokens>,
     pub max_message_bytes: usize,
 }
 
@@ -90,6 +95,13 @@ impl Broker {
             let error = SettingError::new("`tls` is set, but `url` does not use TLS");
             return Err(error.help("start `url` with amqps://").at("tls"));
         }
+        let tokens = table.auth.map(|it| it.tokens(Audience::RabbitMq, settings)).transpose()?;
+        if tokens.is_some() {
+            if address.contains('@') {
+                return Err(AuthSettings::conflict("a user in `url`"));
+            }
+            uri.authority.userinfo.username.clear();
+        }
         let max_bytes = table.max_message_size.map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0);
         let max_message_bytes = max_bytes.try_into().unwrap_or(usize::MAX);
         let mut broker = Self {
@@ -98,6 +110,7 @@ impl Broker {
             hosts,
             first_host: 0.into(),
             connection_name: "forebay".into(),
+            tokens,
             max_message_bytes,
         };
         for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {

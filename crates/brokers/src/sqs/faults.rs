@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::fmt::Display;
 
-use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
 use forebay_core::{Cause, Fault, network};
 
@@ -18,15 +17,8 @@ where
     if let Some(reply) = error.raw_response() {
         return Fault::retry(format!("{object} answered {action} with HTTP {}", reply.status()));
     }
-    let last_cause = network::causes(error).last().unwrap_or(error);
-    match network::causes(error).find_map(|cause| cause.downcast_ref::<CredentialsError>()) {
-        Some(_) => Fault::halt(format!(
-            "there are no credentials for {object}: {last_cause}; give keys or a `profile`, or \
-             run with a role"
-        ))
-        .because(Cause::Credentials),
-        None => network::fault(&object.to_string(), error),
-    }
+    let of_issuer = network::causes(error).find_map(|cause| cause.downcast_ref::<Fault>());
+    of_issuer.cloned().unwrap_or_else(|| network::fault(&object.to_string(), error))
 }
 
 /// For a call's code, or that of one entry of a batch.

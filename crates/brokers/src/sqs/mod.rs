@@ -13,14 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use aws_config::default_provider::region::DefaultRegionChain;
-use aws_config::profile::ProfileFileCredentialsProvider;
-use aws_config::provider_config::ProviderConfig;
+use aws_config::identity::IdentityCache;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region};
 use aws_sdk_sqs::Client;
-use aws_sdk_sqs::config::Credentials as Keys;
 use aws_sdk_sqs::types::QueueAttributeName;
+use forebay_auth::aws::Keys;
+use forebay_auth::{AuthSettings, AuthType};
 use forebay_core::access::{Access, Entries};
 use forebay_core::connector::{
     BrokerConnector, Credentials, Endpoint, NoOptions, Prefix, Role, has_keys,
@@ -75,6 +74,8 @@ struct SqsSettings {
     /// A profile in the shared AWS files.
     #[schemars(transform = Access::Host)]
     profile: Option<String>,
+    /// A role to assume, or a profile.
+    auth: Option<AuthSettings>,
     /// `use_fips_endpoint` and `use_dualstack_endpoint`, each "true" or "false".
     #[serde(default)]
     #[schemars(transform = &OPTIONS)]
@@ -108,26 +109,34 @@ impl SqsSettings {
         Ok(())
     }
 
-    async fn client(&self, region: Option<&String>) -> Result<Client, Fault> {
+    /// `region` and `profile` mean the same beside `auth` as in it.
+    fn keys(&mut self) -> Result<Keys, SettingError> {
+        let mut auth = self.auth.take().unwrap_or(AuthSettings::of_type(AuthType::Aws));
+        if self.profile.is_some() && auth.profile.is_some() {
+            return Err(AuthSettings::conflict("`profile`"));
+        }
+        self.profile = self.profile.take().or(auth.profile.take());
+        self.region = self.region.take().or(auth.region.clone());
+        (auth.profile, auth.region) = (self.profile.clone(), self.region.clone());
+        let token = self.session_token.as_ref().map(Secret::expose);
+        let given = self.access_key_id.as_ref().zip(self.secret_access_key.as_ref());
+        auth.aws_keys(given.map(|(id, secret)| (id.expose(), secret.expose(), token)))
+    }
+
+    async fn client(&self, keys: &Keys, region: Option<&String>) -> Result<Client, Fault> {
         let timeouts = TimeoutConfig::builder().operation_timeout(CALL_TIMEOUT).build();
-        let mut loader = aws_config::defaults(BehaviorVersion::latest()).timeout_config(timeouts);
+        let mut loader = aws_config::defaults(BehaviorVersion::latest())
+            .timeout_config(timeouts)
+            .credentials_provider(keys.clone())
+            // The SDK's own cache would keep keys that have been replaced in a file.
+            .identity_cache(IdentityCache::no_cache());
         if let Some(region) = region {
             loader = loader.region(Region::new(region.clone()));
         }
         if let Some(endpoint) = &self.endpoint {
             loader = loader.endpoint_url(endpoint);
         }
-        if let (Some(id), Some(secret)) = (&self.access_key_id, &self.secret_access_key) {
-            let token = self.session_token.as_ref().map(|token| token.expose().to_owned());
-            let keys = Keys::new(id.expose(), secret.expose(), token, None, "forebay.toml");
-            loader = loader.credentials_provider(keys);
-        }
         if let Some(profile) = &self.profile {
-            // The standard chain would prefer keys in the environment to the profile named here.
-            let region = self.region_of(profile).await.or(region.cloned().map(Region::new));
-            let context = ProviderConfig::default().with_region(region);
-            let provider = ProfileFileCredentialsProvider::builder().configure(&context);
-            loader = loader.credentials_provider(provider.profile_name(profile).build());
             loader = loader.profile_name(profile);
         }
         if let Some(on) = self.options.get(USE_FIPS) {
@@ -141,14 +150,6 @@ impl SqsSettings {
             return Err(Fault::halt("no region is known for SQS; set `region` or AWS_REGION"));
         }
         Ok(Client::new(&config))
-    }
-
-    /// A profile that assumes a role needs a region for that call.
-    async fn region_of(&self, profile: &str) -> Option<Region> {
-        match &self.region {
-            Some(region) => Some(Region::new(region.clone())),
-            None => DefaultRegionChain::builder().profile_name(profile).build().region().await,
-        }
     }
 }
 
@@ -183,28 +184,31 @@ fn check_endpoint(table: &serde_json::Value) -> Result<(), SettingError> {
 }
 
 fn connection(settings: &Settings) -> Made<dyn Connection> {
-    let settings: SqsSettings = settings.parse()?;
+    let mut settings: SqsSettings = settings.parse()?;
     settings.check()?;
-    let region = settings.region.clone();
-    Ok(Arc::new(SqsConnection(Account::new(Arc::new(settings), region))))
+    let (keys, region) = (settings.keys()?, settings.region.clone());
+    Ok(Arc::new(SqsConnection(Account::new(Arc::new(settings), keys, region))))
 }
 
 /// The account in one region.
 struct Account {
     settings: Arc<SqsSettings>,
+    keys: Keys,
     /// `None` for that of the environment or the profile.
     region: Option<String>,
     client: OnceCell<Client>,
 }
 
 impl Account {
-    fn new(settings: Arc<SqsSettings>, region: Option<String>) -> Arc<Self> {
-        Arc::new(Self { settings, region, client: OnceCell::new() })
+    fn new(settings: Arc<SqsSettings>, keys: Keys, region: Option<String>) -> Arc<Self> {
+        Arc::new(Self { settings, keys, region, client: OnceCell::new() })
     }
 
     async fn client(&self) -> Result<&Client, Fault> {
         // The loader's future is too large for a stack.
-        self.client.get_or_try_init(|| Box::pin(self.settings.client(self.region.as_ref()))).await
+        self.client
+            .get_or_try_init(|| Box::pin(self.settings.client(&self.keys, self.region.as_ref())))
+            .await
     }
 }
 
@@ -272,7 +276,7 @@ impl Address {
         // SQS reads only the account and the name of a URL, in the region that is asked.
         let account = match web_url(text).and_then(|url| region_in(&url)) {
             Some(region) if account.region.as_ref() != Some(&region) => {
-                Account::new(Arc::clone(&account.settings), Some(region))
+                Account::new(Arc::clone(&account.settings), account.keys.clone(), Some(region))
             }
             _ => Arc::clone(account),
         };

@@ -80,7 +80,8 @@ impl Document {
         self.resolve(value).map_err(|error| under(path, error))
     }
 
-    /// A copy of `value` with each reference replaced by its text.
+    /// A copy of `value` with each reference replaced by its text. A file of `auth` that is read
+    /// again when it changes stays a reference, with its whole path.
     pub fn resolve(&self, value: &Value) -> Result<Value, SettingError> {
         if let Some(found) = reference::as_reference(value) {
             return reference::look_up(found, self.base_dir(), &self.secrets).map(Value::String);
@@ -92,7 +93,13 @@ impl Document {
                 .collect(),
             Value::Object(table) => table
                 .iter()
-                .map(|(key, item)| Ok((key, self.resolve(item).map_err(|error| error.at(key))?)))
+                .map(|(key, item)| {
+                    let mut resolved = self.resolve(item).map_err(|error| error.at(key))?;
+                    if key == "auth" {
+                        reference::keep_rotating(item, &mut resolved, self.base_dir());
+                    }
+                    Ok((key, resolved))
+                })
                 .collect(),
             _ => Ok(value.clone()),
         }

@@ -3,7 +3,7 @@
 use std::{env::VarError, path::Path};
 
 use forebay_core::settings::SettingError;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{secrets::Secrets, text};
 
@@ -41,6 +41,17 @@ pub fn look_up(
         "env" => from_environment(name),
         "file" => from_file(&base_dir.join(text::local_path(name)?)),
         _ => secrets.get(name),
+    }
+}
+
+/// Puts back the references of an `auth` table whose files may be replaced while Forebay runs.
+pub fn keep_rotating(auth: &Value, resolved: &mut Value, base_dir: &Path) {
+    for key in ["token", "client_secret"].into_iter().filter(|_| auth.get("type").is_some()) {
+        if let Some(("file", name)) = as_reference(&auth[key])
+            && let Ok(path) = text::local_path(name)
+        {
+            resolved[key] = json!({"file": base_dir.join(path).to_string_lossy()});
+        }
     }
 }
 

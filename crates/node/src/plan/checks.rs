@@ -57,6 +57,9 @@ pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
     for (lane, target) in consumer.lanes.iter().zip(targets) {
         let test = async {
             target.test().await?;
+            if let Ok(spec) = super::row_spec(config, consumer, lane) {
+                spec.test_registry().await?;
+            }
             // What keeps the lane's own data from being read shows in status.
             for table in LaneTable::all(config, consumer, lane).unwrap_or_default() {
                 table.check().await?;

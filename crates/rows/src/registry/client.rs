@@ -6,6 +6,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use forebay_auth::Signer;
 use forebay_core::http::{HttpClient, read_up_to};
 use forebay_core::settings::{Secret, SettingError};
 use forebay_core::tls::TlsSettings;
@@ -31,6 +32,7 @@ pub struct Client {
     /// What precedes a subject in the configured context: `:.NAME:`.
     pub context: Option<String>,
     pub login: Option<(Secret, Option<Secret>)>,
+    pub signer: Signer,
     pub tls: TlsSettings,
     /// Made on first use, since making one reads the system's certificates.
     client: OnceLock<reqwest::Client>,
@@ -73,8 +75,21 @@ impl Client {
             SettingError::new("this is not an HTTP URL").help("write it like https://registry:8081")
         })?;
         let name = format!("the schema registry at {}", url.origin().ascii_serialization());
-        let (context, login, tls, client) = Default::default();
-        Ok(Self { url, name, table, context, login, tls, client })
+        let (context, login, signer, tls, client) = Default::default();
+        Ok(Self { url, name, table, context, login, signer, tls, client })
+    }
+
+    pub fn has_user(&self) -> bool {
+        !self.url.username().is_empty()
+    }
+
+    /// Asks for a subject that need not exist, since only the answer's form matters.
+    pub async fn test(&self) -> Result<(), Fault> {
+        match self.has_subject("forebay-check").await {
+            // The login was taken, and it may be allowed only some subjects.
+            Err(fault) if fault.cause == Some(Cause::Permissions) => Ok(()),
+            answer => answer.map(drop),
+        }
     }
 
     /// The schema that a frame names, or why there is none to be had. `subject` tells the registry
@@ -162,7 +177,8 @@ impl Client {
         if let Some((username, password)) = &self.login {
             request = request.basic_auth(username.expose(), password.as_ref().map(Secret::expose));
         }
-        let mut reply = request.send().await.map_err(|error| self.unreachable(error))?;
+        let (reply, _) = self.signer.send(request).await?;
+        let mut reply = reply.map_err(|error| self.unreachable(error))?;
         let body = read_up_to(&mut reply, MAX_REPLY_BYTES).await;
         self.understand(reply.status(), &body.map_err(|error| self.unreachable(error))?)
     }
@@ -178,6 +194,10 @@ impl Client {
                 Ok(Refusal { error_code }) if NOT_FOUND_CODES.contains(&error_code) => Ok(None),
                 _ => Err(puzzling().because(Cause::Name)),
             },
+            401 if self.signer.is_set() => {
+                Err(Fault::halt(format!("{answered} to the token; check `{table}.auth`"))
+                    .because(Cause::Credentials))
+            }
             401 => Err(Fault::halt(format!(
                 "{answered}; check `{table}.username` and `{table}.password`"
             ))

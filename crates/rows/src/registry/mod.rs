@@ -61,6 +61,15 @@ pub(crate) struct Registry {
     cache: Mutex<HashMap<Name, Schema>>,
 }
 
+impl Registry {
+    pub(crate) async fn test(&self) -> Result<(), Fault> {
+        match &self.client {
+            Some(client) => client.test().await,
+            None => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Name {
     /// An id may mean another schema in another context, which the topic's subject tells.

@@ -1,5 +1,6 @@
 //! The keys for a registry, which each format's table has beside its own.
 
+use forebay_auth::{Audience, AuthSettings, Signer};
 use forebay_core::settings::{SettingError, Settings};
 
 use super::client::Client;
@@ -23,6 +24,8 @@ macro_rules! with_registry_keys {
             /// The registry's password or API secret.
             #[schemars(transform = forebay_core::access::Access::Secret)]
             password: Option<forebay_core::settings::Secret>,
+            /// Signs in to the registry with a token, in the place of `username`.
+            auth: Option<forebay_auth::AuthSettings>,
             /// The certificates for an `https://` registry.
             #[serde(default)]
             tls: forebay_core::tls::TlsSettings,
@@ -41,7 +44,8 @@ with_registry_keys! {
     pub struct JsonSettings {}
 }
 
-const KEYS: [&str; 6] = ["registry", "username", "password", "tls", "context", "decode_keys"];
+const KEYS: [&str; 7] =
+    ["registry", "username", "password", "auth", "tls", "context", "decode_keys"];
 
 impl Registry {
     /// Reads these keys from a format's table, and ignores its own.
@@ -63,6 +67,10 @@ impl Registry {
         }
         let mut client =
             Client::new(url, language.format()).map_err(|error| error.at("registry"))?;
+        if settings.auth.is_some() && (settings.username.is_some() || client.has_user()) {
+            return Err(AuthSettings::conflict("a user"));
+        }
+        client.signer = Signer::new(settings.auth.as_ref(), Audience::Registry, options)?;
         client.login = settings.username.map(|name| (name, settings.password));
         client.tls = settings.tls.checked(options)?;
         client.context = settings.context.map(|it| format!(":.{}:", it.trim_matches([':', '.'])));

@@ -188,6 +188,14 @@ impl RowSpec {
             .is_some_and(|it| matches!(it.grammar, Grammar::Avro(_) | Grammar::Protobuf(_)))
     }
 
+    /// Checks that its schema registry, if it has one, answers and takes the login.
+    pub async fn test_registry(&self) -> Result<(), forebay_core::Fault> {
+        match self.decoding.format() {
+            Some(format) => format.writers.registry.test().await,
+            None => Ok(()),
+        }
+    }
+
     pub fn use_revisions(&self, revisions: Arc<dyn SchemaRevisions>) {
         self.decoding.format().map(|it| it.writers.registry.revisions.set(revisions));
     }

@@ -45,7 +45,14 @@ impl Bucket {
     }
 
     pub(super) fn fault(&self, action: &str, error: &Error) -> Fault {
-        let detail = without_secrets(&describe(error), &self.secrets);
+        if let Some(of_issuer) = network::causes(error).find_map(|it| it.downcast_ref::<Fault>()) {
+            return of_issuer.clone();
+        }
+        let detail = describe(error);
+        // What S3 adds to a refusal quotes the signed request, and with it a session token.
+        let quotes = ["<StringToSign", "<CanonicalRequest", "<Token-0"];
+        let end = quotes.iter().filter_map(|it| detail.find(it)).min().unwrap_or(detail.len());
+        let detail = without_secrets(&detail[..end], &self.secrets);
         let what = format!("cannot {action} {}: {detail}", self.location);
         let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));
         // A failed listing is always `Generic`, so its text is all that there is to go by.

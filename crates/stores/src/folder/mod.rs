@@ -4,6 +4,8 @@
 
 #[cfg(feature = "cloud")]
 mod bucket;
+#[cfg(feature = "cloud")]
+mod credentials;
 mod local;
 #[cfg(feature = "cloud")]
 mod store;

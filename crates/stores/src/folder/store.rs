@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use forebay_auth::aws::Keys;
+use forebay_auth::{Audience, AuthSettings, AuthType, Tokens};
 use forebay_core::access::{Access, Entries};
 use forebay_core::connector::{
     self, Endpoint, NameKind, Prefix, Role, has_keys, leaks_machine_credentials,
@@ -27,8 +29,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::Folder;
 use super::bucket::Bucket;
+use super::{Folder, credentials};
 use crate::waiting::{DEFAULT_PATIENCE, StallDetector};
 use crate::{Request, Service, ServiceConnector, changelog};
 
@@ -42,7 +44,7 @@ pub const STORE: ServiceConnector = ServiceConnector {
     role: Role::ChangeLog,
     source: Some(changelog::SOURCE.named_by(NameKind::RemoteFolder)),
     target: Some(TARGET.named_by(NameKind::RemoteFolder)),
-    connect: |settings| Ok(Arc::new(Bucket::new(settings)?)),
+    connect: |settings| Ok(Arc::new(Bucket::new(settings, None)?)),
 };
 
 #[cfg(feature = "lake")]
@@ -60,14 +62,19 @@ pub(crate) const OPTIONS: Entries = Entries(&[
         Access::Secret,
         "access_key access_key_id client_secret sas_key secret_access_key session_token",
     ),
-    (Access::SecretHost, "service_account_key"),
+    (Access::SecretHost, "connection_string service_account_key"),
     (Access::CredentialFile, "*_file *_path *application_credentials *service_account"),
     (Access::Shown, "*_url"),
 ]);
 
 pub(crate) fn check_endpoint(table: &serde_json::Value) -> Result<(), SettingError> {
     let options = &table["options"];
-    let own = [&["access_key_id", "secret_access_key"][..], &["access_key"], &["sas_key"]];
+    let own = [
+        &["access_key_id", "secret_access_key"][..],
+        &["access_key"],
+        &["sas_key"],
+        &["connection_string"],
+    ];
     if has_keys(options, &["endpoint"]) && !own.iter().any(|keys| has_keys(options, keys)) {
         return Err(leaks_machine_credentials("give the store's keys in `options`").at("options"));
     }
@@ -84,6 +91,8 @@ struct StoreSettings {
     #[serde(default)]
     #[schemars(transform = &OPTIONS)]
     options: BTreeMap<String, Secret>,
+    /// Signs in as the cloud's other services do: by a role, a profile, a federation or Entra ID.
+    auth: Option<AuthSettings>,
     /// Use the identity of the machine that Forebay runs on when no credentials are given.
     #[serde(default)]
     #[schemars(transform = Access::Shown)]
@@ -121,14 +130,21 @@ const AZURE_CREDENTIALS: Credentials = &[
 
 impl Bucket {
     /// Reads the connection's table, and does not connect.
-    fn new(settings: &Settings) -> Result<Self, SettingError> {
-        let settings: StoreSettings = settings.parse()?;
+    fn new(table: &Settings, keys: Option<Keys>) -> Result<Self, SettingError> {
+        let mut settings: StoreSettings = table.parse()?;
         let url = Url::parse(&settings.url)
             .ok()
             .filter(|url| url.has_host() && url.password().is_none() && url.query().is_none());
         let url = url.ok_or_else(not_a_store)?;
+        if url.scheme() == "az"
+            && let Some(text) = settings.options.remove("connection_string")
+        {
+            let options = credentials::options_in(&text);
+            let options = options.map_err(|it| it.at("connection_string").at("options"))?;
+            settings.options = options.into_iter().chain(settings.options).collect();
+        }
         let mut secrets = Vec::new();
-        let client = settings.client(&url, &mut secrets)?;
+        let client = settings.client(&url, table, keys, &mut secrets)?;
         let prefix = Path::from_url_path(url.path()).map_err(|_| not_a_store())?;
         let location = url.as_str().trim_end_matches('/').to_owned();
         let patience = settings.options.get("connect_timeout");
@@ -188,8 +204,8 @@ impl Service for Bucket {
 
 /// A folder of the store that a connection with these keys would reach.
 #[cfg(feature = "lake")]
-pub(crate) fn open(settings: &Settings, name: &str) -> Made<dyn Folder> {
-    Bucket::new(settings)?.change_log(name)
+pub(crate) fn open(settings: &Settings, keys: Option<Keys>, name: &str) -> Made<dyn Folder> {
+    Bucket::new(settings, keys)?.change_log(name)
 }
 
 fn not_a_store() -> SettingError {
@@ -199,9 +215,12 @@ fn not_a_store() -> SettingError {
 }
 
 impl StoreSettings {
+    /// `keys` take the place of `auth`, if it is S3.
     fn client(
         &self,
         url: &Url,
+        table: &Settings,
+        keys: Option<Keys>,
         secrets: &mut Vec<String>,
     ) -> Result<Arc<dyn ObjectStore>, SettingError> {
         // The lane retries for ever and shows why; the client only rides out a hiccup.
@@ -211,18 +230,42 @@ impl StoreSettings {
             ..RetryConfig::default()
         };
         macro_rules! build {
-            ($builder:ty, $key:ty, $prefix:literal, $credentials:expr) => {{
+            ($builder:ty, $options:expr, $provider:expr) => {{
                 let mut builder = <$builder>::new().with_url(url.as_str()).with_retry(retry);
-                for (key, value) in self.options::<$key>($prefix, $credentials, secrets)? {
+                if let Some(provider) = $provider {
+                    builder = builder.with_credentials(Arc::new(provider));
+                }
+                for (key, value) in $options {
                     builder = builder.with_config(key, value);
                 }
                 builder.build().map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
             }};
         }
+        let has_auth = self.auth.is_some();
         let built = match url.scheme() {
-            "s3" => build!(AmazonS3Builder, AmazonS3ConfigKey, "AWS_", S3_CREDENTIALS),
-            "gs" => build!(GoogleCloudStorageBuilder, GoogleConfigKey, "GOOGLE_", GCS_CREDENTIALS),
-            "az" => build!(MicrosoftAzureBuilder, AzureConfigKey, "AZURE_", AZURE_CREDENTIALS),
+            "s3" => {
+                let mut options =
+                    self.options("AWS_", S3_CREDENTIALS, has_auth || keys.is_some(), secrets)?;
+                let region = self.auth.as_ref().and_then(|auth| auth.region.clone());
+                let has_own = self.has_option(&AmazonS3ConfigKey::Region);
+                options
+                    .extend(region.filter(|_| !has_own).map(|it| (AmazonS3ConfigKey::Region, it)));
+                let keys = self.aws_keys(&options)?.or(keys);
+                build!(AmazonS3Builder, options, keys.map(credentials::Aws))
+            }
+            "gs" => {
+                let options = self.options("GOOGLE_", GCS_CREDENTIALS, has_auth, secrets)?;
+                let tokens =
+                    self.tokens::<GoogleConfigKey>(Audience::GoogleApi, GCS_CREDENTIALS, table);
+                let tokens = tokens.or_else(|| default_google_tokens(&options)).transpose()?;
+                build!(GoogleCloudStorageBuilder, options, tokens.map(credentials::Google))
+            }
+            "az" => {
+                let options = self.options("AZURE_", AZURE_CREDENTIALS, has_auth, secrets)?;
+                let tokens =
+                    self.tokens::<AzureConfigKey>(Audience::AzureBlob, AZURE_CREDENTIALS, table);
+                build!(MicrosoftAzureBuilder, options, tokens.transpose()?.map(credentials::Azure))
+            }
             _ => return Err(not_a_store()),
         };
         built.map_err(|error| {
@@ -230,18 +273,63 @@ impl StoreSettings {
         })
     }
 
+    /// `None` where the client's own way serves. It would ignore a role without a web identity.
+    fn aws_keys(
+        &self,
+        options: &[(AmazonS3ConfigKey, String)],
+    ) -> Result<Option<Keys>, SettingError> {
+        use AmazonS3ConfigKey as Key;
+        let value = |key| value_of(options, &key);
+        let given = value(Key::AccessKeyId).zip(value(Key::SecretAccessKey));
+        let given = given.map(|(id, secret)| (id, secret, value(Key::Token)));
+        let has_role = self.has_option(&Key::RoleArn);
+        match &self.auth {
+            Some(_) if has_role => Err(AuthSettings::conflict("`options.role_arn`")),
+            Some(auth) => {
+                auth.aws_keys(given.filter(|_| self.has_option(&Key::AccessKeyId))).map(Some)
+            }
+            None if has_role && (given.is_some() || value(Key::WebIdentityTokenFile).is_none()) => {
+                let mut auth = AuthSettings::of_type(AuthType::Aws);
+                auth.role_arn = value(Key::RoleArn).map(String::from);
+                auth.region = value(Key::Region).map(String::from);
+                auth.aws_keys(given).map(Some)
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn tokens<Key: FromStr + PartialEq>(
+        &self,
+        audience: Audience,
+        credentials: Credentials,
+        table: &Settings,
+    ) -> Option<Result<Tokens, SettingError>> {
+        let auth = self.auth.as_ref()?;
+        let mut names = credentials.iter().flat_map(|set| set.iter());
+        Some(match names.find(|name| name.parse().is_ok_and(|key: Key| self.has_option(&key))) {
+            Some(name) => Err(AuthSettings::conflict(&format!("the option `{name}`"))),
+            None => auth.tokens(audience, table),
+        })
+    }
+
+    /// Whether the config itself has it, in any spelling.
+    fn has_option<Key: FromStr + PartialEq>(&self, key: &Key) -> bool {
+        self.options.keys().any(|name| name.to_lowercase().parse().is_ok_and(|it: Key| it == *key))
+    }
+
     /// The client's options: those of the environment, then the config's, which win.
     fn options<Key: FromStr + PartialEq + AsRef<str>>(
         &self,
         variable_prefix: &str,
         credentials: Credentials,
+        has_auth: bool,
         secrets: &mut Vec<String>,
     ) -> Result<Vec<(Key, String)>, SettingError> {
         let mut options = Vec::new();
         for (name, value) in &self.options {
             let key: Key = name.to_lowercase().parse().map_err(|_| {
                 SettingError::new(format!("the store's client has no option `{name}`"))
-                    .help("the options are listed in docs/connectors/changelog.md")
+                    .help("the options are listed in docs/connectors/changelog.md; a profile goes in `auth`")
                     .at(name)
                     .at("options")
             })?;
@@ -251,9 +339,9 @@ impl StoreSettings {
         if !has_credentials(&options, credentials) {
             options.splice(0..0, from_environment(variable_prefix));
         }
-        if !has_credentials(&options, credentials) && !self.instance_credentials {
+        if !has_credentials(&options, credentials) && !self.instance_credentials && !has_auth {
             return Err(SettingError::new("this store has no credentials").help(format!(
-                "set `{}` in `options`, or `instance_credentials = true` to use this machine's role",
+                "set `auth`, or `{}` in `options`, or `instance_credentials = true` to use this machine's role",
                 credentials[0].join("` and `")
             )));
         }
@@ -271,6 +359,24 @@ impl StoreSettings {
     }
 }
 
+/// The client itself reads only two kinds of default credentials, and no federation's.
+fn default_google_tokens(
+    options: &[(GoogleConfigKey, String)],
+) -> Option<Result<Tokens, SettingError>> {
+    let others = Vec::from_iter(
+        GCS_CREDENTIALS.iter().filter(|it| **it != ["application_credentials"]).copied(),
+    );
+    let file = value_of(options, &GoogleConfigKey::ApplicationCredentials)?;
+    (!has_credentials(options, &others)).then(|| {
+        let tokens = Tokens::of_google(Some(file.into()), &Settings::default());
+        tokens.map_err(|error| SettingError { path: vec!["options".into()], ..error })
+    })
+}
+
+fn value_of<'a, Key: PartialEq>(options: &'a [(Key, String)], key: &Key) -> Option<&'a str> {
+    options.iter().rev().find(|it| it.0 == *key).map(|it| it.1.as_str()).filter(|it| !it.is_empty())
+}
+
 fn from_environment<Key: FromStr>(prefix: &str) -> Vec<(Key, String)> {
     let variables = std::env::vars_os().filter_map(|(name, value)| {
         let name = name.into_string().ok().filter(|name| name.starts_with(prefix))?;
@@ -279,7 +385,7 @@ fn from_environment<Key: FromStr>(prefix: &str) -> Vec<(Key, String)> {
     variables.collect()
 }
 
-fn has_credentials<Key: FromStr + PartialEq>(options: &[(Key, String)], sets: Credentials) -> bool {
+fn has_credentials<Key: FromStr + PartialEq>(options: &[(Key, String)], sets: &[&[&str]]) -> bool {
     let is_set = |name: &&str| {
         let wanted = name.parse::<Key>().ok();
         let value = options.iter().rev().find(|(key, _)| Some(key) == wanted.as_ref());
@@ -298,7 +404,7 @@ mod tests {
     use super::*;
 
     fn store(table: serde_json::Value) -> Result<Bucket, String> {
-        Bucket::new(&Settings::from_json(table)).map_err(|error| error.to_string())
+        Bucket::new(&Settings::from_json(table), None).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -315,7 +421,8 @@ mod tests {
             "url": "az://c", "options": {"client_id": "x", "use_emulator": "false"}
         }))
         .unwrap();
-        let options = settings.options::<AzureConfigKey>("NONE_", AZURE_CREDENTIALS, &mut vec![]);
+        let options =
+            settings.options::<AzureConfigKey>("NONE_", AZURE_CREDENTIALS, false, &mut vec![]);
         assert!(options.unwrap_err().to_string().contains("instance_credentials = true"));
     }
 

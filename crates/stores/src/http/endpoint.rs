@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use forebay_auth::{AuthSettings, Signer};
 use forebay_core::http::{HttpClient, read_up_to, secrets_of};
 use forebay_core::network::{self, Peer};
 use forebay_core::redact::without_secrets;
@@ -14,7 +15,7 @@ use forebay_core::settings::{Secret, SettingError};
 use forebay_core::tls::TlsSettings;
 use forebay_core::units::Span;
 use forebay_core::{Cause, Fault, Rejection};
-use reqwest::header::{HeaderMap, HeaderValue, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, StatusCode};
 use url::Url;
 
@@ -30,6 +31,7 @@ pub(super) struct Endpoint {
     pub(super) label: String,
     pub(super) headers: HeaderMap,
     url: Url,
+    signer: Signer,
     timeout: Duration,
     tls: TlsSettings,
     /// Removed from errors, since a server may echo them.
@@ -43,6 +45,7 @@ impl Endpoint {
     pub(super) fn new(
         url: &str,
         request_headers: &BTreeMap<String, Secret>,
+        signer: Signer,
         timeout: Option<Span>,
         tls: TlsSettings,
     ) -> Result<Self, SettingError> {
@@ -58,9 +61,15 @@ impl Endpoint {
             let error = SettingError::new("an http:// address has no TLS");
             return Err(error.help("write https://, or remove `tls`").at("tls"));
         }
+        let headers =
+            headers::configured(request_headers).map_err(|it| it.at("request_headers"))?;
+        if signer.is_set() && (headers.contains_key(AUTHORIZATION) || !url.username().is_empty()) {
+            return Err(AuthSettings::conflict("an `Authorization` header or a user"));
+        }
         Ok(Self {
             label: url.origin().ascii_serialization(),
-            headers: headers::configured(request_headers).map_err(|it| it.at("request_headers"))?,
+            headers,
+            signer,
             secrets: secrets_of(&url, request_headers.values().map(Secret::expose)),
             url,
             timeout,
@@ -81,6 +90,9 @@ impl Endpoint {
 
     /// Connects but sends nothing, since any request could have an effect.
     pub(super) async fn test(&self) -> Result<(), Fault> {
+        if let Some(tokens) = self.signer.tokens() {
+            tokens.get().await?;
+        }
         let (host, port) = (self.url.host_str(), self.url.port_or_known_default());
         let mut peer = Peer::new("HTTP", host.unwrap_or(""), port.unwrap_or(0));
         peer.tls = (self.url.scheme() == "https").then(|| self.tls.clone());
@@ -97,7 +109,8 @@ impl Endpoint {
         let has_message_headers = headers.len() > 1;
         headers.extend(self.headers.clone());
         let request = client.post(self.url.clone()).headers(headers).header(IDEMPOTENCY_KEY, key);
-        let response = request.body(body).send().await.map_err(|error| {
+        let (response, secrets) = self.signer.send(request.body(body)).await?;
+        let response = response.map_err(|error| {
             if error.is_timeout() {
                 let (label, timeout) = (&self.label, Span(self.timeout));
                 Fault::retry(format!(
@@ -110,7 +123,7 @@ impl Endpoint {
         })?;
         let status = response.status();
         let wait = response.headers().get(RETRY_AFTER).and_then(|it| retry_after(it, Utc::now()));
-        let answer = self.start_of_answer(response).await;
+        let answer = self.start_of_answer(response, &secrets).await;
         if status.is_success() {
             return Ok(Answer::Ok(()));
         }
@@ -121,12 +134,13 @@ impl Endpoint {
         }
     }
 
-    async fn start_of_answer(&self, mut response: Response) -> String {
+    async fn start_of_answer(&self, mut response: Response, tokens: &[String]) -> String {
         let answer = read_up_to(&mut response, READ_ANSWER_BYTES).await.unwrap_or_default();
         if answer.is_empty() || response.status().is_success() {
             return String::new();
         }
-        let text = without_secrets(&String::from_utf8_lossy(&answer), &self.secrets);
+        let text =
+            without_secrets(&String::from_utf8_lossy(&answer), &[tokens, &self.secrets].concat());
         format!(": {}", &text[..text.floor_char_boundary(QUOTED_ANSWER_BYTES)])
     }
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use forebay_auth::{Audience, AuthSettings, Signer};
 use forebay_core::access::{Access, Entries};
 use forebay_core::connector::{self, NameKind, Prefix, Role};
 use forebay_core::settings::Secret;
@@ -57,6 +58,8 @@ struct HttpOptions {
     #[serde(default)]
     #[schemars(transform = &HEADERS)]
     request_headers: BTreeMap<String, Secret>,
+    /// Signs in with a token.
+    auth: Option<AuthSettings>,
     /// How long a request may take.
     #[schemars(transform = Access::Plain)]
     timeout: Option<Span>,
@@ -81,9 +84,11 @@ struct Http;
 
 impl Service for Http {
     fn target(&self, to: &Request, spec: RowSpec) -> Made<dyn Target> {
-        let HttpOptions { body, request_headers, timeout, tls } = to.options.parse()?;
+        let HttpOptions { body, request_headers, auth, timeout, tls } = to.options.parse()?;
         let url = format!("{}:{}", to.prefix, to.name);
-        let endpoint = Endpoint::new(&url, &request_headers, timeout, tls.resolved(to.options))?;
+        let signer = Signer::new(auth.as_ref(), Audience::Http, to.options)?;
+        let endpoint =
+            Endpoint::new(&url, &request_headers, signer, timeout, tls.resolved(to.options))?;
         Ok(Arc::new(HttpTarget { endpoint: endpoint.into(), body, spec, answers: Arc::default() }))
     }
 }

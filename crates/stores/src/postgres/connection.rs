@@ -3,6 +3,7 @@
 use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
 
+use forebay_auth::{Audience, AuthSettings, Tokens};
 use forebay_core::access::{Access, Entries};
 use forebay_core::redact::describe;
 use forebay_core::settings::{Secret, SettingError, Settings};
@@ -38,6 +39,8 @@ pub(super) struct PostgresSettings {
     url: Secret,
     /// Requires TLS, and verifies the server's certificate.
     tls: Option<TlsSettings>,
+    /// Signs in with a token, in the place of a password in `url`.
+    auth: Option<AuthSettings>,
     /// How long a statement may go unanswered before the connection is made again.
     #[schemars(transform = Access::Plain)]
     timeout: Option<Span>,
@@ -50,6 +53,8 @@ pub(super) struct PostgresSettings {
 #[derive(Clone)]
 pub(super) struct Postgres {
     config: Config,
+    /// Each connection takes its password from these.
+    tokens: Option<Tokens>,
     tls: TlsSettings,
     verify: Verify,
     timeout: Duration,
@@ -85,7 +90,7 @@ fn split_tls(url: &str, tls: &mut TlsSettings) -> (String, Option<Verify>) {
 impl Postgres {
     /// `settings` is the connection's table without its `type`.
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
-        let PostgresSettings { url, tls, timeout, max_connections } = settings.parse()?;
+        let PostgresSettings { url, tls, auth, timeout, max_connections } = settings.parse()?;
         let has_tls_table = tls.is_some();
         let mut tls = tls.unwrap_or_default();
         let (url, verify) = split_tls(url.expose(), &mut tls);
@@ -99,7 +104,10 @@ impl Postgres {
                 .help("write postgres://USER:PASSWORD@HOST:5432/DATABASE, percent-encoding `@`, `/` and `?` in the password")
                 .at("url")
         })?;
-        let unsaid = if has_tls_table { Verify::AuthorityAndName } else { Verify::Nothing };
+        // A token crosses the connection as it is, and may open more than this database.
+        let guards_token = auth.is_some() && config.get_ssl_mode() == SslMode::Prefer;
+        let unsaid =
+            if has_tls_table || guards_token { Verify::AuthorityAndName } else { Verify::Nothing };
         let verify = verify.unwrap_or(unsaid);
         let verifies = verify != Verify::Nothing;
         if verifies && config.get_ssl_mode() == SslMode::Disable {
@@ -119,14 +127,25 @@ impl Postgres {
             Host::Tcp(name) => name.clone(),
             Host::Unix(path) => path.display().to_string(),
         };
-        let label = format!("Postgres at {host}:{}", config.get_ports().first().unwrap_or(&5432));
+        let port = *config.get_ports().first().unwrap_or(&5432);
+        let label = format!("Postgres at {host}:{port}");
+        let tokens = auth.map(|auth| match (config.get_user(), config.get_password()) {
+            (_, Some(_)) => Err(AuthSettings::conflict("a password in `url`")),
+            (Some(user), _) => {
+                auth.tokens(Audience::Postgres { host: &host, port, user }, settings)
+            }
+            (None, _) => Err(SettingError::new("this names no user to sign in as")
+                .help("write postgres://USER@HOST:5432/DATABASE")
+                .at("url")),
+        });
+        let tokens = tokens.transpose()?;
         let timeout = timeout.map_or(DEFAULT_TIMEOUT, |span| span.0);
         if timeout.is_zero() {
             return Err(SettingError::new("no statement is answered in no time").at("timeout"));
         }
         let tls = tls.resolved(settings);
         let max_connections = max_connections.map_or(DEFAULT_MAX_CONNECTIONS, |it| it.get().into());
-        Ok(Self { config, tls, verify, timeout, connect_timeout, label, max_connections })
+        Ok(Self { config, tokens, tls, verify, timeout, connect_timeout, label, max_connections })
     }
 
     /// The first thousand tables that the user may insert into, as an address names them.
@@ -150,8 +169,8 @@ impl Postgres {
         })?);
         // The client's own limit is for each address, and ends with the TCP handshake.
         let limit = self.connect_timeout * (self.config.get_hosts().len() as u32 + 1);
-        let started = Instant::now();
-        let connected = timeout(limit, self.config.connect(tls.clone())).await;
+        let (config, started) = (self.login().await?, Instant::now());
+        let connected = timeout(limit, config.connect(tls.clone())).await;
         let connected =
             connected.map_err(|_| self.no_answer(limit, "set by `connect_timeout` in `url`"));
         let (client, connection) = connected?.map_err(|error| self.fault(&error))?;
@@ -163,6 +182,14 @@ impl Postgres {
         Ok(Session { client, driver, server: self.clone(), tls, stall_detector })
     }
 
+    async fn login(&self) -> Result<Config, Fault> {
+        let mut config = self.config.clone();
+        if let Some(tokens) = &self.tokens {
+            config.password(tokens.get().await?.expose());
+        }
+        Ok(config)
+    }
+
     fn no_answer(&self, limit: Duration, setting: &str) -> Fault {
         Fault::retry(format!("{} gave no answer in {} ({setting})", self.label, Span(limit)))
             .because(Cause::Network)
@@ -170,7 +197,8 @@ impl Postgres {
 
     /// Ends once the server has answered a login, if only with a refusal.
     async fn probe(&self, tls: MakeRustlsConnect) {
-        if let Ok((client, connection)) = self.config.connect(tls).await {
+        let config = self.login().await.unwrap_or_else(|_| self.config.clone());
+        if let Ok((client, connection)) = config.connect(tls).await {
             drop(client);
             let _ = connection.await;
         }
@@ -192,6 +220,11 @@ impl Postgres {
         let halt = |remedy| Fault::halt(format!("{what}; {remedy}"));
         let code = refusal.code().code();
         match (code.get(..2).unwrap_or(""), code) {
+            ("28", _) if let Some(tokens) = &self.tokens => {
+                tokens.forget();
+                halt("it refused the token; check that the user in `url` may sign in by `auth`")
+                    .because(Cause::Credentials)
+            }
             ("28", _) => halt("check the user and password in `url`").because(Cause::Credentials),
             (_, "42501") => halt("grant that to the user in `url`").because(Cause::Permissions),
             (_, "3D000" | "3F000") => halt("create it, or correct the name").because(Cause::Name),
@@ -283,6 +316,21 @@ mod tests {
         assert_eq!(verify("sslmode=require"), Verify::Nothing);
         assert_eq!(verify("sslmode=require&sslrootcert=ca.pem"), Verify::Authority);
         assert_eq!(verify("sslmode=verify-full&sslrootcert=ca.pem"), Verify::AuthorityAndName);
+    }
+
+    #[test]
+    fn a_token_goes_only_to_a_verified_server_unless_the_url_says_otherwise() {
+        for (query, verify, mode) in [
+            ("", Verify::AuthorityAndName, SslMode::Require),
+            ("?sslmode=prefer", Verify::AuthorityAndName, SslMode::Require),
+            ("?sslmode=require", Verify::Nothing, SslMode::Require),
+            ("?sslmode=disable", Verify::Nothing, SslMode::Disable),
+        ] {
+            let url = format!("postgres://u@db/x{query}");
+            let table = json!({"url": url, "auth": {"type": "token", "token": "t"}});
+            let server = Postgres::new(&Settings::from_json(table)).unwrap();
+            assert_eq!((server.verify, server.config.get_ssl_mode()), (verify, mode));
+        }
     }
 
     #[test]

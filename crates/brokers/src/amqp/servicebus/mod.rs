@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use forebay_auth::AuthSettings;
 use forebay_core::access::{Access, Entries, plain_keys};
 use forebay_core::connector::{BrokerConnector, Credentials, Endpoint, NoOptions, Prefix, Role};
 use forebay_core::settings::{Secret, SettingError, Settings};
@@ -24,7 +25,7 @@ pub(super) use tokens::Tokens;
 use super::destination::AmqpDestination;
 use super::session::Session;
 use super::settings::{Broker, Flavour, Node, PORT, TLS_PORT, span};
-use crate::connection_string::ConnectionString;
+use crate::namespace::Namespace;
 
 pub(crate) const SERVICE_BUS: BrokerConnector = BrokerConnector {
     kind: "servicebus",
@@ -45,7 +46,12 @@ const OPTIONS: Entries =
 struct ServiceBusSettings {
     /// As the Azure portal shows it, for the namespace or for one queue or topic.
     #[schemars(transform = Access::SecretHost)]
-    connection_string: Secret,
+    connection_string: Option<Secret>,
+    /// The namespace's name or host. It goes with `auth`, in the place of `connection_string`.
+    #[schemars(transform = Access::Host)]
+    namespace: Option<String>,
+    /// Signs in through Entra ID.
+    auth: Option<AuthSettings>,
     /// A private authority, where a proxy inspects TLS.
     tls: Option<TlsSettings>,
     /// `connection_timeout`, `container_id` and `token_lifetime`.
@@ -65,19 +71,17 @@ struct SourceOptions {
 
 fn connection(settings: &Settings) -> Made<dyn Connection> {
     let table: ServiceBusSettings = settings.parse()?;
-    let ConnectionString { host, port, credential, entity_path, is_emulator } =
-        ConnectionString::parse(table.connection_string.expose())
-            .map_err(|error| error.at("connection_string"))?;
+    let namespace =
+        Namespace::new(table.connection_string.as_ref(), table.namespace.as_deref(), table.auth)?;
+    namespace.check_tls(table.tls.is_some())?;
+    let Namespace { host, port, credential, entity_path, is_emulator } = namespace;
     let default_port = if is_emulator { PORT } else { TLS_PORT };
     let mut broker = Broker::new(Flavour::ServiceBus, &host, port.unwrap_or(default_port));
     if !is_emulator {
         broker.peer.tls = Some(table.tls.unwrap_or_default().checked(settings)?);
-    } else if table.tls.is_some() {
-        let error = SettingError::new("`tls` is set, but `UseDevelopmentEmulator` turns TLS off");
-        return Err(error.help("remove one of them").at("tls"));
     }
     let authority = port.map_or_else(|| host.clone(), |port| format!("{host}:{port}"));
-    let mut tokens = Tokens::new(&authority, credential);
+    let mut tokens = Tokens::new(&authority, credential, settings)?;
     for (name, value) in &table.options {
         let set = match name.as_str() {
             "token_lifetime" => span(value).map(|lifetime| tokens.lifetime = lifetime),

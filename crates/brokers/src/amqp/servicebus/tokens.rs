@@ -1,4 +1,4 @@
-//! Shared access signatures, put to `$cbs` and put again before they expire.
+//! Shared access signatures and Entra's tokens, put to `$cbs` and put again before they expire.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,6 +6,8 @@ use std::time::Duration;
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use forebay_auth::{Audience, Token};
+use forebay_core::settings::{Secret, SettingError, Settings};
 use forebay_core::{Cause, Fault, Message, Timestamp};
 use tokio::time::sleep;
 use url::form_urlencoded::byte_serialize;
@@ -13,23 +15,39 @@ use url::form_urlencoded::byte_serialize;
 use super::requests::Requests;
 use crate::amqp::message::BODY_KIND;
 use crate::amqp::session::SharedSession;
-use crate::connection_string::Credential;
+use crate::namespace::{Credential, USE_ENTRA};
 
 /// What Microsoft's clients give their tokens.
 const LIFETIME: Duration = Duration::from_secs(3600);
+const SIGNATURE: &str = "servicebus.windows.net:sastoken";
 
 #[derive(Clone)]
 pub(in crate::amqp) struct Tokens {
     /// `sb://host`.
     namespace: String,
-    credential: Arc<Credential>,
+    origin: Origin,
     pub lifetime: Duration,
 }
 
+#[derive(Clone)]
+enum Origin {
+    Key { name: String, key: Secret },
+    Signature(Secret),
+    Entra(forebay_auth::Tokens),
+}
+
 impl Tokens {
-    pub(super) fn new(authority: &str, credential: Credential) -> Self {
-        let namespace = format!("sb://{authority}");
-        Self { namespace, credential: Arc::new(credential), lifetime: LIFETIME }
+    pub(super) fn new(
+        authority: &str,
+        credential: Credential,
+        table: &Settings,
+    ) -> Result<Self, SettingError> {
+        let origin = match credential {
+            Credential::Key { name, key } => Origin::Key { name, key },
+            Credential::Signature(token) => Origin::Signature(token),
+            Credential::Entra(auth) => Origin::Entra(auth.tokens(Audience::ServiceBus, table)?),
+        };
+        Ok(Self { namespace: format!("sb://{authority}"), origin, lifetime: LIFETIME })
     }
 
     /// Puts a token for the session's address, and returns the task that renews it.
@@ -38,71 +56,90 @@ impl Tokens {
         shared: &Arc<SharedSession>,
     ) -> Result<impl Future<Output = Result<(), Fault>> + use<>, Fault> {
         let (tokens, cbs) = (self.clone(), Requests::open(shared, "$cbs").await?);
-        tokens.put(&cbs).await?;
+        let mut held = tokens.put(&cbs).await?;
         Ok(async move {
-            // A token is renewed after a third of its life, so one failure loses no lock.
+            // A token is renewed early in its life, so one failure loses no lock.
             let mut has_failed = false;
             loop {
-                sleep(tokens.lifetime / 3).await;
+                match (&tokens.origin, &held) {
+                    (Origin::Entra(issued), Some(held)) => drop(issued.after(held).await?),
+                    _ => sleep(tokens.lifetime / 3).await,
+                }
                 match tokens.put(&cbs).await {
+                    Ok(put) => (held, has_failed) = (put, false),
                     Err(fault) if has_failed => return Err(fault),
-                    put => has_failed = put.is_err(),
+                    Err(_) => has_failed = true,
                 }
             }
         })
     }
 
-    async fn put(&self, cbs: &Requests) -> Result<(), Fault> {
+    /// Gives the token that was put, if it is Entra's.
+    async fn put(&self, cbs: &Requests) -> Result<Option<Token>, Fault> {
         let error_context = &cbs.shared.error_context;
         let audience = format!("{}/{}", self.namespace, error_context.address);
         let now_s = Timestamp::now().as_micros() / 1_000_000;
-        let expiry_s = now_s + 1 + self.lifetime.as_secs().cast_signed();
-        let request = Message::new(self.token(&audience, expiry_s))
+        let (mut expiry_s, mut issued) = (now_s + 1 + self.lifetime.as_secs().cast_signed(), None);
+        let (kind, text) = match &self.origin {
+            Origin::Key { name, key } => (SIGNATURE, signature(name, key, &audience, expiry_s)),
+            Origin::Signature(token) => (SIGNATURE, token.expose().to_owned()),
+            Origin::Entra(tokens) => {
+                let token = issued.insert(tokens.get().await?);
+                expiry_s = token.expiry_since_epoch().as_secs().cast_signed();
+                ("jwt", token.expose().to_owned())
+            }
+        };
+        let request = Message::new(text)
             .with_property(BODY_KIND, "string")
             .with_header("operation", "put-token")
-            .with_header("type", "servicebus.windows.net:sastoken")
+            .with_header("type", kind)
             .with_header("name", audience)
-            .with_header("expiration", Timestamp::from_micros(expiry_s * 1_000_000));
+            .with_header("expiration", Timestamp::from_micros(expiry_s.saturating_mul(1_000_000)));
         let reply = cbs.call(request).await?;
         match reply.refusal() {
-            None => Ok(()),
+            None => Ok(issued),
             Some(refusal) if reply.status == 401 => {
-                Err(Fault::halt(error_context.describe(&format!(
-                    "refused the key: {}; check `connection_string` and this machine's clock",
-                    refusal.text.trim_end_matches('.')
-                )))
-                .because(Cause::Credentials))
+                let refused = self.refused(refusal.text.trim_end_matches('.'));
+                Err(Fault::halt(error_context.describe(&refused)).because(Cause::Credentials))
             }
             Some(refusal) => Err(error_context.fault(&refusal)),
         }
     }
 
-    fn token(&self, audience: &str, expiry_s: i64) -> String {
-        let (name, key) = match &*self.credential {
-            Credential::Key { name, key } => (name, key),
-            Credential::Signature(token) => return token.expose().to_owned(),
-        };
-        let escaped = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
-        // The key is used as its text, not as the bytes that its base64 stands for.
-        let key = hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes());
-        let resource = escaped(audience);
-        let signature = hmac::sign(&key, format!("{resource}\n{expiry_s}").as_bytes());
-        let (signature, name) = (escaped(&BASE64_STANDARD.encode(signature)), escaped(name));
-        format!("SharedAccessSignature sr={resource}&sig={signature}&se={expiry_s}&skn={name}")
+    fn refused(&self, said: &str) -> String {
+        if let Origin::Entra(tokens) = &self.origin {
+            tokens.forget();
+            return format!("refused the token: {said}; check the tenant and the roles of `auth`");
+        }
+        match said.contains("LocalAuthDisabled") {
+            true => format!("has keys turned off: {said}; {USE_ENTRA}"),
+            false => {
+                format!(
+                    "refused the key: {said}; check `connection_string` and this machine's clock"
+                )
+            }
+        }
     }
+}
+
+fn signature(name: &str, key: &Secret, audience: &str, expiry_s: i64) -> String {
+    let escaped = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
+    // The key is used as its text, not as the bytes that its base64 stands for.
+    let key = hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes());
+    let resource = escaped(audience);
+    let signature = hmac::sign(&key, format!("{resource}\n{expiry_s}").as_bytes());
+    let (signature, name) = (escaped(&BASE64_STANDARD.encode(signature)), escaped(name));
+    format!("SharedAccessSignature sr={resource}&sig={signature}&se={expiry_s}&skn={name}")
 }
 
 #[cfg(test)]
 mod tests {
-    use forebay_core::settings::Secret;
-
     use super::*;
 
     #[test]
     fn a_token_is_the_one_that_microsofts_python_client_makes() {
-        let key = Credential::Key { name: "root".into(), key: Secret::new("a2V5+/=") };
         assert_eq!(
-            Tokens::new("acme.example", key).token("sb://acme.example/t/$x", 1_700_000_000),
+            signature("root", &Secret::new("a2V5+/="), "sb://acme.example/t/$x", 1_700_000_000),
             "SharedAccessSignature sr=sb%3A%2F%2Facme.example%2Ft%2F%24x\
              &sig=ILaTh0iJ%2BKxKEVrt1mvm9UlI3sRLcQCd3HMw%2FwhG%2BGw%3D&se=1700000000&skn=root"
         );

@@ -44,7 +44,7 @@ struct Pushed {
     ordering_key: Option<String>,
 }
 
-pub fn incoming(headers: &HeaderMap, body: Bytes, token: &Token) -> Incoming {
+pub fn incoming(headers: &HeaderMap, body: Bytes, token: Option<&Token>) -> Incoming {
     let push = serde_json::from_slice::<Push>(&body).ok().filter(|push| {
         body.trim_ascii_start().starts_with(b"{") && push.subscription.starts_with("projects/")
     });
@@ -54,14 +54,14 @@ pub fn incoming(headers: &HeaderMap, body: Bytes, token: &Token) -> Incoming {
     }
 }
 
-fn as_posted(headers: &HeaderMap, body: Bytes, token: &Token) -> Message {
+fn as_posted(headers: &HeaderMap, body: Bytes, token: Option<&Token>) -> Message {
     let mut message = Message::new(body);
     for (name, value) in headers {
         let (name, bytes) = (name.as_str(), value.as_bytes());
         // A proxy may repeat the URL, token and all, in a header of its own.
         let is_credential = names_a_credential(name)
             || bytes.windows("token=".len()).any(|window| window == b"token=")
-            || token.is(bytes);
+            || token.is_some_and(|token| token.is(bytes));
         if name == "content-type" {
             message.properties.push(Header::new("content_type", Value::from_untyped(bytes)));
         } else if !is_credential && !TRANSPORT_HEADERS.contains(&name) {

@@ -5,6 +5,7 @@
 
 mod budget;
 mod envelope;
+mod signature;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::{HeaderName, StatusCode};
 use bytes::Bytes;
 use forebay_core::access::Access;
 use forebay_core::connector::{Endpoint, NameKind, Prefix, Role};
@@ -31,6 +32,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use self::budget::{FREE_BYTES, MemoryBudget, Share};
+use self::signature::{Signature, SignatureSettings};
 use crate::token::{Token, check_token};
 
 pub(super) const INBOX: ServiceConnector = ServiceConnector {
@@ -51,12 +53,20 @@ const LONGEST_DISCARD: Duration = Duration::from_secs(2);
 struct Options {
     /// What a sender has to present.
     #[schemars(transform = Access::Secret)]
-    token: Secret,
+    token: Option<Secret>,
+    /// In the place of `token`, for a sender that signs what it posts.
+    signature: Option<SignatureSettings>,
+}
+
+/// How a sender shows that it may post.
+enum Proof {
+    Token(Token),
+    Signature(Box<Signature>),
 }
 
 pub struct Inbox {
     pub name: String,
-    token: Token,
+    proof: Proof,
     open: Mutex<Option<Arc<OpenInbox>>>,
 }
 
@@ -70,6 +80,8 @@ struct OpenInbox {
 pub enum Refusal {
     #[error("send the inbox's token as a bearer token or as ?token=")]
     Unauthorized,
+    #[error("the header {0} does not hold the body's HMAC-SHA256 under the inbox's secret")]
+    WrongSignature(HeaderName),
     #[error("{0}; send it again later")]
     NotStored(#[from] NotStored),
     #[error("too much is being posted at once; send it again later")]
@@ -85,30 +97,57 @@ struct Inboxes;
 impl Service for Inboxes {
     fn source(&self, from: &forebay_stores::Request) -> Made<dyn Source> {
         let name = from.name.to_owned();
-        if from.options.table.is_empty() {
-            return Err(SettingError::new("an inbox needs a `token`").help(format!(
-                "write from = {{ address = \"inbox:{name}\", token = {{ env = \"INBOX_TOKEN\" }} }}"
-            )));
-        }
-        let Options { token } = from.options.parse()?;
-        check_token(&token).map_err(|error| error.at("token"))?;
-        Ok(Arc::new(Inbox { name, token: Token::new(&token), open: Mutex::default() }))
+        let Options { token, signature } = from.options.parse()?;
+        let proof = match (token, signature) {
+            (Some(token), None) => {
+                check_token(&token).map_err(|error| error.at("token"))?;
+                Proof::Token(Token::new(&token))
+            }
+            (None, Some(settings)) => {
+                Proof::Signature(Signature::new(settings).map_err(|it| it.at("signature"))?.into())
+            }
+            (Some(_), Some(_)) => {
+                let both = SettingError::new("both `token` and `signature` are given");
+                return Err(both.help("remove one of them").at("signature"));
+            }
+            (None, None) => {
+                return Err(SettingError::new("an inbox needs a `token` or a `signature`").help(format!(
+                    "write from = {{ address = \"inbox:{name}\", token = {{ env = \"INBOX_TOKEN\" }} }}"
+                )));
+            }
+        };
+        Ok(Arc::new(Inbox { name, proof, open: Mutex::default() }))
     }
 }
 
 impl Inbox {
     /// Returns once the message is on disk.
     pub async fn accept(&self, request: Request) -> Result<(), Refusal> {
-        let (head, mut body) = request.into_parts();
-        if !self.token.is_bearer_of(&head.headers) && !self.token.is_in_query_of(&head.uri) {
-            return Err(Refusal::Unauthorized);
-        }
+        let (mut head, mut body) = request.into_parts();
+        let wrong = |signature: &Signature| Refusal::WrongSignature(signature.header.clone());
+        let (token, signed) = match &self.proof {
+            Proof::Token(it) if it.is_bearer_of(&head.headers) || it.is_in_query_of(&head.uri) => {
+                (Some(it), None)
+            }
+            Proof::Token(_) => return Err(Refusal::Unauthorized),
+            Proof::Signature(it) => {
+                let claimed = it.claimed(&head.headers).ok_or_else(|| wrong(it))?;
+                // With the body, it would let any reader of the message post it again.
+                head.headers.remove(&it.header);
+                (None, Some((it, claimed)))
+            }
+        };
         let open = self.open.lock().clone().filter(|open| open.posts.is_open());
         let stored = async {
             let open = open.ok_or(NotStored::Stopped)?;
             let (bytes, share) = open.read(&mut body).await?;
-            let incoming = envelope::incoming(&head.headers, bytes, &self.token);
-            Ok::<_, Refusal>(open.posts.store(incoming, share).await?)
+            if let Some((signature, claimed)) = &signed
+                && !signature.is_right(claimed, &bytes)
+            {
+                return Err(wrong(signature));
+            }
+            let incoming = envelope::incoming(&head.headers, bytes, token);
+            Ok(open.posts.store(incoming, share).await?)
         };
         let Err(refusal) = stored.await else { return Ok(()) };
         // Many clients read no reply before they have sent everything.
@@ -158,7 +197,7 @@ impl OpenInbox {
 impl Refusal {
     pub fn status(&self) -> StatusCode {
         match self {
-            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Unauthorized | Self::WrongSignature(_) => StatusCode::UNAUTHORIZED,
             Self::NotStored(_) | Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Incomplete => StatusCode::BAD_REQUEST,

@@ -10,6 +10,7 @@ mod secrets;
 mod values;
 
 use axum::http::StatusCode;
+use forebay_auth::uses_machine_credentials;
 use forebay_core::access::Access;
 use forebay_core::connector::{Credentials, NameKind, Prefix};
 use forebay_core::settings::SettingError;
@@ -74,6 +75,11 @@ impl<'a> Guard<'a> {
         let mut walk = Walk::default();
         let value =
             self.compare(&mut walk, table, old, Some(&without_nulls(new)))?.unwrap_or_default();
+        let is_as_in_file = !walk.has_new_host && old.is_some_and(uses_machine_credentials);
+        if uses_machine_credentials(&value) && !is_as_in_file {
+            let problem = "this signs in as the machine, so only the file can say where to";
+            return Err(refusal(under(&self.outer, edit_in_the_file(problem).at("auth"))));
+        }
         match walk.kept.into_iter().next() {
             Some(error) if walk.has_new_host => Err(refusal(under(&self.outer, error))),
             _ => Ok(Admitted { value, has_new_host: walk.has_new_host }),

@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use chrono::DateTime;
+use forebay_auth::{Audience, AuthSettings, Signer};
 use forebay_core::access::Access;
 use forebay_core::http::{HttpClient, read_up_to};
 use forebay_core::redact::without_secrets;
@@ -41,8 +42,7 @@ pub(super) struct CatalogSettings {
     #[schemars(transform = Access::Host)]
     warehouse: Option<String>,
     /// How to sign in.
-    #[schemars(transform = Access::Table)]
-    auth: Option<Auth>,
+    auth: Option<AuthSettings>,
     /// The certificates for an `https://` catalog.
     #[serde(default)]
     tls: TlsSettings,
@@ -54,25 +54,6 @@ pub(super) struct CatalogSettings {
     #[serde(default)]
     #[schemars(transform = Access::Shown)]
     instance_credentials: bool,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(inline)]
-struct Auth {
-    /// The way to sign in.
-    #[schemars(transform = Access::Plain)]
-    r#type: AuthType,
-    /// A bearer token.
-    #[schemars(transform = Access::Secret)]
-    token: Secret,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-#[schemars(inline)]
-enum AuthType {
-    Token,
 }
 
 #[derive(Clone)]
@@ -104,7 +85,7 @@ pub(super) struct Catalog {
     url: Url,
     label: String,
     warehouse: Option<String>,
-    token: Option<Secret>,
+    signer: Signer,
     tls: TlsSettings,
     pub(super) storage: Storage,
     session: OnceCell<Session>,
@@ -152,13 +133,18 @@ impl Catalog {
             Some(Host::Ipv6(address)) => address.is_loopback(),
             host => host == Some(Host::Domain("localhost")),
         };
+        let audience = Audience::Catalog { host: url.host_str().unwrap_or_default() };
+        let signer = Signer::new(auth.as_ref(), audience, settings)?;
+        let (keys, region) = signer.aws().unzip();
+        let storage =
+            Storage { options, instance_credentials, is_local, keys, region: region.flatten() };
         Ok(Self {
             label: format!("the catalog {}", url.origin().ascii_serialization()),
             url,
             warehouse,
-            token: auth.map(|Auth { r#type: AuthType::Token, token }| token),
+            signer,
             tls: tls.checked(settings).map_err(|it| it.at("tls"))?,
-            storage: Storage { options, instance_credentials, is_local },
+            storage,
             session: OnceCell::new(),
             clock: Mutex::default(),
         })
@@ -212,11 +198,10 @@ impl Catalog {
         let mut request =
             client.request(if body.is_some() { Method::POST } else { Method::GET }, url);
         request = request.header("X-Iceberg-Access-Delegation", "vended-credentials");
-        request =
-            self.token.iter().fold(request, |request, it| request.bearer_auth(it.expose().trim()));
         request = body.into_iter().fold(request, |request, it| request.json(it));
         let unreachable = |error: reqwest::Error| network::fault(&self.label, &error);
-        let mut reply = request.send().await.map_err(unreachable)?;
+        let (reply, secrets) = self.signer.send(request).await?;
+        let mut reply = reply.map_err(unreachable)?;
         let date = reply
             .headers()
             .get(DATE)
@@ -236,17 +221,15 @@ impl Catalog {
                     ))
                 })
             }
-            status => Err(self.refused(status, &content)),
+            status => Err(self.refused(status, &content, &secrets)),
         }
     }
 
-    fn refused(&self, status: StatusCode, content: &[u8]) -> Fault {
+    fn refused(&self, status: StatusCode, content: &[u8], secrets: &[String]) -> Fault {
         let reply: Value = serde_json::from_slice(content).unwrap_or_default();
-        let secrets: Vec<_> = self.token.iter().map(|it| it.expose().trim().to_owned()).collect();
-        let detail = without_secrets(
-            reply["error"]["message"].as_str().unwrap_or("it gave no reason"),
-            &secrets,
-        );
+        // AWS's gateway words a refusal in its own form.
+        let said = [&reply["error"], &reply].into_iter().find_map(|it| it["message"].as_str());
+        let detail = without_secrets(said.unwrap_or("it gave no reason"), secrets);
         let what = format!(
             "{} answered {status}: {}",
             self.label,
@@ -254,6 +237,13 @@ impl Catalog {
         );
         match status.as_u16() {
             401 | 419 => Fault::halt(format!("{what}; check `auth`")).because(Cause::Credentials),
+            403 if ["signature", "security token"]
+                .iter()
+                .any(|it| detail.to_lowercase().contains(it)) =>
+            {
+                Fault::halt(format!("{what}; check the keys, region and `signing_name` of `auth`"))
+                    .because(Cause::Credentials)
+            }
             403 => Fault::halt(format!("{what}; allow it to create, read and write the table"))
                 .because(Cause::Permissions),
             408 | 429 | 500.. => Fault::retry(what),

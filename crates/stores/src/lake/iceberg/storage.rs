@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use forebay_auth::aws::Keys;
 use forebay_core::Fault;
 use forebay_core::settings::{Secret, Settings};
 use serde_json::json;
@@ -18,20 +19,25 @@ const S3_KEYS: [(&str, &str); 3] = [
     ("s3.secret-access-key", "secret_access_key"),
     ("s3.session-token", "session_token"),
 ];
-const OWN_CREDENTIALS: [&str; 6] = [
+const OWN_CREDENTIALS: [&str; 7] = [
     "access_key_id",
     "access_key",
+    "connection_string",
     "sas_key",
     "client_id",
     "service_account",
     "service_account_key",
 ];
 
+#[derive(Default)]
 pub(super) struct Storage {
     pub(super) options: BTreeMap<String, Secret>,
     pub(super) instance_credentials: bool,
     /// Whether the catalog runs on this machine. No other may name a folder of its disk.
     pub(super) is_local: bool,
+    /// What signs the requests to a catalog of AWS's. It serves for S3 when there are no other keys.
+    pub(super) keys: Option<Keys>,
+    pub(super) region: Option<String>,
 }
 
 /// A path without its scheme, which writers spell in several ways.
@@ -68,8 +74,9 @@ impl Storage {
         let (url, options) = self
             .options_for(scheme, authority, &config_for(location, reply))
             .ok_or_else(|| unusable("Forebay writes only to S3, GCS and Azure Blob"))?;
+        let keys = self.keys.clone().filter(|_| !options.contains_key("access_key_id"));
         let table = json!({"url": url, "options": options, "instance_credentials": self.instance_credentials});
-        open_store(&Settings::from_json(table), folder)
+        open_store(&Settings::from_json(table), keys, folder)
             .map_err(|error| unusable(&error.to_string()))
     }
 
@@ -86,6 +93,7 @@ impl Storage {
             "s3" | "s3a" | "s3n" => {
                 keys.extend(S3_KEYS.map(|(theirs, ours)| (ours, given(theirs))));
                 let region = given("s3.region").or_else(|| given("client.region"));
+                let region = region.or_else(|| self.region.clone());
                 place.push((
                     "region",
                     region
@@ -150,8 +158,7 @@ mod tests {
     use super::*;
 
     fn options(scheme: &str, authority: &str, config: serde_json::Value) -> serde_json::Value {
-        let storage =
-            Storage { options: BTreeMap::new(), instance_credentials: true, is_local: false };
+        let storage = Storage { instance_credentials: true, ..Storage::default() };
         json!(storage.options_for(scheme, authority, &serde_json::from_value(config).unwrap()))
     }
 
