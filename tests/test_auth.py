@@ -123,7 +123,9 @@ def test_each_connection_to_postgres_takes_the_newest_token(forebay, postgres):
     forebay.start()
     for number in range(1, 3):
         postgres.query(f"ALTER ROLE {user} PASSWORD 'token-{number}'")
-        postgres.query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [user])
+        postgres.query(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [user]
+        )
         forebay.write("token", f"token-{number}\n")
         feed(forebay, [{"id": number}])
         forebay.wait_for("c", delivered=number)
@@ -161,10 +163,17 @@ def test_the_api_cannot_choose_where_the_machine_signs_in(editor, issuer, gate):
             {"type": "iceberg", "url": gate.url},
             {"type": "postgres", "url": f"postgres://u@{elsewhere}/d?sslmode=disable"},
         ]:
-            refused(editor.post("/connection-test", {"settings": settings | {"auth": auth}}, 403), "auth")
+            refused(
+                editor.post("/connection-test", {"settings": settings | {"auth": auth}}, 403),
+                "auth",
+            )
     consumer = {"from": "file:files/in", "to": [{"address": gate.url, "auth": managed}]}
     refused(editor.add(CONSUMERS, "c", consumer, 403), "to.0.auth")
-    consumer |= {"to": ["file:files/out"], "format": "avro", "avro": {"registry": gate.url, "auth": managed}}
+    consumer |= {
+        "to": ["file:files/out.jsonl"],
+        "format": "avro",
+        "avro": {"registry": gate.url, "auth": managed},
+    }
     refused(editor.add(CONSUMERS, "c", consumer, 403), "avro.auth")
 
     refused(editor.put(f"{CONNECTIONS}/msk", 403, brokers=elsewhere), "auth")
@@ -179,20 +188,26 @@ def test_the_api_stores_a_clients_secret_and_sends_it_nowhere_else(editor, issue
     editor.add(CONNECTIONS, "lake", lake | {"auth": auth | {"client_secret": "hunter2"}})
     shown = editor.get(f"{CONNECTIONS}/lake")["settings"]
     assert shown["auth"] == auth | {"client_secret": {"hidden": True}}
-    assert "hunter2" not in editor.text()
+    assert "hunter2" not in editor.text
     for change in [{"url": gate.url}, {"auth": shown["auth"] | {"token_url": gate.url}}]:
         refusal = editor.put(f"{CONNECTIONS}/lake", 403, **change)
-        assert (refusal["field"], "enter it again" in refusal["error"]) == ("auth.client_secret", True)
+        assert (refusal["field"], "enter it again" in refusal["error"]) == (
+            "auth.client_secret",
+            True,
+        )
     for token in [{"file": "forebay.toml"}, {"file": "forebay.toml", "more": "x"}]:
         trial = {"settings": lake | {"url": gate.url, "auth": {"type": "token", "token": token}}}
-        assert editor.post("/connection-test", trial, 403 if len(token) == 1 else 400)["field"]
+        assert editor.post("/connection-test", trial, 403)["field"]
 
 
 def test_an_inbox_takes_only_what_is_signed_with_its_secret(forebay):
     # The example in GitHub's guide to validating deliveries.
     secret, body = "It's a Secret to Everybody", b"Hello, World!"
     tag = "757107ea0eb2509fc211221cce984b8a37570b6d7586c22c46f4379c8b043e17"
-    source = {"address": "inbox:hooks", "signature": {"header": "X-Hub-Signature-256", "secret": secret}}
+    source = {
+        "address": "inbox:hooks",
+        "signature": {"header": "X-Hub-Signature-256", "secret": secret},
+    }
     inbox = Inbox(forebay, mode="message", **{"from": source})
     inbox.start()
 

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from testbed import wait_until
+from testbed import logins, wait_until
 from testbed.brokers.kafka import Kafka
 from testbed.brokers.rabbitmq import RabbitMq
 from testbed.feed import consume, feed, trouble
@@ -113,6 +113,18 @@ def test_rabbitmq_validates_tokens_which_are_renewed_on_the_live_connection(
     with closing(RabbitMq(service.settings)) as rabbitmq:
         ride_out_expiries_and_an_outage(forebay, issuer, rabbitmq, connection)
     assert service.log.read_text().count("updated secret") >= 3 * 3
+
+
+@pytest.mark.parametrize("has_certificate", [True, False])
+def test_solace_logs_in_by_a_client_certificate_if_there_is_no_user(
+    forebay, issuer, has_certificate
+):
+    files = issuer.certificates
+    client = {"cert_file": str(files.client_cert), "key_file": str(files.client_key)}
+    with logins.noting(logins.amqp, files) as (port, noted):
+        tls = issuer.tls | (client if has_certificate else {})
+        check_connect(forebay, {"type": "solace", "url": f"amqps://localhost:{port}", "tls": tls})
+    assert ("EXTERNAL" if has_certificate else "ANONYMOUS") in noted[0]
 
 
 def entra_namespace(servicebus, issuer):

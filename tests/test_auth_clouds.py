@@ -19,6 +19,7 @@ from testbed.feed import consume, deliver, feed, trouble
 from testbed.host import LOOPBACK, unique
 from testbed.issuer import ASSERTION, CLIENT_ID, SECRET, TENANT
 from testbed.parquet import read_changelog
+from testbed.s3 import S3
 from testbed.services.seaweedfs import BUCKET, SeaweedFsService
 
 REGION = "eu-west-1"
@@ -108,7 +109,10 @@ def test_a_request_to_entra_is_that_of_microsofts_client(forebay, issuer, monkey
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     if kind == "secret":
-        auth, theirs = issuer.azure(), identity.ClientSecretCredential(TENANT, CLIENT_ID, SECRET, **tenant)
+        auth, theirs = (
+            issuer.azure(),
+            identity.ClientSecretCredential(TENANT, CLIENT_ID, SECRET, **tenant),
+        )
     elif kind == "workload":
         theirs = identity.WorkloadIdentityCredential(**tenant)
     else:
@@ -128,7 +132,9 @@ def test_a_request_to_entra_is_that_of_microsofts_client(forebay, issuer, monkey
 
 def test_a_refusal_of_entra_names_the_issuer_and_no_secret(forebay, issuer):
     auth = issuer.azure(client_secret="hunter2 wrong+")
-    said = check_connect(forebay, {"type": "servicebus", "namespace": f"{LOOPBACK}:1", "auth": auth}, 1)
+    said = check_connect(
+        forebay, {"type": "eventhubs", "namespace": f"{LOOPBACK}:1", "auth": auth}, 1
+    )
     assert f"the issuer at {issuer.url} refused to give a token (401" in said
 
 
@@ -217,12 +223,17 @@ def test_s3_reads_a_profiles_new_keys_without_a_restart(forebay, s3, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["auth", "options"])
-def test_s3_assumes_a_role_and_does_not_go_on_without_it(forebay, s3, place):
-    store, role = s3.connection(), {"role_arn": "arn:aws:iam::123456789012:role/writer"}
+def test_s3_assumes_a_role_and_does_not_go_on_without_it(forebay, sqs, place):
+    # The stand-in for SQS is one for S3 and STS too.
+    s3, sent = S3(sqs.settings), bytearray()
+    proxy = sqs.proxy()
+    proxy.loses_reply = sent.extend
+    store, role = s3.connection(proxy), {"role_arn": "arn:aws:iam::123456789012:role/writer"}
     store[place] = store.get(place, {"type": "aws"}) | role
     assert "AWS's issuer" in check_connect(forebay, store, 1)
     forebay.env["AWS_ENDPOINT_URL_STS"] = s3.url
     check_connect(forebay, store)
+    assert b"Credential=ASIA" in sent and b"Credential=testing" not in sent
 
 
 def test_sqs_assumes_a_role_and_signs_with_a_profiles_new_keys(forebay, sqs):
@@ -248,7 +259,9 @@ def test_sqs_assumes_a_role_and_signs_with_a_profiles_new_keys(forebay, sqs):
     wait_until(lambda: signs_with("SECOND"))
 
 
-def test_sigv4_passes_a_real_catalog_and_its_keys_serve_for_the_files(forebay, tools, start_service):
+def test_sigv4_passes_a_real_catalog_and_its_keys_serve_for_the_files(
+    forebay, tools, start_service
+):
     settings, name = start_service(SeaweedFsService).settings, f"{unique('n')}.t"
     auth = {"type": "aws", "profile": "lake", "region": "us-east-1", "signing_name": "s3"}
     place = {"url": settings["URL"], "warehouse": f"s3://{BUCKET}"}

@@ -11,10 +11,14 @@ BAD = Message(b"\xff not JSON", "k", {"origin": "shop"})
 
 
 def configure(forebay, broker, queue, letters, connections=None, **keys):
-    source = {"address": queue.source, "group": queue.name} if broker.type == "kafka" else queue.source
+    source = (
+        {"address": queue.source, "group": queue.name} if broker.type == "kafka" else queue.source
+    )
     consumer = {"from": source, "mode": "payload", "to": ["changelog:lake"], **keys}
     connections = {broker.type: broker.connection(), **(connections or {})}
-    forebay.config(connections=connections, consumers={"c": consumer | {"dead_letters_to": letters}})
+    forebay.config(
+        connections=connections, consumers={"c": consumer | {"dead_letters_to": letters}}
+    )
 
 
 def lane(forebay):
@@ -44,7 +48,10 @@ def test_a_file_gets_them_from_every_lane(forebay, kafka):
     lane(forebay)
     letters = [json.loads(line) for line in (forebay.dir / "dead.jsonl").read_text().splitlines()]
     assert [base64.b64decode(it["payload"]) for it in letters] == [BAD.body] * 2
-    assert {it["headers"]["forebay-error-target"] for it in letters} == {"changelog:a", "changelog:b"}
+    assert {it["headers"]["forebay-error-target"] for it in letters} == {
+        "changelog:a",
+        "changelog:b",
+    }
 
 
 def test_a_table_gets_them_although_its_lanes_have_all_the_connections(forebay, kafka, postgres):
@@ -53,7 +60,9 @@ def test_a_table_gets_them_although_its_lanes_have_all_the_connections(forebay, 
     configure(forebay, kafka, topic, f"db:{name}_dead", db, to=[f"db:{name}"])
     kafka.publish(topic, ['{"id":1}', BAD])
     lane(forebay)
-    reason = """jsonb_path_query_first(headers, '$[*] ? (@.name == "forebay-error-reason").value')"""
+    reason = (
+        """jsonb_path_query_first(headers, '$[*] ? (@.name == "forebay-error-reason").value')"""
+    )
     (letter,) = postgres.query(f"SELECT body, {reason} AS reason FROM {name}_dead")
     assert letter["body"] == BAD.body and "UTF-8" in letter["reason"]
 
@@ -67,7 +76,9 @@ def test_a_lake_table_gets_them(forebay, kafka, table):
     assert [row["body"] for row in table.rows()] == [BAD.body] * 2
 
 
-def test_nothing_is_acknowledged_or_repeated_while_their_target_is_down(forebay, rabbitmq, postgres):
+def test_nothing_is_acknowledged_or_repeated_while_their_target_is_down(
+    forebay, rabbitmq, postgres
+):
     queue, out, name, proxy = rabbitmq.create(), rabbitmq.create(), unique("t"), postgres.proxy()
     proxy.refuse()
     db = {"db": postgres.connection(proxy)}
@@ -100,9 +111,17 @@ def test_one_that_their_target_refuses_stays_here_or_pauses_the_lane(forebay, ka
 @pytest.mark.parametrize(
     ("to", "keys", "words"),
     [
-        ("log:dead", {"mask": {"email": "null"}}, "the fields that the `mask` of `changelog:lake` hides"),
+        (
+            "log:dead",
+            {"mask": {"email": "null"}},
+            "the fields that the `mask` of `changelog:lake` hides",
+        ),
         ("log:a", {}, "read its own dead letters"),
-        ("log:a.dead", {"from": {"address": "log:x", "topic_pattern": "a.*"}}, "its own dead letters"),
+        (
+            "log:a.dead",
+            {"from": {"address": "log:x", "topic_pattern": "a.*"}},
+            "its own dead letters",
+        ),
         ("changelog:./lake", {}, "one of the consumer's targets"),
         ("changelog:dead/{kind}", {}, "no column to route by"),
         ({"address": "log:dead", "select": ["id"]}, {}, "go on as they came"),
@@ -111,7 +130,12 @@ def test_one_that_their_target_refuses_stays_here_or_pauses_the_lane(forebay, ka
 )
 def test_check_refuses(forebay, to, keys, words):
     def check(expect, **more):
-        consumer = {"from": "log:a", "mode": "payload", "to": ["changelog:lake"], "dead_letters_to": to}
+        consumer = {
+            "from": "log:a",
+            "mode": "payload",
+            "to": ["changelog:lake"],
+            "dead_letters_to": to,
+        }
         log = {"type": "kafka", "brokers": "127.0.0.1:1"}
         forebay.config(connections={"log": log}, consumers={"c": consumer | keys | more})
         return forebay.cli("check", expect=expect).stderr

@@ -71,7 +71,9 @@ def test_a_stop_gives_up_at_its_timeout_and_drain_finishes_without_a_run(outage,
     assert (count(), rabbitmq.count(queue)) == (20, 5)
 
 
-def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(outage, forebay, rabbitmq):
+def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(
+    outage, forebay, rabbitmq
+):
     running, proxy, queue, count = outage()
     draining = forebay.start("drain")
     draining.wait_for_log("Waiting for c, db:")
@@ -87,7 +89,9 @@ def test_a_live_drain_takes_no_more_and_lasts_until_the_consumer_is_started(outa
     assert count() == 25
 
 
-def test_drain_ends_when_a_halted_lane_keeps_the_source_from_acknowledging(forebay, rabbitmq, postgres):
+def test_drain_ends_when_a_halted_lane_keeps_the_source_from_acknowledging(
+    forebay, rabbitmq, postgres
+):
     queue, db = rabbitmq.create(), postgres.connection()
     connections = {"rabbitmq": rabbitmq.connection(), "db": db | {"url": f"{db['url']}_absent"}}
     configure(forebay, queue, connections, "db:t", ack="delivered")
@@ -99,7 +103,12 @@ def test_drain_ends_when_a_halted_lane_keeps_the_source_from_acknowledging(foreb
 
 def test_drain_names_what_a_dropped_table_has_lost(forebay, rabbitmq, postgres):
     queue, table = rabbitmq.create(), unique("t")
-    configure(forebay, queue, {"rabbitmq": rabbitmq.connection(), "db": postgres.connection()}, f"db:{table}")
+    configure(
+        forebay,
+        queue,
+        {"rabbitmq": rabbitmq.connection(), "db": postgres.connection()},
+        f"db:{table}",
+    )
     rabbitmq.publish(queue, orders(5))
     forebay.run_until_idle()
     postgres.query(f"DROP TABLE {table}")

@@ -22,7 +22,10 @@ def test_the_lag_is_what_a_node_has_not_taken(forebay, postgres, request, name, 
     proxy.refuse()
     source = {"address": queue.source, "max_in_flight": 10}
     forebay.config(
-        connections={queue.source.partition(":")[0]: broker.connection(), "db": postgres.connection(proxy)},
+        connections={
+            queue.source.partition(":")[0]: broker.connection(),
+            "db": postgres.connection(proxy),
+        },
         consumers={queue.name: {"from": source, "ack": "delivered", "to": [f"db:{queue.name}"]}},
     )
 

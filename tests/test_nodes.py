@@ -45,7 +45,11 @@ def target(request, tmp_path):
         copy = lambda: read_changelog(s3.download(tmp_path / unique("copy")) / "log")  # noqa: E731
         return Target("s3:log", {"s3": s3.connection()}, copy)
     tools = get("tools")
-    lake = Table.delta(tools, tmp_path / "t") if kind == "delta" else Table.iceberg(tools, get("catalog"))
+    lake = (
+        Table.delta(tools, tmp_path / "t")
+        if kind == "delta"
+        else Table.iceberg(tools, get("catalog"))
+    )
     made = Target(lake.address, lake.connections, lake.rows)
     made.table = lake
     return made
@@ -88,7 +92,9 @@ def reset(kafka, topic, offset=0):
 
     def commit():
         with suppress(KafkaException):
-            return consumer.commit(offsets=[TopicPartition(topic.name, 0, offset)], asynchronous=False)
+            return consumer.commit(
+                offsets=[TopicPartition(topic.name, 0, offset)], asynchronous=False
+            )
 
     with closing(Consumer(kafka.client_config() | {"group.id": topic.name})) as consumer:
         wait_until(commit, "the group to be empty", interval=0.3)
@@ -140,7 +146,11 @@ def test_a_reset_loads_nothing_and_says_so_and_reread_loads_it_all(new_node, kaf
     assert "forebay reread" in deliver(first)["notices"][0]["message"]
     reset(kafka, topic)
     status = lane(fresh)
-    assert (kinds(status), status["duplicates"], status["dead_letters"]) == (["offsets_reset"], 11, 0)
+    assert (kinds(status), status["duplicates"], status["dead_letters"]) == (
+        ["offsets_reset"],
+        11,
+        0,
+    )
     assert target.ids() == [*range(10)]
 
     assert "add --yes" in fresh.cli("reread", "c", expect=2).stderr
@@ -158,7 +168,10 @@ def test_reread_starts_at_a_time_and_waits_for_the_other_nodes(new_node, kafka, 
     live, other = (new_node(kafka, topic, batch={"ttl": "100ms"}) for _ in range(2))
     live.start()
     live.wait_for("c", delivered=3)
-    assert "stop this consumer on every other node" in other.cli("reread", "c", "--yes", expect=1).stderr
+    assert (
+        "stop this consumer on every other node"
+        in other.cli("reread", "c", "--yes", expect=1).stderr
+    )
     live.cli("reread", "c", "--since", "1970-01-03T00:00:00Z", "--yes")
     live.wait_for("c", delivered=5)
     assert target.ids() == [0, 1, 1, 2, 2]
@@ -204,17 +217,23 @@ def test_nodes_that_all_read_one_stream_deliver_it_once(new_node, rabbitmq, targ
 def test_routes_and_two_lanes_into_one_table_each_get_their_rows_once(new_forebay, kafka, postgres):
     topic, name = kafka.create(), unique("t")
     kafka.publish(topic, [*orders(10, kind="a"), *orders(10, 15, kind="b")])
-    twice = [{"address": f"db:{name}", "name": it, "select": ["id", f"'{it}' as lane"]} for it in "xy"]
+    twice = [
+        {"address": f"db:{name}", "name": it, "select": ["id", f"'{it}' as lane"]} for it in "xy"
+    ]
     db = Target("", {"db": postgres.connection()}, None)
     for step in range(2):
         deliver(configure(new_forebay(), kafka, topic, db, to=[f"db:{name}_{{kind}}", *twice]))
         kafka.publish(topic, orders(20, 22, kind="b") if step == 0 else [])
         reset(kafka, topic)
-    counts = [postgres.query(f"SELECT count(*) FROM {name}{it}")[0]["count"] for it in ["_a", "_b", ""]]
+    counts = [
+        postgres.query(f"SELECT count(*) FROM {name}{it}")[0]["count"] for it in ["_a", "_b", ""]
+    ]
     assert counts == [10, 7, 34]
 
 
-def test_a_dropped_route_does_not_get_back_the_offsets_of_its_lost_rows(new_forebay, kafka, postgres):
+def test_a_dropped_route_does_not_get_back_the_offsets_of_its_lost_rows(
+    new_forebay, kafka, postgres
+):
     topic, name = kafka.create(), unique("t")
     routes = Target(f"db:{name}_{{kind}}", {"db": postgres.connection()}, None)
     node = configure(new_forebay(), kafka, topic, routes)
@@ -240,8 +259,13 @@ def test_a_route_leaves_out_nothing_for_a_node_that_routes_otherwise(new_forebay
 
 @pytest.mark.parametrize("name", ["kafka", "rabbitmq"])
 @pytest.mark.parametrize("target", ["postgres", "delta"], indirect=True)
-def test_a_late_node_does_not_undo_what_came_after_the_source_was_made_anew(request, name, new_node, target):
-    broker, options = request.getfixturevalue(name), {"arguments": STREAM} if name == "rabbitmq" else {}
+def test_a_late_node_does_not_undo_what_came_after_the_source_was_made_anew(
+    request, name, new_node, target
+):
+    broker, options = (
+        request.getfixturevalue(name),
+        {"arguments": STREAM} if name == "rabbitmq" else {},
+    )
     queue = broker.create(**options)
     broker.publish(queue, orders(5, v="older") + orders(5, v="old"))
     late = new_node(broker, queue, key=["id"])
@@ -250,7 +274,9 @@ def test_a_late_node_does_not_undo_what_came_after_the_source_was_made_anew(requ
     broker.publish(broker.create(queue.name, **options), orders(3, v="new"))
     deliver(new_node(broker, queue, key=["id"]))
     deliver(late)
-    assert sorted((it["id"], it["v"]) for it in target.rows()) == [*enumerate(["new"] * 3 + ["old"] * 2)]
+    assert sorted((it["id"], it["v"]) for it in target.rows()) == [
+        *enumerate(["new"] * 3 + ["old"] * 2)
+    ]
 
 
 def test_a_backlog_is_delivered_though_its_stream_is_deleted(new_node, rabbitmq, target):
@@ -300,7 +326,9 @@ def test_a_compacted_and_transactional_topic_leaves_one_range(new_node, kafka, t
         write([-1], producer.abort_transaction)
         write([1000 + step])
         deliver(new_node(kafka, topic, where="id % 3 = 0 or id > 1001"))
-    (stored,) = json.loads((tmp_path / "log/_forebay/offsets").read_text())["offsets"]["lanes"].values()
+    (stored,) = json.loads((tmp_path / "log/_forebay/offsets").read_text())["offsets"][
+        "lanes"
+    ].values()
     ((epoch,),) = stored["partitions"].values()
     assert len(epoch["ranges"]) == 1 and epoch["ranges"][0][0] == 0
     assert [it for it in target.ids() if it < 999] == [*range(0, 300, 3)]
@@ -393,9 +421,14 @@ def test_check_states_the_guarantee_for_one_node_and_for_several(forebay, kafka,
         "files": {"from": "file:in", "to": ["delta:t"]},
         "windows": {"from": "log:a", "mode": "payload", **WINDOWS, "to": ["db:w"]},
     }
-    forebay.config(connections={"log": kafka.connection(), "db": postgres.connection()}, consumers=consumers)
+    forebay.config(
+        connections={"log": kafka.connection(), "db": postgres.connection()}, consumers=consumers
+    )
     report = forebay.json("check")["consumers"]
-    found = {name: (it["targets"][0]["guarantee"], it["targets"][0]["several_nodes"]) for name, it in report.items()}
+    found = {
+        name: (it["targets"][0]["guarantee"], it["targets"][0]["several_nodes"])
+        for name, it in report.items()
+    }
     assert found == {
         "table": ("exactly once", "exactly once"),
         "topic": ("exactly once", "at least once"),

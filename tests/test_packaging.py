@@ -18,7 +18,8 @@ def test_bash_completes_a_command(forebay):
 
 
 @pytest.mark.parametrize(
-    ("name", "guarantee"), [("kubernetes", "at least once"), ("kubernetes-stateless", "exactly once")]
+    ("name", "guarantee"),
+    [("kubernetes", "at least once"), ("kubernetes-stateless", "exactly once")],
 )
 def test_the_kubernetes_examples_config_passes_check(forebay, name, guarantee):
     config_map, *_ = yaml.safe_load_all((CHECKOUT / f"packaging/{name}.yaml").read_text())

@@ -254,15 +254,23 @@ def test_a_wrong_password_or_a_read_only_server_pauses_and_shows_no_secret(
 
 def test_the_lanes_to_one_database_share_a_bounded_pool(forebay, postgres):
     name = unique("t")
-    db = {"type": "postgres", "url": f"{postgres.url}?application_name={name}", "max_connections": 3}
+    db = {
+        "type": "postgres",
+        "url": f"{postgres.url}?application_name={name}",
+        "max_connections": 3,
+    }
     forebay.write("in/a.jsonl", "".join(f'{{"id":{n},"kind":"k{n % 8}"}}\n' for n in range(40)))
     targets = [f"db:{name}_{n}" for n in range(30)] + [f"db:{name}_r{n}_{{kind}}" for n in range(3)]
-    consumers = {f"c{n}": {"from": "file:in", "mode": "payload", "to": [to]} for n, to in enumerate(targets)}
+    consumers = {
+        f"c{n}": {"from": "file:in", "mode": "payload", "to": [to]} for n, to in enumerate(targets)
+    }
     forebay.config(connections={"db": db}, consumers=consumers)
     running, most = forebay.start("run", "--until-idle", "1s"), 0
     with postgres.connect() as watcher:
         while running.alive:
-            found = watcher.execute("SELECT FROM pg_stat_activity WHERE application_name = %s", [name])
+            found = watcher.execute(
+                "SELECT FROM pg_stat_activity WHERE application_name = %s", [name]
+            )
             most = max(most, found.rowcount)
     # A connection that was closed may still be listed beside the one that replaces it.
     assert (running.wait(), 3 <= most <= 5) == (0, True), most

@@ -467,7 +467,7 @@ def test_it_goes_on_with_the_next_host_when_one_is_down(forebay, rabbitmq):
     consumer = {"from": queue.source, "to": ["changelog:lake"], "batch": {"ttl": "50ms"}}
     connection = rabbitmq.connection(first) | {"hosts": hosts}
     forebay.config(connections={"rabbitmq": connection}, consumers={"c": consumer})
-    running = forebay.start()
+    forebay.start()
     rabbitmq.publish(queue, ["a"])
     forebay.wait_for("c", delivered=1)
     first.refuse()

@@ -111,7 +111,10 @@ class Issuer(ThreadingHTTPServer):
         token = self.issue(resource or fields.get("audience", "api"), scope)
         reply = {"access_token": token, "token_type": "Bearer", "expires_in": self.life_s}
         if asked.path == "/identity":
-            return 200, reply | {"expires_on": str(int(time.time()) + self.life_s), "resource": resource}
+            return 200, reply | {
+                "expires_on": str(int(time.time()) + self.life_s),
+                "resource": resource,
+            }
         kind = {"issued_token_type": "urn:ietf:params:oauth:token-type:access_token"}
         return 200, reply | kind | {"ext_expires_in": self.life_s}
 

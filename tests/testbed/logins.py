@@ -1,4 +1,4 @@
-"""Servers that speak just enough of Kafka and Postgres to note a login, and then refuse it."""
+"""Servers that speak just enough of Kafka, AMQP and Postgres to note a login, and then refuse it."""
 
 import ssl
 import struct
@@ -36,6 +36,14 @@ def kafka(reader: BufferedIOBase, writer: BufferedIOBase) -> str:
         writer.write(struct.pack("!ii", len(reply) + 4, number) + reply)
         if key == SASL_AUTHENTICATE:
             return request[10 + name_bytes + 4 :].decode()
+
+
+def amqp(reader: BufferedIOBase, writer: BufferedIOBase) -> str:
+    """Offers two mechanisms of SASL, and gives the client's answer."""
+    names = b"\x02\xa3\x09ANONYMOUS\x08EXTERNAL"
+    offer = b"\x00\x53\x40\xc0" + bytes([len(names) + 3, 1, 0xE0, len(names)]) + names
+    writer.write(reader.read(8) + struct.pack("!ibbh", len(offer) + 8, 2, 1, 0) + offer)
+    return reader.read(struct.unpack("!i", reader.read(4))[0] - 4).decode("latin-1")
 
 
 def postgres(reader: BufferedIOBase, writer: BufferedIOBase) -> str:

@@ -40,7 +40,9 @@ def covers(outer: str, inner: str) -> bool:
 
 def verify_entra(claims: Mapping[str, Any] | None, kind: str, audience: str) -> Grant:
     if kind != "jwt":
-        why = "LocalAuthDisabled: Authorization failed because SAS authentication has been disabled."
+        why = (
+            "LocalAuthDisabled: Authorization failed because SAS authentication has been disabled."
+        )
     elif not claims or claims["aud"].rstrip("/") != "https://servicebus.azure.net":
         why = "InvalidToken: the token is expired, or for another resource."
     else:

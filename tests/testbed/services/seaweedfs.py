@@ -7,7 +7,8 @@ from testbed import conda
 from testbed.host import LOOPBACK, free_port, is_listening
 from testbed.services.base import Service
 
-BUCKET = "lake"
+#: The table bucket that its catalog takes when a path names none.
+BUCKET = "warehouse"
 
 
 class SeaweedFsService(Service):
@@ -21,6 +22,10 @@ class SeaweedFsService(Service):
         keys = {"accessKey": "forebay", "secretKey": "seaweed-test-secret"}
         user = {"name": "forebay", "credentials": [keys], "actions": ["Admin", "Read", "Write"]}
         (self.folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        # Without this its catalog lets in a request whose signature is wrong.
+        sts = {"tokenDuration": "1h", "maxSessionLength": "1h", "issuer": "test"}
+        iam = {"policy": {"defaultEffect": "Deny"}, "sts": sts | {"signingKey": "A" * 44}}
+        (self.folder / "iam.json").write_text(json.dumps(iam))
         return {
             "URL": f"http://{LOOPBACK}:{self.ports['s3.port.iceberg']}",
             "ENDPOINT": f"http://{LOOPBACK}:{self.ports['s3.port']}",
@@ -34,6 +39,7 @@ class SeaweedFsService(Service):
             "ip": LOOPBACK,
             "dir": self.folder,
             "s3.config": "users.json",
+            "s3.iam.config": "iam.json",
             "s3.localSocket": self.folder / "s3.sock",
             "filer.localSocket": self.folder / "filer.sock",
             "master.volumeSizeLimitMB": 16,
@@ -48,7 +54,9 @@ class SeaweedFsService(Service):
     def _has_bucket(self) -> bool:
         master = f"-master={LOOPBACK}:{self.ports['master.port']}.{self.ports['master.port.grpc']}"
         account = "-account 000000000000"
-        script = f"s3tables.bucket -create -name {BUCKET} {account}\ns3tables.bucket -list {account}"
+        script = (
+            f"s3tables.bucket -create -name {BUCKET} {account}\ns3tables.bucket -list {account}"
+        )
         command = [self.program, "shell", master]
         done = subprocess.run(command, input=script, text=True, capture_output=True, timeout=60)
         return f"bucket/{BUCKET}" in done.stdout

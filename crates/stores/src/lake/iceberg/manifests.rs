@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use forebay_core::{Fault, blocking};
+use forebay_core::{Cause, Fault, blocking};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::io::FileIO;
 use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
@@ -17,7 +17,7 @@ use super::schema::invalid;
 use super::storage::name_in;
 use crate::Folder;
 use crate::lake::format::{DataFile, NewFile, refusal};
-use crate::lake::names::{FileNames, is_inside};
+use crate::lake::names::{FileNames, base_name, is_inside};
 use crate::lake::partition::Partition;
 use crate::lake::statistics::ColumnStatistics;
 
@@ -154,12 +154,24 @@ impl Manifests {
             .expect("it has all that is required")
     }
 
-    /// The library writes to memory, and the folder stores that durably.
-    async fn store(&self, memory: &FileIO, path: &str) -> Result<bytes::Bytes, Fault> {
+    /// The library writes to memory, and the folder stores that durably. Gives the path that it got.
+    async fn store(&self, memory: &FileIO, path: &str) -> Result<(String, bytes::Bytes), Fault> {
         let content = memory.new_input(path).map_err(invalid)?.read().await.map_err(invalid)?;
+        let Err(fault) = self.upload(path, &content).await else {
+            return Ok((path.to_owned(), content));
+        };
+        // In `metadata`, a table bucket of SeaweedFS takes only the names that Java gives.
+        let other = format!("{}/data/{}", self.location, base_name(path));
+        if fault.cause == Some(Cause::Permissions) && self.upload(&other, &content).await.is_ok() {
+            return Ok((other, content));
+        }
+        Err(fault)
+    }
+
+    async fn upload(&self, path: &str, content: &[u8]) -> Result<(), Fault> {
         let mut upload = self.folder.create(&self.name_of(path)).await?;
         upload.write(content.to_vec()).await?;
-        upload.finish().await.map(|()| content)
+        upload.finish().await
     }
 
     fn next_path(&self, names: &FileNames) -> String {
@@ -183,7 +195,8 @@ impl Manifests {
         };
         fill(&mut writer).map_err(invalid)?;
         let manifest = writer.write_manifest_file().await.map_err(invalid)?;
-        self.store(&memory, &path).await.map(|_| manifest)
+        let (manifest_path, _) = self.store(&memory, &path).await?;
+        Ok(ManifestFile { manifest_path, ..manifest })
     }
 
     /// Gives its path, and the manifests with their sequence numbers.
@@ -198,8 +211,8 @@ impl Manifests {
         let mut writer = ManifestListWriter::v2(output, snapshot_id, parent_id, sequence_number);
         writer.add_manifests(manifests.into_iter()).map_err(invalid)?;
         writer.close().await.map_err(invalid)?;
-        let written = parse_list(&self.store(&memory, &path).await?)?;
-        Ok((path, written))
+        let (path, written) = self.store(&memory, &path).await?;
+        Ok((path, parse_list(&written)?))
     }
 }
 
