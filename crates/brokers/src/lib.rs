@@ -8,6 +8,8 @@ mod amqp;
 mod gap;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(any(feature = "amqp", feature = "rabbitmq"))]
+mod listing;
 #[cfg(feature = "msmq")]
 mod msmq;
 #[cfg(any(feature = "amqp", feature = "kafka"))]

@@ -81,6 +81,11 @@ fn explain(error: &str) -> SettingError {
         return SettingError::new(format!("the key {key} is missing"))
             .help(format!("add {key} to this table"));
     }
+    let unfit = error.strip_prefix("invalid value: ").and_then(|it| it.rsplit_once(", expected "));
+    if let Some((_, expected)) = unfit.filter(|it| toml_word(it.1) != it.1) {
+        return SettingError::new("this is out of range")
+            .help(format!("write {} here", toml_word(expected)));
+    }
     let mistyped = error.strip_prefix("invalid type: ");
     if let Some((found, expected)) = mistyped.and_then(|it| it.rsplit_once(", expected ")) {
         return SettingError::new(format!("this is {}", toml_word(found)))

@@ -62,6 +62,11 @@ pub trait Source: Any + Send + Sync {
         ))
     }
 
+    /// Whether it gets what is sent to this topic of its connection, as far as it can tell.
+    async fn is_fed_by(&self, _topic: &str) -> bool {
+        false
+    }
+
     /// Whether the broker counts a peek as a delivery. A test may show that it does not.
     fn peek_is_a_delivery(&self) -> bool {
         false

@@ -1,17 +1,28 @@
 // The frame around the screens, and which address shows which.
 
-import { api } from "./lib/api.js";
+import { api, onSessionEnd } from "./lib/api.js";
 import { fill, h, patch } from "./lib/dom.js";
 import { keepsDigits } from "./lib/json.js";
 import { go, startRouter } from "./lib/router.js";
 import { icon } from "./parts/icons.js";
-import { button, card, empty, errorText, notice, page, toasts } from "./parts/widgets.js";
+import { signInAgain } from "./parts/sign-in.js";
+import {
+  button,
+  card,
+  dropErrorToasts,
+  empty,
+  errorText,
+  notice,
+  page,
+  toasts,
+} from "./parts/widgets.js";
 import { changeLog, changeLogs } from "./screens/change-logs.js";
 import { editConnection, newConnection } from "./screens/connection-form.js";
 import { connections } from "./screens/connections.js";
 import { consumer } from "./screens/consumer.js";
 import { deadLetters } from "./screens/dead-letters.js";
 import { editConsumer, newConsumer } from "./screens/editor/editor.js";
+import { newMirror } from "./screens/editor/mirror.js";
 import { newPassthrough } from "./screens/editor/passthrough.js";
 import { history } from "./screens/jobs/history.js";
 import { job } from "./screens/jobs/job.js";
@@ -31,6 +42,7 @@ const ROUTES = {
   "/consumers/*/edit": editConsumer,
   "/new/consumer": newConsumer,
   "/new/passthrough": newPassthrough,
+  "/new/mirror": newMirror,
   "/connections": connections,
   "/connections/*": editConnection,
   "/new/connection": newConnection,
@@ -49,7 +61,7 @@ const ROUTES = {
 
 /** @type {[string, IconName, string, RegExp][]} */
 const SECTIONS = [
-  ["Overview", "pulse", "#/", /^\/($|consumers|new\/(consumer|passthrough))/],
+  ["Overview", "pulse", "#/", /^\/($|consumers|new\/(consumer|passthrough|mirror))/],
   ["Connections", "plug", "#/connections", /^\/(new\/)?connection/],
   ["Schemas", "columns", "#/schemas", /^\/(new\/)?schema/],
   ["Dead letters", "letter", "#/dead-letters", /^\/dead-letters/],
@@ -97,6 +109,7 @@ function sidebar() {
 /** @param {string} path */
 function markSection(path) {
   patch(banner);
+  dropErrorToasts();
   patch(
     nav,
     SECTIONS.map(([label, picture, href, pattern]) =>
@@ -122,6 +135,7 @@ function start() {
     button("Skip to the content", skip, { kind: "skip" }),
     h("div", "shell", sidebar(), h("main", {}, banner, screen, toasts)),
   );
+  onSessionEnd(signInAgain);
   startRouter({
     main: screen,
     routes: Object.entries(ROUTES).map(([pattern, shown]) => [

@@ -17,7 +17,7 @@ use crate::{Job, Project, ProjectName, Request, Services, VersionOutline};
 pub(crate) type Version = IndexMap<String, Job>;
 
 pub struct Catalog {
-    projects: Vec<(Project, IndexMap<String, Version>)>,
+    projects: Vec<(Project, IndexMap<String, Arc<Version>>)>,
     services: Arc<dyn Services>,
 }
 
@@ -48,7 +48,7 @@ impl Catalog {
 
     /// Each project with the shape of its jobs.
     pub fn outlines(&self) -> impl Iterator<Item = (&Project, Vec<VersionOutline>)> {
-        let outline = |(name, jobs): (&String, &Version)| VersionOutline::of(name, jobs);
+        let outline = |(name, jobs): (&String, &Arc<Version>)| VersionOutline::of(name, jobs);
         self.projects.iter().map(move |(it, versions)| (it, versions.iter().map(outline).collect()))
     }
 
@@ -76,7 +76,33 @@ impl Catalog {
                     .map_err(in_job)?;
             }
         }
-        versions.insert(name.to_owned(), version);
+        versions.insert(name.to_owned(), version.into());
+        Ok(())
+    }
+
+    /// Takes a version as an earlier catalog has it. False if that has none.
+    pub fn keep_version(&mut self, earlier: &Self, project: &ProjectName, name: &str) -> bool {
+        let theirs = earlier.projects.iter().find(|it| it.0.name == *project);
+        let ours = self.projects.iter_mut().find(|it| it.0.name == *project);
+        let found = ours.zip(theirs.and_then(|it| it.1.get(name)));
+        found.map(|(ours, version)| ours.1.insert(name.to_owned(), version.clone())).is_some()
+    }
+
+    /// Checks the job and the variables of a request that the config makes.
+    pub fn check(&self, request: &Request) -> Result<(), SettingError> {
+        let plain = Request { variables: IndexMap::new(), ..request.clone() };
+        self.resolve(&plain).map_err(|why| SettingError::new(why).at("job"))?;
+        self.resolve(request).map(drop).map_err(|why| SettingError::new(why).at("variables"))
+    }
+
+    /// The error's path starts in the list of projects.
+    pub fn check_schedules(&self) -> Result<(), SettingError> {
+        for (place, project) in self.projects().enumerate() {
+            for (index, schedule) in project.schedules.iter().enumerate() {
+                self.check(&schedule.request)
+                    .map_err(|it| it.at(index).at("schedules").at(place))?;
+            }
+        }
         Ok(())
     }
 

@@ -67,7 +67,7 @@ pub(crate) struct Retry {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ForEach {
-    variable: String,
+    pub(crate) variable: String,
     pub(crate) values: Vec<Literal>,
 }
 

@@ -12,31 +12,21 @@ use forebay_core::redact::masked;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use parking_lot::Mutex;
 
 use crate::action::{Context, TaskOutput, TaskResult};
 use crate::catalog::ResolvedRequest;
 use crate::component::{Component, Step, When};
 use crate::run::{now_ms, tail};
+use crate::task_log::{Output, TaskLog};
 use crate::variable::Variables;
-use crate::{Ending, Job, Task, TaskKind};
+use crate::{Job, Task, TaskKind};
 
-/// Bounds on one run's task log. Past them, output is cut to its end and tasks are left out.
-const MAX_TASKS: usize = 2000;
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
-const SHORT_MESSAGE_BYTES: usize = 1 << 10;
+const SHOWN_VALUE_BYTES: usize = 200;
 const MAX_ERROR_BYTES: usize = 8 << 10;
 
 pub(crate) struct Flow<'a> {
     resolved: ResolvedRequest<'a>,
-    log: Mutex<TaskLog>,
-}
-
-#[derive(Default)]
-struct TaskLog {
-    tasks: Vec<Task>,
-    row_count: u64,
-    output_bytes: usize,
+    pub(crate) log: TaskLog,
 }
 
 /// Where a component runs.
@@ -49,17 +39,12 @@ struct Scope<'a> {
 
 impl<'a> Flow<'a> {
     pub(crate) fn new(resolved: ResolvedRequest<'a>) -> Self {
-        Self { resolved, log: Mutex::default() }
+        Self { resolved, log: TaskLog::default() }
     }
 
     pub(crate) async fn run(&self) -> Result<(), String> {
         let scope = Scope { job: self.resolved.job, outer: None };
         self.run_job(scope, &self.resolved.variables).await
-    }
-
-    pub(crate) fn into_ending(self, outcome: Result<(), String>) -> Ending {
-        let TaskLog { tasks, row_count, .. } = self.log.into_inner();
-        Ending { error: outcome.err(), ended_ms: now_ms(), row_count, tasks }
     }
 
     fn context(&self, job: &'a Job) -> Context<'a> {
@@ -80,7 +65,8 @@ impl<'a> Flow<'a> {
 
     fn validate(&self, scope: Scope<'a>, variables: &Variables) -> Result<(), String> {
         let validate = |component: &Component| {
-            let task = self.begin(TaskKind::Validate, scope, component);
+            let task =
+                self.begin(scope.task(TaskKind::Validate, component), scope, &Output::default());
             let checked = component.validate(self.context(scope.job), variables);
             let done = checked.map(|()| TaskOutput::new("")).map_err(|error| error.to_string());
             self.end(task, scope, done)
@@ -120,12 +106,17 @@ impl<'a> Flow<'a> {
     ) -> Result<bool, String> {
         let mut holds = true;
         for variables in component.rounds(variables).map_err(|error| error.to_string())? {
-            let mut retries = component.retry.map_or(0, |retry| retry.times);
+            let value = component.for_each.as_ref().map(|each| &variables[&each.variable].text);
+            let value = value.map(|it| tail(&masked(it, &scope.job.secrets), SHOWN_VALUE_BYTES));
+            let mut attempt = 1;
             holds &= loop {
-                let task = self.begin(TaskKind::Execute, scope, component);
-                let done = self.attempt(scope, component, &variables).await;
+                let (mut task, output) =
+                    (scope.task(TaskKind::Execute, component), Output::default());
+                (task.value, task.attempt) = (value.clone(), component.retry.map(|_| attempt));
+                let task = self.begin(task, scope, &output);
+                let done = self.attempt(scope, component, &variables, &output).await;
                 match self.end(task, scope, done) {
-                    Err(_) if retries > 0 => retries -= 1,
+                    Err(_) if component.retry.is_some_and(|it| attempt <= it.times) => attempt += 1,
                     result => break result?,
                 }
                 let delay = component.retry.and_then(|retry| retry.delay);
@@ -140,6 +131,7 @@ impl<'a> Flow<'a> {
         scope: Scope<'a>,
         component: &'a Component,
         variables: &Variables,
+        output: &Output,
     ) -> TaskResult {
         match &component.step {
             Step::Start | Step::EndSuccess | Step::And | Step::Or => Ok(TaskOutput::new("")),
@@ -148,7 +140,7 @@ impl<'a> Flow<'a> {
                 let holds = condition.holds(variables).map_err(|error| error.to_string())?;
                 Ok(TaskOutput { holds, ..TaskOutput::new(holds.to_string()) })
             }
-            Step::Act(action) => action.run(self.context(scope.job), variables).await,
+            Step::Act(action) => action.run(self.context(scope.job), variables, output).await,
             Step::RunJob(call) => {
                 let job = &self.resolved.version[&call.job];
                 let scope = Scope { job, outer: scope.outer.or(Some(&component.name)) };
@@ -158,39 +150,37 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Logs a task, which shows as interrupted until it ends. Returns `None` if the log is full.
-    fn begin(&self, kind: TaskKind, scope: Scope, component: &Component) -> Option<usize> {
-        let (tasks, now) = (&mut self.log.lock().tasks, now_ms());
-        if tasks.len() >= MAX_TASKS {
-            return None;
-        }
-        tasks.push(Task {
-            kind,
-            job: scope.job.name.clone(),
-            component: component.name.clone(),
-            outer_component: scope.outer.unwrap_or(&component.name).to_owned(),
-            succeeded: false,
-            row_count: 0,
-            started_ms: now,
-            ended_ms: now,
-            message: "interrupted".into(),
-        });
-        Some(tasks.len() - 1)
+    fn begin(&self, task: Task, scope: Scope, output: &Output) -> Option<usize> {
+        self.log.begin(task, output, &scope.job.secrets)
     }
 
     fn end(&self, task: Option<usize>, scope: Scope, done: TaskResult) -> Result<bool, String> {
         let succeeded = done.is_ok();
-        let done = done.unwrap_or_else(TaskOutput::new);
-        let message = masked(&done.message, &scope.job.secrets);
-        let log = &mut *self.log.lock();
-        log.row_count += done.row_count;
-        if let Some(task) = task.map(|index| &mut log.tasks[index]) {
-            let room = MAX_OUTPUT_BYTES.saturating_sub(log.output_bytes);
-            task.message = tail(&message, room.max(SHORT_MESSAGE_BYTES));
-            (task.succeeded, task.row_count, task.ended_ms) = (succeeded, done.row_count, now_ms());
-            log.output_bytes += task.message.len();
+        let mut done = done.unwrap_or_else(TaskOutput::new);
+        done.message = masked(&done.message, &scope.job.secrets);
+        self.log.end(task, succeeded, &done);
+        if succeeded { Ok(done.holds) } else { Err(tail(&done.message, MAX_ERROR_BYTES)) }
+    }
+}
+
+impl Scope<'_> {
+    fn task(self, kind: TaskKind, component: &Component) -> Task {
+        let now = now_ms();
+        Task {
+            kind,
+            job: self.job.name.clone(),
+            component: component.name.clone(),
+            outer_component: self.outer.unwrap_or(&component.name).to_owned(),
+            succeeded: false,
+            row_count: 0,
+            started_ms: now,
+            ended_ms: now,
+            message: String::new(),
+            value: None,
+            attempt: None,
+            counts_rows: false,
+            is_running: true,
         }
-        if succeeded { Ok(done.holds) } else { Err(tail(&message, MAX_ERROR_BYTES)) }
     }
 }
 

@@ -9,6 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::ScheduleStatus;
+use crate::call::nothing_landed;
+use crate::schedule::{Schedule, ScheduleKeys};
 use crate::variable::{self, Kind, Literal, Variables};
 
 #[derive(Deserialize, JsonSchema)]
@@ -19,7 +22,7 @@ pub struct ProjectKeys {
     group: String,
     /// The project that requests name.
     name: String,
-    /// While it is off, requests wait on disk. Default: `false`.
+    /// While it is off, requests and commits wait on disk, and no schedule runs. Default: `false`.
     #[serde(default)]
     schedules_enabled: bool,
     /// The environments that requests may name.
@@ -33,6 +36,9 @@ pub struct ProjectKeys {
     /// By environment, the connection to use for one that a job names.
     #[serde(default)]
     connections: IndexMap<String, IndexMap<String, String>>,
+    /// The jobs that run at set times.
+    #[serde(default)]
+    schedules: Vec<ScheduleKeys>,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +50,9 @@ struct Declaration {
     defaults: IndexMap<String, Literal>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Display)]
+#[derive(
+    Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 #[display("{group}/{project}")]
 pub struct ProjectName {
     pub group: String,
@@ -57,9 +65,9 @@ pub struct Project {
     /// Each version's folder of job files, as the config writes it.
     pub versions: IndexMap<String, PathBuf>,
     pub(crate) environments: IndexMap<String, Environment>,
+    pub(crate) schedules: Vec<Schedule>,
 }
 
-#[derive(Default)]
 pub(crate) struct Environment {
     pub(crate) defaults: Variables,
     connections: IndexMap<String, String>,
@@ -92,6 +100,11 @@ impl Project {
         self.environments.keys().map(String::as_str).collect()
     }
 
+    /// `is_kept` is false on a node that leaves schedules to another.
+    pub fn schedule_statuses(&self, is_kept: bool) -> impl Iterator<Item = ScheduleStatus> {
+        self.schedules.iter().map(move |it| it.status(is_kept && self.schedules_enabled))
+    }
+
     fn of(keys: ProjectKeys) -> Result<Self, SettingError> {
         let lists = [("environments", keys.environments.len()), ("versions", keys.versions.len())];
         if let Some((key, _)) = lists.iter().find(|(_, length)| *length == 0) {
@@ -102,18 +115,25 @@ impl Project {
         let mut environments: IndexMap<String, Environment> = IndexMap::new();
         for name in &keys.environments {
             let connections = keys.connections.get(name).cloned().unwrap_or_default();
-            environments.insert(name.clone(), Environment { connections, ..Default::default() });
+            environments
+                .insert(name.clone(), Environment { connections, defaults: nothing_landed() });
         }
         for (name, declaration) in &keys.variables {
             declare(name, declaration, &known, &mut environments)
                 .map_err(|error| error.at(name).at("variables"))?;
         }
-        Ok(Self {
+        let mut project = Self {
             name: ProjectName { group: keys.group, project: keys.name },
             schedules_enabled: keys.schedules_enabled,
             versions: keys.versions,
             environments,
-        })
+            schedules: Vec::new(),
+        };
+        for (index, keys) in keys.schedules.into_iter().enumerate() {
+            let schedule = Schedule::new(keys, &project);
+            project.schedules.push(schedule.map_err(|error| error.at(index).at("schedules"))?);
+        }
+        Ok(project)
     }
 }
 

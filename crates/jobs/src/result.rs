@@ -10,6 +10,7 @@ use crate::run::tail;
 use crate::{Ending, Run, RunState, Task, TaskKind};
 
 const OWN_ATTRIBUTES: [&str; 4] = ["run_id", "job", "request_message_id", "content-encoding"];
+const RESULT_TYPE: &str = "PUBSUB_ORCHESTRATION";
 const LONGEST_MESSAGE_BYTES: usize = 64 << 10;
 
 /// The fullest result within `max_bytes`: messages are shortened first, then tasks left out.
@@ -40,6 +41,14 @@ pub(crate) fn message(
     }
 }
 
+/// Whether a message is one of these, gzipped or not.
+pub(crate) fn is_result(message: &Message) -> bool {
+    let body = message.body.as_deref().unwrap_or_default();
+    let is_gzipped = body.starts_with(&[0x1F, 0x8B]) && message.header("run_id").is_some();
+    let is_ours = |json: serde_json::Value| json["type"] == RESULT_TYPE && json["tasks"].is_array();
+    is_gzipped || serde_json::from_slice(body).is_ok_and(is_ours)
+}
+
 fn body(run: &Run, ending: &Ending, message_bytes: usize, task_count: usize) -> serde_json::Value {
     let request = &run.request;
     let task = |task: &Task| {
@@ -60,7 +69,7 @@ fn body(run: &Run, ending: &Ending, message_bytes: usize, task_count: usize) -> 
         })
     };
     json!({
-        "type": "PUBSUB_ORCHESTRATION",
+        "type": RESULT_TYPE,
         "groupName": request.project.group,
         "projectName": request.project.project,
         "versionName": request.version,

@@ -27,6 +27,38 @@ pub struct Run {
     /// The request's attributes and correlation id: name, type and text.
     pub(crate) attributes: Vec<(String, String, String)>,
     pub(crate) correlation_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+/// Why Forebay itself has started a run. `cursor` names the schedule or the target in the ledger.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Schedule {
+        cursor: String,
+    },
+    /// `through` is all that had landed when it was queued.
+    Commit {
+        cursor: String,
+        through: Landed,
+    },
+}
+
+/// What a target has taken.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Landed {
+    pub messages: u64,
+    pub rows: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Starter {
+    Request,
+    Hand,
+    Schedule,
+    Commit,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -50,6 +82,17 @@ pub struct Task {
     pub started_ms: i64,
     pub ended_ms: i64,
     pub message: String,
+    /// The value of `for_each` that it ran for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<String>,
+    /// From 1, for a component that has `retry`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attempt: Option<u32>,
+    /// Whether its `row_count` means something even when it is 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub counts_rows: bool,
+    #[serde(skip)]
+    pub is_running: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -96,7 +139,26 @@ impl Run {
             ending: None,
             attributes: Vec::new(),
             correlation_id: None,
+            origin: None,
         }
+    }
+
+    pub(crate) fn automatic(id: String, request: Request, origin: Origin) -> Self {
+        Self { is_manual: false, origin: Some(origin), ..Self::manual(id, request) }
+    }
+
+    pub fn starter(&self) -> Starter {
+        match self.origin {
+            Some(Origin::Schedule { .. }) => Starter::Schedule,
+            Some(Origin::Commit { .. }) => Starter::Commit,
+            None if self.is_manual => Starter::Hand,
+            None => Starter::Request,
+        }
+    }
+
+    pub(crate) fn cursor(&self) -> Option<&str> {
+        let (Origin::Schedule { cursor } | Origin::Commit { cursor, .. }) = self.origin.as_ref()?;
+        Some(cursor)
     }
 
     pub(crate) fn requested(

@@ -58,7 +58,7 @@ pub(crate) async fn run(jobs: &[&str]) -> Ending {
     catalog.add_version(0, "v", jobs.collect()).unwrap();
     let flow = Flow::new(catalog.resolve(&request()).unwrap());
     let outcome = flow.run().await;
-    flow.into_ending(outcome)
+    flow.log.ending(outcome)
 }
 
 pub(crate) fn executed(ending: &Ending) -> Vec<&str> {

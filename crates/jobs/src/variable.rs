@@ -32,7 +32,13 @@ pub(crate) type Variables = IndexMap<String, Variable>;
 
 /// A string or a number in a config or job file.
 #[derive(Debug, Clone)]
-pub(crate) struct Literal(pub(crate) String);
+pub struct Literal(pub(crate) String);
+
+impl From<String> for Literal {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
 
 impl<'de> Deserialize<'de> for Literal {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {

@@ -90,21 +90,28 @@ pub fn of_lane(
     Ok(spec.columns_of(&stored).map(|schema| entry("inferred", true, schema)))
 }
 
-/// `on_left_out` gets each consumer whose references cannot be looked up here.
-pub fn all(config: &Config, on_left_out: impl Fn(&str)) -> Result<Vec<Entry>, Failure> {
+/// `on_left_out` gets each consumer whose settings or spool cannot be read here, and why.
+pub fn all(
+    config: &Config,
+    mut on_left_out: impl FnMut(&str, Failure),
+) -> Result<Vec<Entry>, Failure> {
     let mut entries = repository_entries(config)?;
     for name in config.consumer_names.iter().filter(|name| *name != TRIGGER) {
-        if !config.can_resolve(&["consumers", name]) {
-            on_left_out(name);
-            continue;
+        match of_consumer(config, name) {
+            Ok(own) => entries.extend(own),
+            Err(failure) => on_left_out(name, failure),
         }
-        let (consumer, first) = (config.consumer(name)?, entries.len());
-        for lane in consumer.lanes.iter().filter(|lane| lane.schema_name().is_none()) {
-            let Some(entry) = of_lane(config, &consumer, lane)? else { continue };
-            // Targets that share the consumer's schema give one entry.
-            if entries[first..].iter().all(|other| other.target != entry.target) {
-                entries.push(entry);
-            }
+    }
+    Ok(entries)
+}
+
+fn of_consumer(config: &Config, name: &str) -> Result<Vec<Entry>, Failure> {
+    let (consumer, mut entries) = (config.consumer(name)?, Vec::<Entry>::new());
+    for lane in consumer.lanes.iter().filter(|lane| lane.schema_name().is_none()) {
+        let Some(entry) = of_lane(config, &consumer, lane)? else { continue };
+        // Targets that share the consumer's schema give one entry.
+        if entries.iter().all(|other| other.target != entry.target) {
+            entries.push(entry);
         }
     }
     Ok(entries)

@@ -75,7 +75,9 @@ impl IntoResponse for ApiError {
 impl<E: Into<Failure>> From<E> for ApiError {
     fn from(error: E) -> Self {
         match error.into() {
-            failure @ (Failure::Usage(_) | Failure::Setting(_)) => Self::invalid(failure),
+            failure @ Failure::Usage(_) => Self::invalid(failure),
+            // Its quoted line and marks are laid out for a terminal.
+            failure @ Failure::Setting(_) => Self::invalid(failure.in_one_line()),
             failure => Self::new(StatusCode::INTERNAL_SERVER_ERROR, failure),
         }
     }

@@ -95,6 +95,13 @@ impl Source for PubSubSource {
         }))
     }
 
+    async fn is_fed_by(&self, topic: &str) -> bool {
+        let Ok(topic) = self.project.resource("topics", topic) else { return false };
+        let client = Client::connect(&self.project, "subscription", &self.name).await;
+        let Ok(client) = client else { return false };
+        subscription::check(&client, Some(&topic)).await.is_ok()
+    }
+
     async fn test(&self) -> Result<(), Fault> {
         self.connect().await?.0.require("pubsub.subscriptions.consume").await
     }

@@ -23,11 +23,14 @@ use async_trait::async_trait;
 use destination::RabbitMqDestination;
 use forebay_core::connector::{BrokerConnector, Credentials, Endpoint, Prefix, Role};
 use forebay_core::settings::Settings;
-use forebay_core::{Connection, Destination, Fault, Made, Source};
+use forebay_core::{Connection, Destination, Fault, Listing, Made, Source};
 use schemars::JsonSchema;
+use serde_json::Value;
 use session::Session;
 use settings::{Broker, RabbitMqSettings};
 use source::RabbitMqSource;
+
+use crate::listing;
 
 pub(crate) const RABBITMQ: BrokerConnector = BrokerConnector {
     kind: "rabbitmq",
@@ -54,5 +57,30 @@ impl Connection for RabbitMq {
     async fn test(&self) -> Result<(), Fault> {
         Session::open(&self.0, "test", Arc::default()).await?.close().await;
         Ok(())
+    }
+
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        let Broker { uri, peer, management_url, tokens, .. } = &*self.0;
+        let usual = || {
+            let (scheme, port) =
+                if peer.tls.is_some() { ("https", 15671) } else { ("http", 15672) };
+            format!("{scheme}://{}:{port}", uri.authority.host).parse().ok()
+        };
+        let Some(mut url) = management_url.clone().or_else(usual) else { return Ok(None) };
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(["api", "queues", &uri.vhost]);
+        }
+        url.set_query(Some("columns=name&disable_stats=true"));
+        let (login, mut token) = (&uri.authority.userinfo, None);
+        if let Some(tokens) = tokens {
+            token = Some(tokens.get().await?);
+        }
+        let body = listing::get(peer, url, |request| match token {
+            Some(token) => request.headers(token.headers),
+            None => request.basic_auth(&login.username, Some(&login.password)),
+        });
+        let queues: Vec<Value> = serde_json::from_slice(&body.await?).unwrap_or_default();
+        let names = queues.iter().filter_map(|queue| Some(queue["name"].as_str()?.to_owned()));
+        Ok(Some(Listing::of_both(names.collect())))
     }
 }

@@ -17,6 +17,7 @@ use serde::Deserialize;
 
 const OPTIONS: Entries = Entries(&[
     (Access::Host, "auth_mechanism"),
+    (Access::Url, "management_url"),
     (Access::Plain, "connection_name connection_timeout heartbeat"),
 ]);
 
@@ -41,7 +42,8 @@ pub(super) struct RabbitMqSettings {
     /// The broker's `max_message_size`.
     #[schemars(transform = Access::Plain)]
     max_message_size: Option<ByteSize>,
-    /// `auth_mechanism`, `connection_name`, `connection_timeout` (ms) and `heartbeat` (s).
+    /// `auth_mechanism`, `connection_name`, `connection_timeout` (ms), `heartbeat` (s) and
+    /// `management_url`.
     #[serde(default)]
     #[schemars(transform = &OPTIONS)]
     options: BTreeMap<String, String>,
@@ -56,6 +58,8 @@ pub(super) struct Broker {
     /// The place of the host that is tried first, which is the last that has answered.
     pub first_host: AtomicUsize,
     pub connection_name: String,
+    /// Only for listing queues. By default the usual port of the host in `url`.
+    pub management_url: Option<url::Url>,
     /// With these, `uri` has no login.
     pub tokens: Option<Tokens>,
     pub max_message_bytes: usize,
@@ -110,6 +114,7 @@ impl Broker {
             hosts,
             first_host: 0.into(),
             connection_name: "forebay".into(),
+            management_url: None,
             tokens,
             max_message_bytes,
         };
@@ -131,6 +136,7 @@ impl Broker {
                 self.uri.query.auth_mechanism = Some(mechanism);
             }
             "connection_name" => value.clone_into(&mut self.connection_name),
+            "management_url" => self.management_url = Some(crate::listing::parse_url(value)?),
             "connection_timeout" => {
                 let millis = positive().ok_or_else(|| wrong("milliseconds, from 1 up"))?;
                 self.peer.timeout = Duration::from_millis(millis.into());

@@ -10,6 +10,7 @@ use super::locked::OpenLane;
 use super::snapshot::StoredLane;
 use super::state::{self, LaneEntry, LaneState, MANIFEST};
 use super::status::explain_removed;
+use super::{LanePhase, LaneStatus};
 use super::{LaneSpec, LockedSpool};
 use crate::LaneId;
 use crate::redact::{is_same_webhook, outline_of_webhook};
@@ -23,7 +24,21 @@ impl LockedSpool {
         // Messages that no lane has ever seen belong to the first ones.
         let first_seq = if self.lanes.is_empty() { start_seq } else { end_seq };
         let mut left = std::mem::take(&mut self.lanes);
-        for (target, lane) in targets.iter().zip(pair_up(targets, &mut left, end_seq)) {
+        let paired = pair_up(targets, &mut left, |OpenLane { state, .. }| Candidate {
+            name: &state.name,
+            address: &state.address,
+            is_busy: state.removed_at_seq.is_none()
+                && (state.has_backlog(end_seq) || state.open_results() > 0),
+        });
+        for (target, lane) in targets.iter().zip(paired) {
+            let is_replaced =
+                |it: &&OpenLane| it.state.name != target.name && it.state.address != target.address;
+            if let Some(old) = lane.as_ref().filter(is_replaced) {
+                tracing::info!(
+                    "the backlog of `{}` goes to the target that replaces it",
+                    old.state.name
+                );
+            }
             let lane = match lane {
                 Some(lane) => self.updated(lane, |state| state.follow(target, end_seq))?,
                 None => self.new_lane(target, first_seq)?,
@@ -87,31 +102,52 @@ impl LockedSpool {
     }
 }
 
-fn pair_up(targets: &[LaneSpec], left: &mut Vec<OpenLane>, end_seq: u64) -> Vec<Option<OpenLane>> {
-    let mut paired: Vec<Option<OpenLane>> = targets.iter().map(|_| None).collect();
-    let rules: [fn(&LaneSpec, &LaneState) -> bool; 3] = [
+/// A stored lane, as far as pairing it with a target goes.
+struct Candidate<'a> {
+    name: &'a str,
+    address: &'a str,
+    /// Whether it would leave a backlog or open results behind.
+    is_busy: bool,
+}
+
+/// Takes each target's lane out of `left`.
+fn pair_up<L>(
+    targets: &[LaneSpec],
+    left: &mut Vec<L>,
+    view: impl Fn(&L) -> Candidate<'_>,
+) -> Vec<Option<L>> {
+    let mut paired: Vec<Option<L>> = targets.iter().map(|_| None).collect();
+    let rules: [fn(&LaneSpec, &Candidate) -> bool; 3] = [
         |target, lane| target.name == lane.name,
         |target, lane| target.address == lane.address,
-        |target, lane| is_same_webhook(&target.address, &lane.address),
+        |target, lane| is_same_webhook(&target.address, lane.address),
     ];
     for matches in rules {
         for (target, slot) in targets.iter().zip(&mut paired).filter(|(_, slot)| slot.is_none()) {
-            *slot = left.iter().position(|it| matches(target, &it.state)).map(|at| left.remove(at));
+            *slot = left.iter().position(|it| matches(target, &view(it))).map(|at| left.remove(at));
         }
     }
     let mut unpaired: Vec<_> = paired.iter_mut().filter(|slot| slot.is_none()).collect();
-    let is_stranded = |lane: &LaneState| {
-        lane.removed_at_seq.is_none() && (lane.has_backlog(end_seq) || lane.open_results() > 0)
-    };
-    let stranded: Vec<usize> = (0..left.len()).filter(|at| is_stranded(&left[*at].state)).collect();
-    if let ([slot], [at]) = (&mut unpaired[..], &stranded[..]) {
-        tracing::info!(
-            "the backlog of `{}` goes to the target that replaces it",
-            left[*at].state.name
-        );
+    let busy: Vec<usize> = (0..left.len()).filter(|at| view(&left[*at]).is_busy).collect();
+    if let ([slot], [at]) = (&mut unpaired[..], &busy[..]) {
         **slot = Some(left.remove(*at));
     }
     paired
+}
+
+/// The lanes that would have no target among these. `has_results` says which have open results.
+pub fn unpaired_lanes<S>(
+    targets: &[LaneSpec],
+    mut lanes: Vec<LaneStatus<S>>,
+    has_results: impl Fn(&S) -> bool,
+) -> Vec<LaneStatus<S>> {
+    pair_up(targets, &mut lanes, |lane| Candidate {
+        name: &lane.name,
+        address: &lane.address,
+        is_busy: lane.state != LanePhase::Removed
+            && (lane.pending > 0 || has_results(&lane.stages)),
+    });
+    lanes
 }
 
 impl LaneState {

@@ -43,6 +43,7 @@ mod state;
 mod status;
 
 pub use admin::{AdminError, LaneCommand, Rewind};
+pub use assign::unpaired_lanes;
 pub use consumer::Consumer;
 pub use dead::DeadLetter;
 pub use forebay_spool::{Env, Keyring, MasterKey, SpoolError};

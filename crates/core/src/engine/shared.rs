@@ -158,11 +158,13 @@ impl Shared {
         live.flush_asked || live.intake_waits_for_lanes || self.is_spool_full()
     }
 
-    /// The lane that holds the oldest message in the spool, if any holds one.
+    /// The lane that holds the oldest message in the spool, if any holds one. Of several, one that
+    /// is stuck: a healthy lane may hold the same message while its batch fills.
     pub(super) fn slowest_lane(&self) -> Option<String> {
         let (end_seq, live) = (self.messages.end_seq(), self.live.lock());
-        let held = live.lanes.iter().filter_map(|it| Some((it.holds_from_seq?, &it.status.name)));
-        held.min().filter(|(seq, _)| *seq < end_seq).map(|(_, name)| name.clone())
+        let held = live.lanes.iter().filter_map(|it| Some((it.holds_from_seq?, &it.status)));
+        let oldest = held.min_by_key(|(seq, lane)| (*seq, !lane.is_stuck(), &lane.name));
+        oldest.filter(|(seq, _)| *seq < end_seq).map(|(_, lane)| lane.name.clone())
     }
 
     /// Damage halts the whole consumer, since going on could hide a loss. Other errors may pass.

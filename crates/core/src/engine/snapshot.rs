@@ -134,7 +134,12 @@ impl Snapshot {
         Ok(Letters::new(&lane.dead_log, &lane.state.dead.clone().remove(ids)).one_by_one())
     }
 
-    /// The same for its set-aside rows. The body of each is the row as JSON.
+    /// The ids of all its dead letters, as runs.
+    pub fn dead_letter_ids(&self, lane: &str) -> Result<Vec<Range<u64>>, AdminError> {
+        Ok(self.lane(lane)?.state.dead.runs().collect())
+    }
+
+    /// The same as [`dead_letters`](Self::dead_letters), for its set-aside rows. The body of each is the row as JSON.
     pub fn set_aside_rows(
         &self,
         lane: &str,

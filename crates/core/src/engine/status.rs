@@ -72,7 +72,7 @@ pub struct SpoolStatus {
     #[serde(with = "serde_with::As::<Option<crate::Rfc3339>>")]
     #[schemars(with = "Option<String>")]
     pub oldest_undelivered_at: Option<Timestamp>,
-    /// The target that is furthest behind.
+    /// The target that it waits for: one that cannot deliver, or else the furthest behind.
     pub held_by: Option<String>,
     pub actions: Vec<Action>,
 }
@@ -175,14 +175,20 @@ impl ErrorStatus {
 
 impl SpoolStatus {
     pub(super) fn behind(self, targets: &[LaneStatus]) -> Self {
-        let furthest = targets.iter().filter(|it| it.pending > 0).max_by_key(|it| it.pending);
         Self {
-            undelivered: furthest.map_or(0, |lane| lane.pending),
-            held_by: furthest.map(|lane| lane.name.clone()),
+            undelivered: targets.iter().map(|lane| lane.pending).max().unwrap_or(0),
+            held_by: most_to_blame(targets.iter()).map(|lane| lane.name.clone()),
             oldest_undelivered_at: targets.iter().filter_map(|it| it.oldest_pending_at).min(),
             ..self
         }
     }
+}
+
+/// A healthy lane that waits for its batch to fill may have the most pending, and holds up nothing.
+pub(super) fn most_to_blame<'a>(
+    lanes: impl Iterator<Item = &'a LaneStatus>,
+) -> Option<&'a LaneStatus> {
+    lanes.filter(|it| it.pending > 0).max_by_key(|it| (it.is_stuck(), it.pending))
 }
 
 impl ConsumerStatus {
@@ -201,6 +207,10 @@ impl<S: Default> LaneStatus<S> {
 }
 
 impl LaneStatus {
+    pub(super) fn is_stuck(&self) -> bool {
+        self.error.is_some() || self.state == LanePhase::Removed
+    }
+
     fn with_stages_as<S: From<StageStatus>>(self) -> LaneStatus<S> {
         LaneStatus {
             name: self.name,

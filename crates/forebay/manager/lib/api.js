@@ -29,6 +29,25 @@ export function withQuery(base, query) {
   return given.length ? `${base}?${search}` : base;
 }
 
+/** @type {() => Promise<boolean>} */
+let signInAgain = async () => false;
+
+/** @param {typeof signInAgain} ask says whether there is a session again */
+export function onSessionEnd(ask) {
+  signInAgain = ask;
+}
+
+/** @param {string} token */
+export async function signIn(token) {
+  const headers = { Authorization: `Bearer ${token}` };
+  // A header cannot hold other characters, and no token has them.
+  const reply =
+    /^[ -~]+$/.test(token) && (await fetch("api/v1/session", { method: "POST", headers }));
+  if (!reply || reply.status === 401)
+    throw new ApiError("That is not the token of this Forebay.", "token");
+  if (!reply.ok) throw new ApiError((await reply.json()).error);
+}
+
 /** @param {string} method @param {string} route @param {unknown} [body] @returns {Promise<any>} */
 async function call(method, route, body) {
   const headers = body === undefined ? undefined : { "Content-Type": "application/json" };
@@ -41,7 +60,7 @@ async function call(method, route, body) {
     throw new ApiError("Forebay does not answer. Is it still running?");
   }
   if (reply.ok) return parse(text);
-  if (reply.status === 401) location.reload();
+  if (reply.status === 401 && (await signInAgain())) return call(method, route, body);
   if (!reply.headers.get("Content-Type")?.includes("json")) {
     throw new ApiError(`The server answered ${reply.status} ${reply.statusText}.`);
   }

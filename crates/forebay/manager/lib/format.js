@@ -53,6 +53,14 @@ export function dateTime(time) {
   return Number.isNaN(date.getTime()) ? String(time) : moment.format(date);
 }
 
+// biome-ignore lint/suspicious/noControlCharactersInRegex: they are what it removes
+const TERMINAL_CODES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[()][0-B])/g;
+
+/** A program's output without its colours and cursor moves. @param {string} output */
+export function plainOutput(output) {
+  return output.replace(TERMINAL_CODES, "");
+}
+
 /** @param {string} text */
 export function capital(text) {
   return text.charAt(0).toUpperCase() + text.slice(1);

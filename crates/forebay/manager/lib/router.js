@@ -1,7 +1,9 @@
 // Shows the screen that the address's hash names, and ends its polling when the user leaves.
 
+import { withQuery } from "./api.js";
 import { fill } from "./dom.js";
 
+/** @import { Query } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 /** @typedef {(visit: Visit, ...segments: string[]) => Promise<Child>} Screen */
 /**
@@ -28,6 +30,13 @@ export class Visit {
     this.hash = hash;
     this.path = path;
     this.query = new URLSearchParams(search);
+  }
+
+  /** Keeps a choice in the address, for a reload and for Back. @param {Query} query */
+  remember(query) {
+    if (this.isOver) return;
+    this.hash = withQuery(`#${this.path}`, query);
+    history.replaceState(null, "", this.hash);
   }
 
   /**

@@ -53,22 +53,20 @@ export function collapse(end) {
   return Object.keys(end).every((key) => key === "address") ? (end.address ?? "") : end;
 }
 
-/** @param {Catalog} catalog @param {Side} side @param {string} chosen */
-function prefixOptions(catalog, side, chosen) {
-  const usable = catalog.connections.filter(({ name }) => connectorOf(catalog, name)?.[side]);
+/** @param {Catalog} catalog @param {(connector?: Connector) => unknown} fits @param {string} chosen */
+function prefixOptions(catalog, fits, chosen) {
+  const usable = catalog.connections.filter(({ name }) => fits(connectorOf(catalog, name)));
   /** @param {string} value @param {string} label */
   const option = (value, label) => h("option", { value, selected: value === chosen }, label);
   const own = usable.map(({ name }) =>
     option(name, `${name} (${connectorOf(catalog, name)?.title})`),
   );
-  const builtIn = catalog.builtIn
-    .filter((each) => each[side])
-    .map(({ type, title }) => option(type, title));
+  const builtIn = catalog.builtIn.filter(fits).map(({ type, title }) => option(type, title));
   return [
     option("", "Choose…"),
-    chosen && !connectorOf(catalog, chosen)?.[side] && option(chosen, chosen),
+    chosen && !fits(connectorOf(catalog, chosen)) && option(chosen, chosen),
     own.length > 0 && h("optgroup", { label: "Connections" }, own),
-    h("optgroup", { label: "Built in" }, builtIn),
+    builtIn.length > 0 && h("optgroup", { label: "Built in" }, builtIn),
   ];
 }
 
@@ -90,9 +88,16 @@ async function listNames(catalog, prefix, side) {
  * @param {Form} form
  * @param {string} path of the address itself
  * @param {string} label
- * @param {{ catalog: Catalog, side: Side }} options
+ * @param {object} options
+ * @param {Catalog} options.catalog
+ * @param {Side} options.side
+ * @param {(connector: Connector) => boolean} [options.only] narrows what is offered
+ * @param {(connector: Connector) => string} [options.propose] a name to start with
+ * @param {string} [options.noun] what the name is, if not one that the connection lists
  */
-export function address(form, path, label, { catalog, side }) {
+export function address(form, path, label, { catalog, side, only, propose, noun: ownNoun }) {
+  const fits = (/** @type {Connector | undefined} */ connector) =>
+    connector?.[side] && (only?.(connector) ?? true);
   const value = form.get(path);
   if (isTable(value)) return text(form, path, label, { required: true, mono: true });
   const [first, firstName] = split(value);
@@ -115,27 +120,33 @@ export function address(form, path, label, { catalog, side }) {
   };
   const follow = async () => {
     const chosen = prefix.value;
-    const noun = nounOf(connectorOf(catalog, chosen), side);
+    const noun = ownNoun ?? nounOf(connectorOf(catalog, chosen), side);
     name.ariaLabel = `${label} ${noun === "URL" ? noun : noun.toLowerCase()}`;
     name.placeholder = chosen === "http" ? "https://example.com/hook" : "";
     fill(nounLabel, noun);
     fill(listed);
+    if (ownNoun) return;
     names = listNames(catalog, chosen, side);
     const found = (await names).length;
     if (found && prefix.value === chosen) fill(listed, ` · ${plural(found, "name")} to pick from`);
   };
   const offer = (/** @type {string} */ chosen) =>
-    fill(prefix, prefixOptions(catalog, side, chosen));
+    fill(prefix, prefixOptions(catalog, fits, chosen));
+  let proposed = "";
   const choose = () => {
-    const isPath = connectorOf(catalog, prefix.value)?.is_path;
+    const connector = connectorOf(catalog, prefix.value);
     const root = catalog.config.files_root.replace(/^\.\/?$|\/$/, "");
-    if (isPath && root && !name.value) name.value = `${root}/`;
-    if (!isPath && name.value === `${root}/`) name.value = "";
+    if (!name.value || name.value === proposed) {
+      proposed =
+        (connector?.is_path && root ? `${root}/` : "") +
+        ((connector && propose?.(connector)) ?? "");
+      name.value = proposed;
+    }
     write();
     follow();
   };
   const create = async () => {
-    const made = await addConnection(catalog, side);
+    const made = await addConnection(catalog, fits);
     if (!made) return;
     offer(made);
     choose();

@@ -8,8 +8,10 @@ import { button } from "./widgets.js";
 /** @import { Column } from "../lib/types.js" */
 /** @import { Form } from "./form.js" */
 
-const TYPES =
-  "string bigint int double float decimal(18,2) boolean timestamp timestamp_ntz date binary json array<string> map<string,string>";
+export const COLUMN_TYPES =
+  "string bigint int double float decimal(18,2) boolean timestamp timestamp_ntz date binary json array<string> map<string,string>".split(
+    " ",
+  );
 const PATTERNS = [
   ...["days", "s", "ms", "us", "ns"].map((unit) => `epoch_${unit}`),
   "%Y-%m-%d",
@@ -57,7 +59,7 @@ export function columnsEditor(form, path, paths) {
       "tr",
       {},
       cell("name", { required: true }),
-      cell("type", { required: true, suggestions: () => TYPES.split(" ") }),
+      cell("type", { required: true, suggestions: () => COLUMN_TYPES }),
       cell("path", { suggestions: paths }),
       cell("pattern", { suggestions: () => PATTERNS }),
       h(

@@ -2,18 +2,20 @@
 
 import { h } from "../lib/dom.js";
 import { capital } from "../lib/format.js";
+import { authFields } from "./auth.js";
 import {
   beside,
+  byteSize,
   checkbox,
-  field,
   group,
   integer,
   list,
   named,
+  optionalBoolean,
   pairs,
   select,
-  selectInput,
   text,
+  timeSpan,
 } from "./fields.js";
 
 /** @import { Child } from "../lib/dom.js" */
@@ -32,11 +34,12 @@ function labelOf(path) {
 /**
  * @param {Form} form
  * @param {string} prefix the path of the table that holds them, with its dot
- * @param {Field[]} fields
+ * @param {Field[]} described
  * @param {Record<string, string>} [examples] placeholders by path
  * @returns {Child}
  */
-export function describedFields(form, prefix, fields, examples = {}) {
+export function describedFields(form, prefix, described, examples = {}) {
+  const fields = described.filter(({ path }) => !path.startsWith("auth."));
   const isShown = (/** @type {Field} */ { editable, path }) =>
     editable || form.get(prefix + path) !== undefined;
   const absent = fields.filter((each) => !isShown(each) && each.kind !== "table");
@@ -46,7 +49,8 @@ export function describedFields(form, prefix, fields, examples = {}) {
   for (const each of fields.filter(isShown)) {
     const element = describedField(form, prefix + each.path, each, examples[each.path]);
     if (!element) continue;
-    const isWide = each.required || ["map", "table"].includes(each.kind);
+    const isWide =
+      each.required || TYPED_IN_CLEAR.test(each.path) || ["map", "table"].includes(each.kind);
     const table = isWide ? null : each.path.replace(/[^.]*$/, "");
     if (table === null || table !== lastTable || lines.at(-1)?.length === 2) lines.push([]);
     lines.at(-1)?.push(element);
@@ -61,17 +65,22 @@ export function describedFields(form, prefix, fields, examples = {}) {
 
 /** @param {Form} form @param {string} path @param {Field} described @param {string} [placeholder] */
 function describedField(form, path, described, placeholder) {
-  const { kind, required, secret, editable, description, choices } = described;
+  const { kind, required, secret, editable, description, choices, unit } = described;
   const label = labelOf(described.path);
   const options = { hint: description, required, placeholder, fileOnly: !editable };
+  if (described.path === "auth") return authFields(form, path, { hint: description });
   if (kind === "table")
     return described.path.endsWith("tls") && tlsSwitch(form, path, label, description);
   if (!editable) return text(form, path, label, options);
-  switch (kind) {
+  switch (unit ?? kind) {
+    case "duration":
+      return timeSpan(form, path, label, options);
+    case "size":
+      return byteSize(form, path, label, options);
     case "integer":
       return integer(form, path, label, options);
     case "boolean":
-      return optionalBoolean(form, path, label, description);
+      return optionalBoolean(form, path, label, options);
     case "choice":
       return select(form, path, label, { "": "Default", ...named(choices ?? []) }, options);
     case "list":
@@ -93,12 +102,4 @@ function tlsSwitch(form, path, label, hint) {
   const disabled = Object.keys(given ?? {}).length > 0;
   const input = checkbox(`Use ${label}`, given !== undefined, write, { role: "switch", disabled });
   return group(path, label, { hint, unlabelled: true }, input);
-}
-
-/** Not a switch, since the default differs between connectors. @param {Form} form @param {string} path @param {string} label @param {string | null} hint */
-function optionalBoolean(form, path, label, hint) {
-  const write = (/** @type {string} */ chosen) =>
-    form.set(path, chosen ? chosen === "true" : undefined);
-  const choices = { "": "Default", true: "Yes", false: "No" };
-  return field(path, label, selectInput(choices, String(form.get(path) ?? ""), write), { hint });
 }

@@ -39,7 +39,7 @@ export async function ask(title, text, verb, kind = "danger") {
       close();
     };
     return [
-      h("p", "muted", text),
+      h("div", "muted stack tight", typeof text === "string" ? h("p", {}, text) : text),
       h("footer", "row", button("Cancel", close), button(verb, agree, { kind })),
     ];
   });

@@ -17,6 +17,7 @@ import { button, prose } from "./widgets.js";
  * @property {boolean} [unlabelled] the label is for screen readers alone
  * @property {() => string[]} [suggestions] asked for whenever the input takes the focus
  * @property {(text: string) => unknown} [read] makes the value from what was typed
+ * @property {(text: string) => string | false} [refuse] why what was typed cannot be meant
  */
 
 const FILE_ONLY = "For safety, this is changed in the config file only.";
@@ -107,6 +108,7 @@ export function textInput(value, write, options, attributes = {}) {
   });
   input.addEventListener("input", () => {
     const typed = options.masked ? input.value : input.value.trim();
+    input.setCustomValidity((typed && options.refuse?.(typed)) || "");
     write(typed === "" ? secret : (options.read?.(typed) ?? typed));
   });
   return input;
@@ -152,8 +154,54 @@ export function integer(form, path, label, options = {}) {
   return text(form, path, label, { ...options, read });
 }
 
-/** A duration or a size, where a bare number is seconds or bytes. */
-export const quantity = integer;
+/**
+ * The file reads a bare number as seconds or bytes, which is seldom what is meant in a form.
+ * @param {string[]} units
+ * @returns {typeof text}
+ */
+function quantity(units) {
+  const refuse = (/** @type {string} */ typed) =>
+    /^[\d.,]*[1-9][\d.,]*$/.test(typed) &&
+    `Add a unit, as in ${units.map((unit) => typed + unit).join(" or ")}.`;
+  return (form, path, label, options = {}) => integer(form, path, label, { ...options, refuse });
+}
+
+export const timeSpan = quantity(["s", "m", "h", "d"]);
+export const byteSize = quantity(["KiB", "MiB", "GiB"]);
+
+/** A moment on the browser's clock, kept with its offset. @type {typeof text} */
+export function moment(form, path, label, options = {}) {
+  const input = h("input", {
+    class: "input",
+    type: "datetime-local",
+    step: 1,
+    required: options.required,
+  });
+  input.addEventListener("input", () =>
+    form.set(path, input.value ? new Date(input.value).toISOString() : undefined),
+  );
+  const zone = `In your time zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`;
+  return field(path, label, input, { hint: [zone, options.hint].filter(Boolean).join(" ") });
+}
+
+/** A list whose items may hold commas, each on a line. @type {typeof text} */
+export function lines(form, path, label, options = {}) {
+  const attributes = {
+    class: "input mono",
+    rows: 3,
+    spellcheck: "false",
+    placeholder: options.placeholder,
+  };
+  const input = h("textarea", attributes, [form.get(path) ?? []].flat().join("\n"));
+  input.addEventListener("input", () => {
+    const items = input.value
+      .split("\n")
+      .map((line) => line.trim().replace(/,$/, ""))
+      .filter(Boolean);
+    form.set(path, items.length ? items : undefined);
+  });
+  return field(path, label, input, options);
+}
 
 /** Names with commas between them. @type {typeof text} */
 export function list(form, path, label, options = {}) {
@@ -161,7 +209,8 @@ export function list(form, path, label, options = {}) {
   const hasReference = Array.isArray(value) && value.some(isTable);
   const read = (/** @type {string} */ typed) =>
     typed
-      .split(",")
+      // Not within brackets, as in `bucket(4, id)`.
+      .split(/,(?![^(]*\))/)
       .map((name) => name.trim())
       .filter(Boolean);
   return text(form, path, label, { fileOnly: hasReference, ...options, read });
@@ -242,6 +291,14 @@ export function toggle(form, path, label, { fallback = false, hint } = {}) {
   return group(path, label, { hint, unlabelled: true }, input);
 }
 
+/** Not a switch, since the default depends on other things. @type {typeof text} */
+export function optionalBoolean(form, path, label, { hint } = {}) {
+  const write = (/** @type {string} */ chosen) =>
+    form.set(path, chosen ? chosen === "true" : undefined);
+  const choices = { "": "Default", true: "Yes", false: "No" };
+  return field(path, label, selectInput(choices, String(form.get(path) ?? ""), write), { hint });
+}
+
 /** Any of a few names, as a list. @param {Form} form @param {string} path @param {string} label @param {string[]} names @param {Options} [options] */
 export function checklist(form, path, label, names, options = {}) {
   /** @type {() => string[]} */
@@ -260,9 +317,10 @@ export function checklist(form, path, label, names, options = {}) {
  * @param {Form} form
  * @param {string} path
  * @param {string} label
- * @param {Options & { noun?: string }} [options]
+ * @param {Options & { noun?: string, inherited?: object, names?: () => string[] }} [options]
+ *   `inherited` holds while the table is not set, and `names` are to pick from
  */
-export function pairs(form, path, label, { noun = "option", ...options } = {}) {
+export function pairs(form, path, label, { noun = "option", inherited, names, ...options } = {}) {
   /** @type {Set<{ name: unknown, value: unknown }>} */
   const entries = new Set();
   const rows = h("div", "stack tight");
@@ -270,7 +328,7 @@ export function pairs(form, path, label, { noun = "option", ...options } = {}) {
     const given = [...entries]
       .filter(({ name }) => name)
       .map(({ name, value }) => [name, value ?? ""]);
-    form.set(path, given.length ? Object.fromEntries(given) : undefined);
+    form.set(path, given.length || inherited ? Object.fromEntries(given) : undefined);
   };
   /** @param {string} name @param {unknown} value */
   const add = (name, value) => {
@@ -295,11 +353,14 @@ export function pairs(form, path, label, { noun = "option", ...options } = {}) {
       write();
     };
     const first = input("name", { placeholder: "name", fileOnly: isReference(value) });
+    const second = input("value", { placeholder: options.placeholder ?? "value" });
     const row = h(
       "div",
       "row",
       first,
-      input("value", { placeholder: options.placeholder ?? "value" }),
+      names && suggest(first, names),
+      second,
+      options.suggestions && suggest(second, options.suggestions),
       button("", remove, { icon: "cross", kind: "quiet small", name: `Remove ${noun} ${name}` }),
     );
     entries.add(entry);
@@ -310,7 +371,7 @@ export function pairs(form, path, label, { noun = "option", ...options } = {}) {
     icon: "plus",
     kind: "small",
   });
-  for (const [name, value] of Object.entries(form.get(path) ?? {})) add(name, value);
+  for (const [name, value] of Object.entries(form.get(path) ?? inherited ?? {})) add(name, value);
   return group(path, label, options, h("div", "stack tight", rows, h("div", {}, adder)));
 }
 

@@ -53,6 +53,8 @@ export class Form {
     this.#write(path, value);
     const field = this.#fieldAt(path);
     if (field) markField(field, null);
+    // What a test found was about the settings before this change.
+    fill(this.outcome);
     for (const listener of this.#listeners) listener(path);
   }
 
@@ -113,7 +115,7 @@ export class Form {
     return button(label, () => this.#attempt(action), look);
   }
 
-  /** The button that Enter presses. @param {string} label @param {() => unknown} action @param {Look} [look] */
+  /** The button that Enter presses, for a form that starts and changes nothing that runs. @param {string} label @param {() => unknown} action @param {Look} [look] */
   submitButton(label, action, { icon: picture, disabled, kind = "primary" } = {}) {
     const attributes = { type: "submit", class: `button ${kind}`, disabled };
     const element = h("button", attributes, picture && icon(picture), label);
@@ -125,19 +127,22 @@ export class Form {
   async #attempt(action) {
     fill(this.outcome);
     for (const field of this.element.querySelectorAll("[data-path]")) markField(field, null);
+    const tried = JSON.stringify(this.draft);
     try {
       await action();
+      if (tried !== JSON.stringify(this.draft)) fill(this.outcome);
     } catch (error) {
       this.#showError(error);
     }
   }
 
-  /** Stops an action at the first field that is needed and empty. */
+  /** Stops an action at the first field that is needed and empty, or that its own check refuses. */
   requireFilled() {
-    for (const input of this.element.querySelectorAll(":is(input, select):required:invalid")) {
+    for (const input of this.element.querySelectorAll(":is(input, select):invalid")) {
       const field = input.closest("[data-path]")?.getAttribute("data-path");
-      const message = input.matches("select") ? "Choose one." : "Fill this in.";
-      throw new ApiError(message, field);
+      const isRefused = input instanceof HTMLInputElement && input.validity.customError;
+      const lack = input.matches("select") ? "Choose one." : "Fill this in.";
+      throw new ApiError(isRefused ? input.validationMessage : lack, field);
     }
   }
 

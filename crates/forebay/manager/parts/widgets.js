@@ -8,7 +8,14 @@ import { icon } from "./icons.js";
 /** @import { Change, Config, TestResult } from "../lib/types.js" */
 /** @import { IconName } from "./icons.js" */
 /** @typedef {"good" | "warn" | "bad" | "info" | "plain"} Tone */
-/** @typedef {{ icon?: IconName, kind?: string, name?: string, disabled?: boolean }} Look `name` is for screen readers */
+/**
+ * @typedef {object} Look
+ * @property {IconName} [icon]
+ * @property {string} [kind]
+ * @property {string} [name] for screen readers
+ * @property {boolean} [disabled]
+ * @property {boolean} [idle] has nothing to do now. Unlike a disabled button, it keeps the focus
+ */
 
 const TOAST_MS = 5000;
 
@@ -105,11 +112,21 @@ export async function whileBusy(trigger, action, onError = toastError) {
 export function button(label, action, look = {}) {
   const element = h(
     "button",
-    { type: "button", disabled: look.disabled, ...appearance(label, look) },
+    {
+      type: "button",
+      disabled: look.disabled,
+      "aria-disabled": look.idle || null,
+      // A live update keeps a button's listener, and so must never give it another's label.
+      "data-key": look.name ?? label,
+      ...appearance(label, look),
+    },
     look.icon && icon(look.icon),
     label,
   );
-  element.addEventListener("click", () => whileBusy(element, () => action(element)));
+  element.addEventListener(
+    "click",
+    () => element.ariaDisabled || whileBusy(element, () => action(element)),
+  );
   return element;
 }
 
@@ -147,7 +164,11 @@ export function readOnlyNotice({ read_only: isReadOnly, path }) {
 
 /** Forebay's own sentences, with what stands in backticks set as code. @param {string} text */
 export function prose(text) {
-  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  const parts = text
+    .replace(/^`_trigger`/, "The trigger")
+    .replaceAll("`_trigger`", "the trigger")
+    .split(/`([^`]+)`/);
+  return parts.map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
 /** @param {unknown} error @returns {Child} */
@@ -181,9 +202,15 @@ export function toastError(error) {
   lastingToast("bad", errorText(error));
 }
 
+/** An error is about the screen on which it came. */
+export function dropErrorToasts() {
+  for (const each of toasts.querySelectorAll(".tone-bad")) each.remove();
+}
+
 /** Says what a change to the config did. @param {string} text @param {Change} change */
 export function toastChange(text, { restarted, warnings }) {
-  const said = restarted.length ? `${text} Restarted ${restarted.join(", ")}.` : text;
+  const names = restarted.map((name) => `\`${name}\``).join(", ");
+  const said = names ? `${text} Restarted ${names}.` : text;
   if (warnings.length) lastingToast("warn", prose([said, ...warnings.map(capital)].join("\n")));
   else toast(said);
 }

@@ -4,7 +4,7 @@ import { capital, count, dateTime, plural, size } from "../lib/format.js";
 import { go } from "../lib/router.js";
 import { address } from "../parts/address.js";
 import { openDialog } from "../parts/dialog.js";
-import { text } from "../parts/fields.js";
+import { moment, text } from "../parts/fields.js";
 import { Form } from "../parts/form.js";
 import { Pager, rowsTable, table } from "../parts/tables.js";
 import {
@@ -13,6 +13,7 @@ import {
   card,
   empty,
   errorText,
+  facts,
   linkButton,
   page,
   prose,
@@ -81,15 +82,20 @@ async function replay(log, since) {
         "muted",
         "This adds a consumer that reads the log from the point that you choose, and then follows it until you stop it.",
       ),
-      text(form, "since", "Start at", {
-        mono: true,
-        placeholder: "The beginning",
-        hint: "A time, such as `2026-03-01T12:00:00Z`, or a file's name.",
-      }),
+      since
+        ? facts(["Start at", h("code", {}, since)])
+        : moment(form, "since", "Start at", {
+            hint: "Leave it empty for the beginning. Rows with no `_received_at` have only their file's time, so a file that was written later is replayed whole.",
+          }),
       address(form, "to", "Target", { catalog, side: "target" }),
       text(form, "consumer", "Consumer name", { required: true }),
       form.outcome,
-      h("footer", "row", button("Cancel", close), form.submitButton("Start the replay", start)),
+      h(
+        "footer",
+        "row",
+        button("Cancel", close),
+        form.button("Start the replay", start, { kind: "primary" }),
+      ),
     );
   openDialog(`Replay ${log.address}`, content, "wide");
 }

@@ -101,7 +101,9 @@ function newFields(form, catalog, types) {
   /** A URL or connection string goes along to another type that has the same key. @param {string} type */
   const pick = (type) => {
     const fields = types.find((each) => each.type === type)?.fields ?? [];
-    const kept = fields.filter((each) => each.required && each.path in form.draft);
+    const isPasted = (/** @type {Field} */ each) =>
+      RECOGNISED.some(([, , key]) => key === each.path);
+    const kept = fields.filter((each) => isPasted(each) && each.path in form.draft);
     choose(type, Object.fromEntries(kept.map((each) => [each.path, form.draft[each.path]])));
   };
   const titles = Object.fromEntries(
@@ -150,12 +152,12 @@ function needingType(form, ...buttons) {
 /**
  * Asks for a new connection, and adds it to the catalog.
  * @param {Catalog} catalog
- * @param {"source" | "target"} side
+ * @param {(connector: Connector) => unknown} fits
  * @returns {Promise<string | undefined>} its name, unless the user gave up
  */
-export async function addConnection(catalog, side) {
+export async function addConnection(catalog, fits) {
   const form = new Form({});
-  const types = catalog.types.filter((each) => each.editable && each[side]);
+  const types = catalog.types.filter((each) => each.editable && fits(each));
   let name;
   const content = (/** @type {() => void} */ close) => {
     const save = async () => {
@@ -255,7 +257,7 @@ export async function editConnection(visit, name) {
       h(
         "div",
         "form-actions row",
-        form.submitButton("Save connection", save, { disabled }),
+        form.button("Save connection", save, { kind: "primary", disabled }),
         testButton(form, name),
         linkButton("Cancel", BACK[1], { kind: "quiet" }),
         form.button("Delete", remove, { icon: "trash", kind: "danger push", disabled }),

@@ -23,6 +23,7 @@ const PLACE_KEYS = [
   "brokers",
   "project",
   "connection_string",
+  "namespace",
   "region",
   "endpoint",
   "listen",

@@ -9,12 +9,12 @@ import { icon } from "../parts/icons.js";
 import { badge, button, linkButton, notice, prose, toast } from "../parts/widgets.js";
 
 /** @import { Child } from "../lib/dom.js" */
-/** @import { Connection, Consumer, Lane } from "../lib/types.js" */
+/** @import { Connection, Consumer, Lane, Notice, Status, Trouble } from "../lib/types.js" */
 /** @import { IconName } from "../parts/icons.js" */
 /** @import { Tone } from "../parts/widgets.js" */
 /** @typedef {Map<string, string>} Types connections' types by name */
 
-const TRIGGER = "_trigger";
+export const TRIGGER = "_trigger";
 /** Stands among a connection's users for the projects and their job files. */
 const JOBS = "_jobs";
 const MOST_LINKS = 4;
@@ -51,12 +51,31 @@ export function consumerLinks(names) {
   return [links, names.length > MOST_LINKS && ` and ${names.length - MOST_LINKS} more`];
 }
 
-/** @param {Consumer} consumer @returns {[Tone, string]} */
-export function healthOf({ status, last_error: error }) {
+/** Each fault that has not passed, with its place. @param {Status} status */
+function troubles(status) {
+  /** @type {[string, { error: Trouble | null }][]} */
+  const places = [
+    ["The consumer", status],
+    ["The source", status.source],
+  ];
+  for (const lane of status.targets) places.push([`The target ${lane.name}`, lane]);
+  return places.flatMap(([place, { error }]) => (error ? [{ place, ...error }] : []));
+}
+
+/** The targets that have left the config, and for which messages wait. @param {Status} status */
+function stranded({ targets }) {
+  return targets.filter(({ state, pending }) => state === "removed" && pending > 0);
+}
+
+/** The worst that holds. @param {Consumer} consumer @returns {[Tone, string]} */
+export function healthOf({ status, is_draining: isDraining }) {
   if (status.state === "halted") return ["bad", "Halted"];
   if (status.state === "stopped") return ["plain", "Stopped"];
-  if (error?.is_current) return error.needs_action ? ["bad", "Stuck"] : ["warn", "Retrying"];
-  if (status.source.state === "paused") return ["bad", "Stuck"];
+  const all = troubles(status);
+  const isBlocked = status.source.state === "paused" || stranded(status).length > 0;
+  if (isBlocked || all.some((each) => each.needs_action)) return ["bad", "Stuck"];
+  if (all.length) return ["warn", "Retrying"];
+  if (isDraining) return ["info", "Draining"];
   return status.source.state === "connecting" ? ["info", "Connecting"] : ["good", "Running"];
 }
 
@@ -65,22 +84,21 @@ export function needsAttention(consumer) {
   return ["bad", "warn"].includes(healthOf(consumer)[0]);
 }
 
-/** @param {Consumer} consumer @param {() => Promise<unknown>} refresh */
-export function controls({ name, status }, refresh, kind = "") {
+/** Start and Stop each keep their place, so a second click undoes nothing. @param {Consumer} consumer @param {() => Promise<unknown>} refresh */
+export function controls({ name, status, is_draining: isDraining }, refresh, kind = "") {
   const isRunning = status.state === "running";
-  const verb = isRunning ? "Stop" : "Start";
-  // The button is kept across updates, with this listener, so it reads its verb from itself.
-  const act = async (/** @type {HTMLElement} */ trigger) => {
-    toast((await api.post(path`consumers/${name}/${trigger.textContent.toLowerCase()}`)).message);
-    await refresh();
+  /** @param {string} verb @param {IconName} picture @param {boolean} idle */
+  const control = (verb, picture, idle) => {
+    const act = async () => {
+      toast((await api.post(path`consumers/${name}/${verb.toLowerCase()}`)).message);
+      await refresh();
+    };
+    return button(verb, act, { icon: picture, kind, idle, name: `${verb} ${titleOf(name)}` });
   };
   return [
     linkButton("Edit", editorOf(name), { icon: "edit", kind, name: `Edit ${titleOf(name)}` }),
-    button(verb, act, {
-      icon: isRunning ? "stop" : "play",
-      kind,
-      name: `${verb} ${titleOf(name)}`,
-    }),
+    control("Start", "play", isRunning && !isDraining),
+    control("Stop", "stop", !isRunning),
   ];
 }
 
@@ -99,8 +117,24 @@ function troubleOf({ error }) {
   return error && (error.needs_action ? "bad" : "warn");
 }
 
+/** @param {Consumer} consumer */
+function backlogOf({
+  status,
+  backlog,
+  dead_letters: deadLetters,
+  oldest_undelivered_seconds: oldest,
+}) {
+  if (status.state === "halted") return "Cannot be read";
+  if (oldest !== null) return `Oldest ${duration(oldest * 1000)}`;
+  if (backlog > 0) return `${count(backlog)} undelivered`;
+  const isShort = (/** @type {Lane} */ lane) =>
+    lane.discarded + lane.lost + lane.forwarded + lane.no_rows + lane.open_windows > 0;
+  return deadLetters > 0 || status.targets.some(isShort) ? "Nothing pending" : "All delivered";
+}
+
 /** @param {Consumer} consumer @param {Types} types */
-export function flow({ from, status, oldest_undelivered_seconds: oldest }, types) {
+export function flow(consumer, types) {
+  const { from, status } = consumer;
   const picture = (/** @type {string} */ address) =>
     iconOf(types.get(split(address)[0]) ?? split(address)[0]);
   const target = (/** @type {Lane} */ lane) =>
@@ -111,15 +145,24 @@ export function flow({ from, status, oldest_undelivered_seconds: oldest }, types
       ["paused", "removed"].includes(lane.state) && `${capital(lane.state)} · `,
       `${count(lane.delivered)} delivered`,
       lane.pending > 0 && ` · ${count(lane.pending)} pending`,
+      lane.no_rows > 0 && ` · ${count(lane.no_rows)} with no row`,
     );
-  const source = `${capital(status.source.state)} · ${count(status.received)} received`;
-  const waiting = oldest === null ? "All delivered" : `Oldest ${duration(oldest * 1000)}`;
+  const { state, lag } = status.source;
+  const source = [
+    `${capital(state)} · ${count(status.received)} received`,
+    !!lag && ` · ${count(lag)} at the broker`,
+  ];
   return h(
     "div",
     "flow",
     stage(picture(from ?? ""), troubleOf(status.source), from ?? "Source", source),
     icon("arrow"),
-    stage("lock", troubleOf(status), `Spool · ${size(status.spool.size_bytes)}`, waiting),
+    stage(
+      "lock",
+      troubleOf(status),
+      `Spool · ${size(status.spool.size_bytes)}`,
+      backlogOf(consumer),
+    ),
     icon("arrow"),
     h("div", "stack tight", status.targets.map(target)),
   );
@@ -161,17 +204,47 @@ export function charts(consumer, intervalSeconds) {
   ];
 }
 
-/** @param {Consumer} consumer @param {string} now the server's time */
-export function lastError({ last_error: error }, now) {
-  if (!error) return null;
-  const age = duration(Math.max(1000, Date.parse(now) - Date.parse(error.at)));
-  const place =
-    { consumer: "The consumer", source: "The source" }[error.place] ?? `The target ${error.place}`;
-  const text = prose(capital(error.message));
-  if (!error.is_current) return h("p", "hint", `Last error, ${age} ago and over now: `, text);
-  return error.needs_action
-    ? notice("bad", `${place} has needed your attention for ${age}`, text)
-    : notice("warn", `${place} has been failing for ${age}, and is being tried again`, text);
+/** @param {Notice} each @param {string} [target] */
+export function noticeOf({ message }, target) {
+  return notice("info", target, prose(capital(message)));
+}
+
+/** Every fault and every notice. @param {Consumer} consumer @param {string} now the server's time */
+export function concerns({ status, last_error: last }, now) {
+  const age = (/** @type {string} */ time) =>
+    duration(Math.max(1000, Date.parse(now) - Date.parse(time)));
+  const faults = troubles(status).map(({ place, message, needs_action: needsAction, since }) =>
+    needsAction
+      ? notice(
+          "bad",
+          `${place} has needed your attention for ${age(since)}`,
+          prose(capital(message)),
+        )
+      : notice(
+          "warn",
+          `${place} has been failing for ${age(since)}, and is being tried again`,
+          prose(capital(message)),
+        ),
+  );
+  const left = stranded(status).map(({ name, pending }) =>
+    notice(
+      "bad",
+      `${plural(pending, "message")} cannot reach ${name}`,
+      "That target has left the config. Put it back, or skip them.",
+    ),
+  );
+  return h(
+    "div",
+    "stack tight",
+    faults,
+    left,
+    status.notices.map((each) => noticeOf(each)),
+    status.targets.map((lane) => lane.notices.map((each) => noticeOf(each, lane.name))),
+    // It may not have been tried since, so nothing says that it is over.
+    last &&
+      !faults.length &&
+      h("p", "hint", `Last error, which began ${age(last.at)} ago: `, prose(capital(last.message))),
+  );
 }
 
 /** @param {Consumer} consumer */
@@ -205,6 +278,6 @@ export function consumerCard(consumer, { types, now, refresh }) {
       h("div", { class: "row push", "data-key": "controls" }, controls(consumer, refresh, "small")),
     ),
     h("div", "consumer-body", flow(consumer, types), charts(consumer)),
-    lastError(consumer, now),
+    concerns(consumer, now),
   );
 }

@@ -5,9 +5,11 @@ import { h, patch } from "../lib/dom.js";
 import { capital, count, dateTime, plural, size } from "../lib/format.js";
 import { go } from "../lib/router.js";
 import { ask, openDialog } from "../parts/dialog.js";
+import { reloadNotice } from "../parts/reload.js";
 import { table } from "../parts/tables.js";
-import { button, card, facts, page, prose, section, toastChange } from "../parts/widgets.js";
-import { badges, charts, controls, flow, lastError, loadTypes, titleOf } from "./consumer-card.js";
+import { button, card, facts, page, prose, section, toast, toastChange } from "../parts/widgets.js";
+import { badges, charts, concerns, controls, flow, loadTypes, titleOf } from "./consumer-card.js";
+import { laneActions } from "./lane-actions.js";
 
 /** @import { Screen } from "../lib/router.js" */
 /** @import { ChangeLog, Consumer, Guarantee, Lane, Overview } from "../lib/types.js" */
@@ -39,8 +41,16 @@ function progressOfTime({ watermark, open_windows: open, next_window_end: end })
   return parts.filter(Boolean).join(" · ");
 }
 
-/** @param {Consumer} consumer @param {Guarantee[]} guarantees @param {ChangeLog[]} logs */
-function lanes({ name, status }, guarantees, logs) {
+/** @param {Lane} lane */
+function filesOf({ table: lake }) {
+  if (!lake) return "";
+  const upkeep = lake.last_upkeep_at ? ` · last upkeep ${dateTime(lake.last_upkeep_at)}` : "";
+  return `${plural(lake.files, "file")} (${size(lake.size_bytes)}) · ${plural(lake.snapshots, "snapshot")}${upkeep}`;
+}
+
+/** @param {Consumer} consumer @param {Guarantee[]} guarantees @param {ChangeLog[]} logs @param {() => Promise<unknown>} refresh */
+function lanes(consumer, guarantees, logs, refresh) {
+  const { name, status } = consumer;
   /** @param {Lane} lane */
   const title = (lane) => {
     const promise = guarantees.find((each) => each.name === lane.name);
@@ -56,7 +66,8 @@ function lanes({ name, status }, guarantees, logs) {
           prose(capital([promise.guarantee, promise.reason].filter(Boolean).join(": "))),
         ),
       h("p", "hint", progressOfTime(lane)),
-      lane.error && h("p", "field-error", prose(capital(lane.error.message))),
+      h("p", "hint", filesOf(lane)),
+      laneActions(consumer, lane, refresh),
     ];
   };
   /** @param {Lane} lane */
@@ -108,6 +119,7 @@ function spool({ status, spool_max_bytes: limit }) {
     facts(
       ["Size", size(status.spool.size_bytes) + (limit ? ` of ${size(limit)}` : "")],
       ["Received", count(status.received)],
+      status.source.lag !== null && ["Waiting at the broker", count(status.source.lag)],
       ["Duplicates dropped", count(status.duplicates)],
       ["Waiting for", status.spool.held_by],
       ...actions.map(
@@ -129,16 +141,27 @@ async function remove(name) {
   await go("#/");
 }
 
+/** @param {string} name */
+async function drain(name) {
+  const text =
+    "It takes no more from its source until it is started again, and delivers what it holds at once. Its dead letters stay on this disk.";
+  if (await ask(`Drain ${titleOf(name)}?`, text, "Drain", "primary"))
+    toast((await api.post(path`consumers/${name}/drain`)).message);
+}
+
 /** @type {Screen} */
 export async function consumer(visit, name) {
   const [actions, body] = [h("div", "row"), h("div", "stack")];
   const load = () => api.get("overview", { consumer: name });
-  const [first, types, { consumers: configured }, { changelogs }] = await Promise.all([
-    load(),
-    loadTypes(),
-    api.get("config/consumers").catch(() => ({ consumers: [] })),
-    api.get("changelogs").catch(() => ({ changelogs: [] })),
-  ]);
+  const [first, types, { outdated }, { consumers: configured }, { changelogs }] = await Promise.all(
+    [
+      load(),
+      loadTypes(),
+      api.get("config"),
+      api.get("config/consumers").catch(() => ({ consumers: [] })),
+      api.get("changelogs").catch(() => ({ changelogs: [] })),
+    ],
+  );
   const isConfigured = configured.some(
     (/** @type {{ name: string }} */ each) => each.name === name,
   );
@@ -149,6 +172,9 @@ export async function consumer(visit, name) {
     patch(
       actions,
       controls(shown, refresh),
+      button("Drain", () => drain(name).then(refresh), {
+        idle: shown.is_draining || shown.status.state === "halted",
+      }),
       isConfigured && button("Delete", () => remove(name), { icon: "trash", kind: "danger" }),
     );
     patch(
@@ -158,7 +184,7 @@ export async function consumer(visit, name) {
         "card consumer",
         h("div", "row", badges(shown)),
         flow(shown, types),
-        lastError(shown, now),
+        concerns(shown, now),
       ),
       h(
         "div",
@@ -167,7 +193,7 @@ export async function consumer(visit, name) {
       ),
       card(
         { title: "Targets", about: "Counted in messages, since each target was added." },
-        lanes(shown, guarantees, changelogs),
+        lanes(shown, guarantees, changelogs, refresh),
       ),
       spool(shown),
     );
@@ -175,5 +201,9 @@ export async function consumer(visit, name) {
   const refresh = async () => draw(await load());
   draw(first);
   visit.poll(refresh);
-  return page({ title: titleOf(name), back: ["Overview", "#/"], actions }, body);
+  return page(
+    { title: titleOf(name), back: ["Overview", "#/"], actions },
+    outdated.includes(name) && reloadNotice("Its settings in the files have changed"),
+    body,
+  );
 }

@@ -1,6 +1,7 @@
 import { api, path, withQuery } from "../lib/api.js";
-import { fill, h, patch } from "../lib/dom.js";
+import { h, patch } from "../lib/dom.js";
 import { count, dateTime, plural, size } from "../lib/format.js";
+import { go } from "../lib/router.js";
 import { ask, openDialog } from "../parts/dialog.js";
 import { checkbox, field, selectInput } from "../parts/fields.js";
 import { Pager, table } from "../parts/tables.js";
@@ -14,7 +15,6 @@ import {
   prose,
   textBlock,
   toast,
-  toastError,
 } from "../parts/widgets.js";
 import { editorOf, titleOf } from "./consumer-card.js";
 import { placeOf } from "./schemas.js";
@@ -22,6 +22,7 @@ import { placeOf } from "./schemas.js";
 /** @import { Screen } from "../lib/router.js" */
 /** @import { DeadLetter, Overview, Schema } from "../lib/types.js" */
 /** @typedef {{ consumer: string, target: string }} Place */
+/** @typedef {{ ids?: number[], all?: boolean, through?: number }} Choice */
 
 const PAGE = 25;
 const LONGEST_REASON = 300;
@@ -90,6 +91,8 @@ class Pile {
   /** @type {DeadLetter[]} */
   #letters = [];
   #total = 0;
+  /** Of the newest that is counted in the total. */
+  #lastId = 0;
   #title = h("span");
   #actions = h("div", "row");
   #list = h("div");
@@ -119,24 +122,40 @@ class Pile {
     }
     this.#letters = reply.dead_letters;
     this.#total = reply.total;
-    this.#chosen = new Set(this.#letters.map(({ id }) => id).filter((id) => this.#chosen.has(id)));
+    this.#lastId = reply.last_id ?? 0;
+    // A tick goes with its letter. Only this page's range is known.
+    const isGone = (/** @type {number} */ id) =>
+      id >= Number(from ?? 0) &&
+      id < (reply.next ?? Infinity) &&
+      !this.#letters.some((each) => each.id === id);
+    this.#chosen = new Set([...this.#chosen].filter((id) => !isGone(id)));
     this.#pager.loaded(reply.next);
     this.#draw();
   }
 
   #draw() {
-    const scope = this.#chosen.size ? `${count(this.#chosen.size)} selected` : "all";
-    const ids = () => (this.#chosen.size ? [...this.#chosen] : undefined);
-    patch(this.#title, plural(this.#total, "dead letter"));
+    const ticked = this.#chosen.size;
+    const selected = () => ({ ids: [...this.#chosen] });
+    const all = () => ({ all: true, through: this.#lastId });
+    patch(
+      this.#title,
+      plural(this.#total, "dead letter"),
+      ticked > 0 && `, ${count(ticked)} selected`,
+    );
     patch(
       this.#actions,
-      this.#total > 0 && [
-        button(`Drop ${scope}`, () => this.#drop(ids()), { icon: "trash", kind: "danger" }),
-        button(`Replay ${scope}`, () => this.#act("replay", ids()), {
-          icon: "replay",
-          kind: "primary",
-        }),
-      ],
+      button("Drop selected", () => this.#drop(selected()), { kind: "danger", idle: !ticked }),
+      button("Replay selected", () => this.#act("replay", selected()), { idle: !ticked }),
+      button("Drop all", () => this.#drop(all()), {
+        icon: "trash",
+        kind: "danger",
+        idle: !this.#total,
+      }),
+      button("Replay all", () => this.#act("replay", all()), {
+        icon: "replay",
+        kind: "primary",
+        idle: !this.#total,
+      }),
     );
     /** @param {DeadLetter} letter */
     const box = ({ id }) =>
@@ -182,21 +201,19 @@ class Pile {
     );
   }
 
-  /** @param {"replay" | "drop"} verb @param {number[]} [ids] all of them by default */
-  async #act(verb, ids) {
+  /** @param {"replay" | "drop"} verb @param {Choice} choice */
+  async #act(verb, choice) {
     const { target } = this.#place;
-    toast(
-      (await api.post(`${this.#route}/${verb}`, ids ? { target, ids } : { target, all: true }))
-        .message,
-    );
+    toast((await api.post(`${this.#route}/${verb}`, { target, ...choice })).message);
+    for (const id of choice.ids ?? [...this.#chosen]) this.#chosen.delete(id);
     await this.load();
   }
 
-  /** @param {number[]} [ids] */
-  async #drop(ids) {
-    const what = plural(ids?.length ?? this.#total, "dead letter");
+  /** @param {Choice} choice */
+  async #drop(choice) {
+    const what = plural(choice.ids?.length ?? this.#total, "dead letter");
     const effect = `They will never reach ${this.#place.target}. This cannot be undone.`;
-    if (await ask(`Drop ${what}?`, effect, "Drop")) await this.#act("drop", ids);
+    if (await ask(`Drop ${what}?`, effect, "Drop")) await this.#act("drop", choice);
   }
 
   /** @param {number} id */
@@ -217,12 +234,12 @@ class Pile {
           button("Close", close),
           button(
             "Drop",
-            then(() => this.#drop([id])),
+            then(() => this.#drop({ ids: [id] })),
             { icon: "trash", kind: "danger" },
           ),
           button(
             "Replay",
-            then(() => this.#act("replay", [id])),
+            then(() => this.#act("replay", { ids: [id] })),
             { icon: "replay", kind: "primary" },
           ),
         ),
@@ -242,11 +259,38 @@ function remedy(place, schemas) {
   return linkButton("Fix the schema", withQuery(placeOf(schema), { back }), { icon: "columns" });
 }
 
+/** The targets that have dead letters. @returns {Promise<Place[]>} */
+async function loadPlaces() {
+  /** @type {Overview} */
+  const { consumers } = await api.get("overview");
+  return consumers.flatMap(({ name, status }) =>
+    status.targets
+      .filter((lane) => lane.dead_letters > 0)
+      .map((lane) => ({ consumer: name, target: lane.name })),
+  );
+}
+
+/** @param {Place[]} places @param {Place} [shown] */
+function picker(places, shown) {
+  const link = (/** @type {Place} */ place) => withQuery("#/dead-letters", place);
+  const labels = places.map((place) => [
+    link(place),
+    `${titleOf(place.consumer)} → ${place.target}`,
+  ]);
+  const choices = Object.fromEntries(shown ? labels : [["", "Choose…"], ...labels]);
+  return field(
+    "place",
+    "Consumer and target",
+    selectInput(choices, shown ? link(shown) : "", go),
+    {},
+  );
+}
+
 /** @type {Screen} */
 export async function deadLetters(visit) {
-  /** @type {[Overview, { schemas: Schema[] }]} */
-  const [{ consumers }, { schemas }] = await Promise.all([
-    api.get("overview"),
+  /** @type {[Place[], { schemas: Schema[] }]} */
+  const [places, { schemas }] = await Promise.all([
+    loadPlaces(),
     api.get("schemas").catch(() => ({ schemas: [] })),
   ]);
   const head = {
@@ -254,47 +298,27 @@ export async function deadLetters(visit) {
     about:
       "Messages that a target could not take, kept whole with the reason. Mend the cause, then replay them.",
   };
-  const places = consumers.flatMap(({ name, status }) =>
-    status.targets
-      .filter((lane) => lane.dead_letters > 0)
-      .map((lane) => ({ consumer: name, target: lane.name })),
-  );
   const isWanted = (/** @type {Place} */ place) =>
     Object.entries(place).every(([key, value]) => (visit.query.get(key) ?? value) === value);
-  const first = places.find(isWanted) ?? places[0];
-  if (!first) {
+  const shown = places.find(isWanted);
+  if (!shown) {
+    visit.poll(async () => ((await loadPlaces()).some(isWanted) && !visit.isOver ? go() : null));
+    const wanted = visit.query.get("target") ?? visit.query.get("consumer");
+    const title = wanted ? `No dead letters for ${titleOf(wanted)}` : "No dead letters";
+    const text = "A message that cannot be delivered will wait here, and nothing is lost.";
     return page(
       head,
-      card(
-        null,
-        empty(
-          "check",
-          "No dead letters",
-          "Every message so far could be delivered. One that cannot will wait here, and nothing is lost.",
-        ),
-      ),
+      places.length > 0 && h("div", "toolbar", picker(places)),
+      card(null, empty("check", title, text)),
     );
   }
-  const [fix, holder] = [h("div"), h("div")];
-  /** @type {Pile} */
-  let pile;
-  const show = (/** @type {Place} */ place) => {
-    pile = new Pile(place);
-    fill(fix, remedy(place, schemas));
-    fill(holder, pile.element);
-    return pile.load();
-  };
-  const labels = Object.fromEntries(
-    places.map(({ consumer, target }, index) => [index, `${titleOf(consumer)} → ${target}`]),
-  );
-  const picker = selectInput(labels, String(places.indexOf(first)), (index) =>
-    show(places[Number(index)] ?? first).catch(toastError),
-  );
-  await show(first);
+  const pile = new Pile(shown);
+  await pile.load();
+  visit.remember(shown);
   visit.poll(() => pile.load());
   return page(
     head,
-    h("div", "toolbar", field("place", "Consumer and target", picker, {}), fix),
-    holder,
+    h("div", "toolbar", picker(places, shown), remedy(shown, schemas)),
+    pile.element,
   );
 }

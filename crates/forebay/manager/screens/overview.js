@@ -2,14 +2,25 @@ import { api } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { count, duration, plural, roughly } from "../lib/format.js";
 import { checkbox } from "../parts/fields.js";
-import { card, empty, linkButton, notice, page, prose, readOnlyNotice } from "../parts/widgets.js";
-import { consumerCard, consumerLinks, loadTypes, needsAttention, rateOf } from "./consumer-card.js";
+import { reloadNotice } from "../parts/reload.js";
+import { card, empty, linkButton, notice, page, readOnlyNotice } from "../parts/widgets.js";
+import {
+  consumerCard,
+  consumerLinks,
+  loadTypes,
+  needsAttention,
+  noticeOf,
+  rateOf,
+} from "./consumer-card.js";
+import { jobsTrouble } from "./jobs/common.js";
 
 /** @import { Child } from "../lib/dom.js" */
 /** @import { Screen } from "../lib/router.js" */
 /** @import { Config, Consumer, Overview } from "../lib/types.js" */
 
 const FILTER_FROM = 6;
+/** Comparing the files with what runs costs more than a status. */
+const CONFIG_POLL_MS = 10_000;
 
 /** @param {string} label @param {string} figure @param {Child} detail */
 function stat(label, figure, detail, kind = "") {
@@ -25,7 +36,9 @@ function stat(label, figure, detail, kind = "") {
 function totals(consumers) {
   const sum = (/** @type {"backlog" | "dead_letters"} */ key) =>
     consumers.reduce((total, each) => total + each[key], 0);
-  const running = consumers.filter(({ status }) => status.state === "running").length;
+  const running = consumers.filter(
+    (each) => each.status.state === "running" && !needsAttention(each),
+  ).length;
   const waited = (/** @type {Consumer} */ each) => each.oldest_undelivered_seconds ?? -1;
   const [slowest] = consumers
     .filter((each) => waited(each) >= 0)
@@ -46,7 +59,11 @@ function totals(consumers) {
           "in ",
           consumerLinks([slowest.name]),
         ])
-      : stat("Oldest undelivered", "None", "nothing is waiting"),
+      : stat(
+          "Oldest undelivered",
+          "None",
+          sum("backlog") ? "with a known age" : "nothing is waiting",
+        ),
     deadLetters
       ? stat(
           "Dead letters",
@@ -59,12 +76,13 @@ function totals(consumers) {
 }
 
 /** @param {Overview} overview */
-function alerts({ consumers, jobs }) {
+function alerts({ consumers, jobs, notices }) {
   const names = consumers.filter(needsAttention).map(({ name }) => name);
   const title = `${plural(names.length, "consumer")} ${names.length === 1 ? "needs" : "need"} attention`;
   return [
     names.length > 0 && notice("bad", [`${title}: `, consumerLinks(names)]),
-    jobs?.error && notice("bad", "Jobs cannot run", prose(jobs.error.message)),
+    jobsTrouble(jobs),
+    notices.map((each) => noticeOf(each)),
   ];
 }
 
@@ -99,14 +117,14 @@ function firstSteps(hasConnection) {
 /** @param {Config} config */
 function configNotice(config) {
   const title = `${config.path} has an error, so the last good settings stay in force`;
-  return config.error
-    ? notice("bad", title, h("pre", "text-block", config.error))
-    : readOnlyNotice(config);
+  if (config.error) return notice("bad", title, h("pre", "text-block", config.error));
+  const changed = ["The files have changed for ", consumerLinks(config.outdated)];
+  return [config.outdated.length > 0 && reloadNotice(changed), readOnlyNotice(config)];
 }
 
 /** @type {Screen} */
 export async function overview(visit) {
-  const [summary, list] = [h("div", "stack"), h("div", "stack")];
+  const [files, summary, list] = [h("div", "stack"), h("div", "stack"), h("div", "stack")];
   const search = h("input", {
     class: "input filter",
     type: "search",
@@ -154,8 +172,11 @@ export async function overview(visit) {
   };
   search.addEventListener("input", draw);
   draw();
+  patch(files, configNotice(config));
   visit.poll(refresh);
+  visit.poll(async () => patch(files, configNotice(await api.get("config"))), CONFIG_POLL_MS);
   const actions = !config.read_only && [
+    linkButton("Mirror a database", "#/new/mirror", { icon: "database" }),
     linkButton("New passthrough", "#/new/passthrough", { icon: "arrow" }),
     linkButton("New consumer", "#/new/consumer", {
       icon: "plus",
@@ -164,7 +185,7 @@ export async function overview(visit) {
   ];
   return page(
     { title: "Overview", about: "Every consumer, from its source to its targets.", actions },
-    configNotice(config),
+    files,
     summary,
     filters,
     list,

@@ -13,7 +13,9 @@ import {
   card,
   empty,
   linkButton,
+  notice,
   page,
+  prose,
   readOnlyNotice,
   section,
   toastChange,
@@ -55,8 +57,11 @@ function view(schema) {
 
 /** @type {Screen} */
 export async function schemas() {
-  /** @type {[Config, { schemas: Schema[] }]} */
-  const [config, { schemas: all }] = await Promise.all([api.get("config"), api.get("schemas")]);
+  /** @type {[Config, { schemas: Schema[], left_out: Record<string, string> }]} */
+  const [config, { schemas: all, left_out: leftOut }] = await Promise.all([
+    api.get("config"),
+    api.get("schemas"),
+  ]);
   const adder =
     !config.read_only &&
     linkButton("New schema", "#/new/schema", { icon: "plus", kind: "primary" });
@@ -89,6 +94,13 @@ export async function schemas() {
       actions: all.length > 0 && adder,
     },
     readOnlyNotice(config),
+    Object.entries(leftOut).map(([name, why]) =>
+      notice(
+        "warn",
+        ["The schemas of ", consumerLinks([name]), " cannot be read"],
+        prose(capital(why)),
+      ),
+    ),
     card(null, all.length ? list : empty("columns", "No schemas yet", invitation, adder)),
   );
 }
@@ -124,7 +136,7 @@ export async function newSchema(visit) {
       h(
         "div",
         "form-actions row",
-        form.submitButton("Create schema", save, { disabled: config.read_only }),
+        form.button("Create schema", save, { kind: "primary", disabled: config.read_only }),
         linkButton("Cancel", BACK[1], { kind: "quiet" }),
       ),
     ),
@@ -201,7 +213,7 @@ export async function editSchema(visit, name) {
   };
   visit.hasUnsavedWork = () => form.isChanged();
   const caution =
-    "In a table or change log that has rows, a column cannot change its type. Give it a new name and a path instead.";
+    "In a table or change log that has rows, a column can only be widened, as from int to bigint. For another type, give it a new name and a path.";
   return page(
     { title: name, about: "A shared schema from the repository.", back: BACK },
     readOnlyNotice(config),
@@ -215,7 +227,7 @@ export async function editSchema(visit, name) {
       h(
         "div",
         "form-actions row",
-        form.submitButton("Update schema", save, { disabled }),
+        form.button("Update schema", save, { kind: "primary", disabled }),
         linkButton("Cancel", back, { kind: "quiet" }),
         form.button("Delete", remove, { icon: "trash", kind: "danger push", disabled }),
       ),

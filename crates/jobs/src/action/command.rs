@@ -14,8 +14,8 @@ use tokio::net::unix::pipe;
 use tokio::process;
 use tokio::time::sleep;
 
-use super::{MAX_MESSAGE_BYTES, TaskOutput, TaskResult, timed_out};
-use crate::run::tail;
+use super::{TaskOutput, TaskResult, timed_out};
+use crate::task_log::Output;
 use crate::variable::Variables;
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
@@ -44,14 +44,19 @@ impl Command {
         }
     }
 
-    pub(super) async fn run(&self, dir: &Path, variables: &Variables) -> TaskResult {
+    pub(super) async fn run(
+        &self,
+        dir: &Path,
+        variables: &Variables,
+        output: &Output,
+    ) -> TaskResult {
         let program = &self.run[0];
         let cannot = |error| format!("cannot run {program} in {}: {error}", dir.display());
         let command = self.command(dir, variables).map_err(cannot)?;
-        let (running, output) = Program::start(command).await.map_err(cannot)?;
-        let (limit, mut kept) = (self.timeout.unwrap_or(Span(Duration::MAX)), Vec::new());
-        let ended = running.finish(read_tail(output, &mut kept), sleep(limit.0)).await;
-        let output = tail(String::from_utf8_lossy(&kept).trim_end(), MAX_MESSAGE_BYTES);
+        let (running, pipe) = Program::start(command).await.map_err(cannot)?;
+        let limit = self.timeout.unwrap_or(Span(Duration::MAX));
+        let ended = running.finish(read_into(output, pipe), sleep(limit.0)).await;
+        let output = output.text();
         let why = match ended {
             Some(Ok(status)) if status.success() => return Ok(TaskOutput::new(output)),
             Some(Ok(status)) => format!("{program} ended with {status}"),
@@ -77,13 +82,9 @@ impl Command {
     }
 }
 
-/// Keeps more output than a task's message holds, so that `tail` sees the excess and marks the cut.
-async fn read_tail(mut output: pipe::Receiver, kept: &mut Vec<u8>) {
+async fn read_into(output: &Output, mut pipe: pipe::Receiver) {
     let mut piece = vec![0; 16 << 10];
-    while let Ok(length @ 1..) = output.read(&mut piece).await {
-        kept.extend_from_slice(&piece[..length]);
-        if kept.len() > 4 * MAX_MESSAGE_BYTES {
-            kept.drain(..kept.len() - 2 * MAX_MESSAGE_BYTES);
-        }
+    while let Ok(length @ 1..) = pipe.read(&mut piece).await {
+        output.add(&piece[..length]);
     }
 }

@@ -15,6 +15,7 @@ use forebay_core::{Database, Destination};
 pub(crate) use self::publish::start_publisher;
 use crate::Job;
 use crate::project::Environment;
+use crate::task_log::Output;
 use crate::variable::Variables;
 
 /// The config's connections.
@@ -46,13 +47,13 @@ pub(crate) type TaskResult = Result<TaskOutput, String>;
 pub(crate) struct TaskOutput {
     /// False only for an `if` whose condition does not hold.
     pub(crate) holds: bool,
-    pub(crate) row_count: u64,
+    pub(crate) row_count: Option<u64>,
     pub(crate) message: String,
 }
 
 impl TaskOutput {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { holds: true, row_count: 0, message: message.into() }
+        Self { holds: true, row_count: None, message: message.into() }
     }
 }
 
@@ -77,9 +78,14 @@ impl Action {
         }
     }
 
-    pub(crate) async fn run(&self, context: Context<'_>, variables: &Variables) -> TaskResult {
+    pub(crate) async fn run(
+        &self,
+        context: Context<'_>,
+        variables: &Variables,
+        output: &Output,
+    ) -> TaskResult {
         match self {
-            Self::Command(command) => command.run(&context.job.dir, variables).await,
+            Self::Command(command) => command.run(&context.job.dir, variables, output).await,
             Self::Sql(sql) => within(sql.timeout, HOUR, sql.run(context, variables)).await,
             Self::Http(http) => within(http.timeout, MINUTE, http.run(context, variables)).await,
             Self::Publish(it) => within(it.timeout, MINUTE, it.run(context, variables)).await,
@@ -90,7 +96,7 @@ impl Action {
 const MINUTE: Span = Span(Duration::from_secs(60));
 const HOUR: Span = Span(Duration::from_secs(3600));
 /// How much of a command's output, or of a reply, a task keeps.
-const MAX_MESSAGE_BYTES: usize = 64 << 10;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 async fn within(
     timeout: Option<Span>,

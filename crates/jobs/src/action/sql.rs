@@ -41,7 +41,7 @@ impl Sql {
         let statements = self.statements(context, variables).map_err(|error| error.to_string())?;
         let database =
             context.services.database(context.environment.connection(&self.connection))?;
-        let row_count = database.execute(&statements).await?;
+        let row_count = Some(database.execute(&statements).await?);
         Ok(TaskOutput { row_count, ..TaskOutput::new("") })
     }
 }

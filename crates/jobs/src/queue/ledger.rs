@@ -1,6 +1,7 @@
 //! The ledger on disk: an encrypted log whose frames are lists of events, and a checkpoint that
 //! spares a start from reading the history.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,14 +10,14 @@ use forebay_core::{Mark, Timestamp};
 use forebay_spool::{
     Appender, Env, FrameBuffer, Keyring, Lock, Log, LogOptions, SpoolError, Vault,
 };
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::JobsStatus;
 use super::open_runs::{Event, OpenRuns};
-use crate::{ProjectName, Run, RunState};
+use super::totals::Totals;
+use crate::Run;
 
-const VERSION: Version<1> = Version(1);
+const VERSION: Version<1> = Version(2);
 const LOG: &str = "runs";
 const CHECKPOINT: &str = "runs.state";
 const OPTIONS: LogOptions = LogOptions { segment_bytes: 4 << 20, preallocate: true };
@@ -27,6 +28,9 @@ struct Checkpoint {
     first_frame: u64,
     end_frame: u64,
     last_mark: Option<Mark>,
+    /// As they stand at `end_frame`.
+    #[serde(default)]
+    totals: Totals,
 }
 
 /// The ledger, locked and recovered.
@@ -95,7 +99,7 @@ impl Ledger {
     pub(super) fn tidy(
         &mut self,
         oldest_open_frame: Option<u64>,
-        last_mark: Option<Mark>,
+        (last_mark, totals): (Option<Mark>, Totals),
         keep: Duration,
     ) -> Result<(), SpoolError> {
         let log = self.appender.log();
@@ -104,6 +108,7 @@ impl Ledger {
             first_frame: oldest_open_frame.unwrap_or(end_frame),
             end_frame,
             last_mark,
+            totals,
         };
         if checkpoint != self.checkpoint {
             self.vault.write_document(CHECKPOINT, &VERSION.encode(&checkpoint))?;
@@ -128,63 +133,36 @@ impl History {
         read().or_else(|_| read()).or_else(|_| read())
     }
 
-    /// The last `count` runs that are `wanted` and, if one is given, in this state; oldest first.
-    pub fn runs(
-        &self,
-        count: usize,
-        state: Option<RunState>,
-        wanted: impl Fn(&Run) -> bool,
-    ) -> Result<Vec<Run>, SpoolError> {
-        let is_in_state = |run: &Run| state.is_none_or(|state| run.state() == state);
-        let (mut runs, mut prune_at) = (IndexMap::<String, Run>::new(), count.saturating_mul(2));
-        self.read_from(0, |event, _| match event {
-            Some(Event::Queued(run)) if wanted(&run) => {
-                runs.insert(run.id.clone(), *run);
-                if runs.len() > prune_at {
-                    // A run that has not ended may yet be filtered out, so it displaces no other.
-                    runs.retain(|_, run| run.ending.is_none() || is_in_state(run));
-                    let ended = runs.values().filter(|run| run.ending.is_some());
-                    let mut surplus = 0..ended.count().saturating_sub(count);
-                    runs.retain(|_, run| run.ending.is_none() || surplus.next().is_none());
-                    prune_at = runs.len().max(count).saturating_mul(2);
-                }
-            }
-            Some(Event::Started { id, at_ms }) => {
-                runs.entry(id).and_modify(|run| run.started_ms = Some(at_ms));
-            }
-            Some(Event::Finished { id, ending }) => {
-                runs.entry(id).and_modify(|run| run.ending = Some(ending));
-            }
-            _ => {}
-        })?;
-        runs.retain(|_, run| is_in_state(run));
-        Ok(runs.split_off(runs.len().saturating_sub(count)).into_values().collect())
+    /// `is_held` says whether a run waits for a switch.
+    pub fn status(&self, is_held: impl Fn(&Run) -> bool) -> Result<JobsStatus, SpoolError> {
+        Ok(self.open_runs()?.status(is_held))
     }
 
-    /// `is_held` says whether a project's requests wait for a switch.
-    pub fn status(&self, is_held: impl Fn(&ProjectName) -> bool) -> Result<JobsStatus, SpoolError> {
-        Ok(self.open_runs()?.status(|run| !run.is_manual && is_held(&run.request.project)))
+    pub(super) fn frames(&self) -> Range<u64> {
+        self.log.start_seq()..self.log.end_seq()
     }
 
     fn open_runs(&self) -> Result<OpenRuns, SpoolError> {
-        let mut open_runs = OpenRuns::default();
-        open_runs.last_mark = self.checkpoint.last_mark;
-        self.read_from(self.checkpoint.first_frame, |event, frame| match event {
+        let Checkpoint { first_frame, end_frame, last_mark, totals } = &self.checkpoint;
+        let mut open_runs = OpenRuns::resuming(*last_mark, totals.clone(), *end_frame);
+        let frames = self.frames();
+        self.read(frames.start.max(*first_frame)..frames.end, |event, frame| match event {
             Some(event) => open_runs.apply(event, frame),
             None => open_runs.assume_all_started(),
         })?;
         Ok(open_runs)
     }
 
-    /// `each` gets `None` in place of frames that a repair set aside.
-    fn read_from(
+    /// The numbers rise. `each` gets `None` in place of frames that a repair set aside.
+    pub(super) fn read(
         &self,
-        first_frame: u64,
+        numbers: impl IntoIterator<Item = u64>,
         mut each: impl FnMut(Option<Event>, u64),
     ) -> Result<(), SpoolError> {
-        let mut reader = self.log.reader(first_frame.max(self.log.start_seq()));
-        while let Some(frame) = reader.next_frame()? {
-            let number = frame.seqs().start;
+        let mut reader = self.log.reader(0);
+        for number in numbers {
+            reader.advance_to(number);
+            let Some(frame) = reader.next_frame()? else { break };
             if frame.is_gap() {
                 each(None, number);
             } else {
@@ -201,7 +179,7 @@ mod tests {
     use forebay_spool::MasterKey;
 
     use super::*;
-    use crate::{Ending, testing};
+    use crate::{Ending, RunIndex, RunQuery, RunState, testing};
 
     const GOLDEN: &str = concat!(
         "\u{1}",
@@ -214,17 +192,29 @@ mod tests {
         r#""outer_component":"C","succeeded":true,"row_count":7,"started_ms":2,"ended_ms":3,"#,
         r#""message":""}]}}},{"reported":{"id":"a"}}]"#
     );
+    const GOLDEN_2: &str = concat!(
+        "\u{2}",
+        r#"[{"moved":{"name":"s","cursor":{"time":1}}},{"moved":{"name":"s","cursor":null}},"#,
+        r#"{"queued":{"id":"a","request":{"group":"G","project":"P","version":"v","environment":"e","#,
+        r#""job":"J","variables":{}},"is_manual":false,"request_message_id":null,"enqueued_ms":1,"#,
+        r#""started_ms":null,"ending":null,"attributes":[],"correlation_id":null,"origin":"#,
+        r#"{"commit":{"cursor":"t","through":{"messages":1,"rows":2}}}}},"#,
+        r#"{"moved":{"name":"t","cursor":{"landed":{"messages":1,"rows":2}}}}]"#
+    );
 
     #[test]
     fn events_keep_their_golden_bytes_and_a_newer_version_is_refused() {
         let events: Vec<Event> = VERSION.decode(GOLDEN.as_bytes(), Path::new("")).unwrap();
-        assert_eq!(VERSION.encode(&events), GOLDEN.as_bytes());
+        assert_eq!(VERSION.encode(&events)[1..], GOLDEN.as_bytes()[1..]);
+        let events: Vec<Event> = VERSION.decode(GOLDEN_2.as_bytes(), Path::new("")).unwrap();
+        assert_eq!(VERSION.encode(&events), GOLDEN_2.as_bytes());
+        let first = b"\x01{\"first_frame\":0,\"end_frame\":0,\"last_mark\":null}";
         assert_eq!(
-            VERSION.encode(&Checkpoint::default()),
-            b"\x01{\"first_frame\":0,\"end_frame\":0,\"last_mark\":null}"
+            VERSION.encode(&VERSION.decode::<Checkpoint>(first, Path::new("")).unwrap())[1..],
+            *br#"{"first_frame":0,"end_frame":0,"last_mark":null,"totals":{"cursors":{},"failed":0,"jobs":[]}}"#
         );
         assert!(matches!(
-            VERSION.decode::<Vec<Event>>(b"\x02[]", Path::new("")),
+            VERSION.decode::<Vec<Event>>(b"\x03[]", Path::new("")),
             Err(SpoolError::NewerVersion { .. })
         ));
     }
@@ -246,9 +236,9 @@ mod tests {
         for (keep, expected) in
             [(Duration::from_secs(600), &["old", "open"][..]), (Duration::ZERO, &["open"])]
         {
-            ledger.tidy(Some(open_frame), None, keep).unwrap();
-            let runs =
-                History::open(dir.path(), &keys).unwrap().unwrap().runs(9, None, |_| true).unwrap();
+            ledger.tidy(Some(open_frame), Default::default(), keep).unwrap();
+            let history = History::open(dir.path(), &keys).unwrap().unwrap();
+            let runs = RunIndex::default().runs(&history, &RunQuery::default(), 9).unwrap();
             assert_eq!(runs.iter().map(|run| run.id.as_str()).collect::<Vec<_>>(), expected);
         }
     }

@@ -6,10 +6,13 @@
 //!   unless its job is idempotent;
 //! - no result is sent before `finished`, so every copy of it says the same.
 
+mod index;
+mod launcher;
 mod ledger;
 mod open_runs;
 mod reporter;
 mod runner;
+mod totals;
 mod trigger;
 
 use std::sync::Arc;
@@ -17,17 +20,24 @@ use std::time::Duration;
 
 use forebay_core::Destination;
 
+pub use self::index::{RunIndex, RunQuery};
 pub use self::ledger::{History, Ledger};
 pub use self::open_runs::JobsStatus;
 pub use self::runner::Runner;
+pub use self::totals::JobStatus;
 pub use self::trigger::Trigger;
-use crate::{Catalog, Run, RunState};
+use crate::{Catalog, LaneJob, Run, RunState, Starter};
 
 /// What the config says of jobs.
 pub struct Setup {
     pub catalog: Catalog,
-    /// The global switch. While it is off, only `job run` starts anything.
+    pub lane_jobs: Vec<LaneJob>,
+    /// Changes with the projects, their job files and `lane_jobs`.
+    pub digest: u64,
+    /// The trigger's switch. While it is off, no request starts anything.
     pub is_triggered: bool,
+    /// Whether only a command has opened the queue, which then starts nothing but its own run.
+    pub is_for_command: bool,
     pub success: Option<ResultTopic>,
     pub failure: Option<ResultTopic>,
     pub max_running: usize,
@@ -47,6 +57,16 @@ impl Setup {
     }
 
     fn holds_back(&self, run: &Run) -> bool {
-        !run.is_manual && (!self.is_triggered || self.catalog.holds_requests(&run.request.project))
+        let is_off = || self.catalog.holds_requests(&run.request.project);
+        match run.starter() {
+            Starter::Hand => false,
+            Starter::Request => !self.is_triggered || is_off(),
+            Starter::Schedule | Starter::Commit => self.is_for_command || is_off(),
+        }
+    }
+
+    /// Whether it has a schedule or a target's `run_job`.
+    pub fn starts_runs_itself(&self) -> bool {
+        !self.lane_jobs.is_empty() || self.catalog.projects().any(|it| !it.schedules.is_empty())
     }
 }

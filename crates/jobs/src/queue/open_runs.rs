@@ -7,7 +7,9 @@ use forebay_core::Mark;
 use forebay_core::engine::ErrorStatus;
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, ProjectName, Request, Run, RunState};
+use super::JobStatus;
+use super::totals::{Cursor, Totals};
+use crate::{Ending, ProjectName, Request, Run, RunState, ScheduleStatus, Starter};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +28,11 @@ pub(super) enum Event {
     Reported {
         id: String,
     },
+    /// `None` removes the cursor.
+    Moved {
+        name: String,
+        cursor: Option<Cursor>,
+    },
 }
 
 /// Runs with the same key go one after another.
@@ -38,8 +45,8 @@ impl JobKey {
     }
 }
 
-fn queue_of(run: &Run) -> (JobKey, bool) {
-    (JobKey::of(&run.request), run.is_manual)
+fn queue_of(run: &Run) -> (JobKey, Starter) {
+    (JobKey::of(&run.request), run.starter())
 }
 
 #[derive(Default)]
@@ -47,12 +54,15 @@ pub(super) struct OpenRuns {
     /// By the order of their arrival.
     runs: BTreeMap<u64, OpenRun>,
     order_of: HashMap<String, u64>,
-    /// Runs without an ending, by job and by whether they are manual. No queue is empty.
-    queues: HashMap<(JobKey, bool), BTreeSet<u64>>,
+    /// Runs without an ending, by job and by what started them. No queue is empty.
+    queues: HashMap<(JobKey, Starter), BTreeSet<u64>>,
     /// Runs with an ending, by whether it is a success.
     unreported: [BTreeSet<u64>; 2],
     arrived: u64,
     pub(super) last_mark: Option<Mark>,
+    pub(super) totals: Totals,
+    /// `totals` has the endings before this frame already.
+    counts_from_frame: u64,
     pub(super) queued_bytes: usize,
     pub(super) unreported_bytes: usize,
 }
@@ -68,14 +78,25 @@ struct OpenRun {
 pub struct JobsStatus {
     pub queued: u64,
     pub running: u64,
-    /// Requests that wait for a switch, by `group/project`.
+    /// Requests and commits that wait for a switch, by `group/project`.
     pub waiting: BTreeMap<String, u64>,
     /// Results that their topic has not confirmed yet.
     pub unreported: u64,
     pub error: Option<ErrorStatus>,
+    /// Runs that have failed, and requests that were refused.
+    #[serde(default)]
+    pub failed: u64,
+    #[serde(default)]
+    pub jobs: Vec<JobStatus>,
+    #[serde(default)]
+    pub schedules: Vec<ScheduleStatus>,
 }
 
 impl OpenRuns {
+    pub(super) fn resuming(last_mark: Option<Mark>, totals: Totals, end_frame: u64) -> Self {
+        Self { last_mark, totals, counts_from_frame: end_frame, ..Self::default() }
+    }
+
     pub(super) fn apply(&mut self, event: Event, frame: u64) {
         match event {
             Event::Batch(mark) => self.last_mark = Some(mark),
@@ -85,7 +106,13 @@ impl OpenRuns {
                 self.insert(self.arrived, OpenRun { run: *run, frame });
             }
             Event::Started { id, at_ms } => self.update(&id, |run| run.started_ms = Some(at_ms)),
-            Event::Finished { id, ending } => self.update(&id, |run| run.ending = Some(ending)),
+            Event::Finished { id, ending } => {
+                let order = self.order_of.get(&id).filter(|_| frame >= self.counts_from_frame);
+                order.iter().for_each(|it| self.totals.count(&self.runs[it].run, &ending));
+                self.update(&id, |run| run.ending = Some(ending));
+            }
+            Event::Moved { name, cursor: Some(it) } => _ = self.totals.cursors.insert(name, it),
+            Event::Moved { name, cursor: None } => _ = self.totals.cursors.remove(&name),
             Event::Reported { id } => drop(self.order_of.remove(&id).and_then(|it| self.take(it))),
         }
     }
@@ -136,6 +163,13 @@ impl OpenRuns {
         Some(&self.runs.get(self.order_of.get(id)?)?.run)
     }
 
+    /// The runs of a schedule or a target that have not ended.
+    pub(super) fn of_cursor(&self, name: &str) -> impl Iterator<Item = &Run> {
+        let is_own = |starter| matches!(starter, Starter::Schedule | Starter::Commit);
+        let orders = self.queues.iter().filter(move |it| is_own(it.0.1)).flat_map(|it| it.1);
+        orders.map(|order| &self.runs[order].run).filter(move |run| run.cursor() == Some(name))
+    }
+
     /// The oldest run that `is_free`, among the queues whose first run `is_open`.
     pub(super) fn next(
         &self,
@@ -159,7 +193,8 @@ impl OpenRuns {
 
     pub(super) fn status(&self, is_held: impl Fn(&Run) -> bool) -> JobsStatus {
         let unreported = self.unreported.iter().map(|runs| runs.len() as u64).sum();
-        let mut status = JobsStatus { unreported, ..JobsStatus::default() };
+        let (failed, jobs) = (self.totals.failed, self.totals.jobs.clone());
+        let mut status = JobsStatus { unreported, failed, jobs, ..JobsStatus::default() };
         for queue in self.queues.values() {
             let mut runs = queue.iter().map(|order| &self.runs[order].run).peekable();
             let Some(first) = runs.peek().copied() else { continue };

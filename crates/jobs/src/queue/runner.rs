@@ -16,11 +16,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::open_runs::{Event, JobKey, OpenRuns};
+use super::totals::Cursor;
 use super::trigger::MAX_QUEUED_BYTES;
 use super::{JobsStatus, Ledger, Setup, reporter};
 use crate::flow::Flow;
 use crate::run::now_ms;
-use crate::{Ending, Request, Run, RunState};
+use crate::task_log::TaskLog;
+use crate::{Ending, Origin, Request, Run, RunState, Starter, Task};
 
 /// For running jobs to finish after a stop, and then for each later step of stopping.
 const JOB_GRACE: Duration = Duration::from_secs(10);
@@ -31,6 +33,7 @@ const MAX_UNREPORTED_BYTES: usize = 64 << 20;
 
 pub struct Runner {
     pub(super) shared: Arc<Shared>,
+    pub(super) launching: tokio::sync::Mutex<()>,
     tasks: tokio::sync::Mutex<[JoinSet<()>; 3]>,
 }
 
@@ -50,6 +53,10 @@ pub(super) struct State {
     /// The token that cancels each started run, kept until its ending is in the ledger.
     taken: HashMap<String, CancellationToken>,
     busy: HashSet<JobKey>,
+    /// Of the runs under way.
+    task_logs: HashMap<String, TaskLog>,
+    /// A project for each target whose commits wait for its switch.
+    pub(super) held_commits: Vec<String>,
     /// Callers of `run_now`.
     watchers: HashMap<String, oneshot::Sender<Run>>,
     /// The errors of the ledger, the failure topic and the success topic.
@@ -73,6 +80,8 @@ impl Runner {
             setup,
             taken: HashMap::new(),
             busy: HashSet::new(),
+            task_logs: HashMap::new(),
+            held_commits: Vec::new(),
             watchers: HashMap::new(),
             errors: Default::default(),
         };
@@ -89,7 +98,8 @@ impl Runner {
         reporters.spawn(reporter::run(shared.clone(), RunState::Success));
         reporters.spawn(reporter::run(shared.clone(), RunState::Failed));
         writer.spawn(shared.clone().keep(ledger, asked));
-        Arc::new(Self { shared, tasks: [scheduler, reporters, writer].into() })
+        let tasks = [scheduler, reporters, writer].into();
+        Arc::new(Self { shared, launching: Default::default(), tasks })
     }
 
     /// Runs under way keep the setup that they started with.
@@ -98,10 +108,47 @@ impl Runner {
         self.shared.changed.notify_waiters();
     }
 
+    pub fn setup(&self) -> Arc<Setup> {
+        self.shared.state.lock().setup.clone()
+    }
+
+    /// The tasks so far of a run that is under way.
+    pub fn tasks_of(&self, id: &str) -> Vec<Task> {
+        let log = self.shared.state.lock().task_logs.get(id).cloned();
+        log.map(|it| it.tasks()).unwrap_or_default()
+    }
+
+    /// Why a queued run has not started.
+    pub fn obstacle_of(&self, id: &str) -> Option<&'static str> {
+        let state = self.shared.state.lock();
+        let run = state.open_runs.run(id).filter(|run| run.state() == RunState::Queued)?;
+        let (setup, is_held) = (&state.setup, state.setup.holds_back(run));
+        Some(match () {
+            () if is_held && setup.catalog.holds_requests(&run.request.project) => {
+                "its project's schedules are switched off"
+            }
+            () if is_held => "the trigger is switched off",
+            () if state.taken.contains_key(id) => return None,
+            () if state.busy.contains(&JobKey::of(&run.request)) => {
+                "another run of this job is under way"
+            }
+            () if state.busy.len() >= setup.max_running => {
+                "as many jobs run as are allowed at once"
+            }
+            () if state.open_runs.unreported_bytes >= MAX_UNREPORTED_BYTES => {
+                "too many results wait for their topic"
+            }
+            () => return None,
+        })
+    }
+
     pub fn status(&self) -> JobsStatus {
         let state = self.shared.state.lock();
         let mut status = state.open_runs.status(|run| state.setup.holds_back(run));
         status.error = state.errors.iter().flatten().next().cloned();
+        for project in &state.held_commits {
+            *status.waiting.entry(project.clone()).or_default() += 1;
+        }
         status
     }
 
@@ -180,13 +227,19 @@ impl Runner {
 }
 
 const UNKNOWN_OUTCOME: &str = "Forebay ended while this run was under way, so its outcome is unknown. \
-    Only a requested run of an `idempotent` job is run again";
+    Only an `idempotent` job is run again, and not if it was started by hand";
+const STOPPED: &str = "Forebay was stopped before the run finished";
 
 /// The events that end a run. A run with no result to send counts as reported at once.
 pub(super) fn finish(run: &Run, ending: Ending, setup: &Setup) -> Vec<Event> {
     let state = RunState::of_outcome(ending.error.is_none());
-    let has_result = !run.is_manual && (!setup.is_triggered || setup.topic(state).is_some());
+    let has_topic = !setup.is_triggered || setup.topic(state).is_some();
+    let has_result = run.starter() == Starter::Request && has_topic;
+    let was_cut = matches!(ending.error.as_deref(), Some(UNKNOWN_OUTCOME | STOPPED));
     let mut events = vec![Event::Finished { id: run.id.clone(), ending }];
+    if let Some(Origin::Commit { cursor, through }) = run.origin.clone().filter(|_| !was_cut) {
+        events.push(Event::Moved { name: cursor, cursor: Some(Cursor::Landed(through)) });
+    }
     if !has_result {
         events.push(Event::Reported { id: run.id.clone() });
     }
@@ -239,7 +292,7 @@ impl Shared {
             && state.open_runs.unreported_bytes < MAX_UNREPORTED_BYTES;
         // A project's switch holds back new runs, but not one that a crash interrupted.
         let was_cut = |run: &Run| {
-            state.setup.is_triggered
+            (state.setup.is_triggered || run.origin.is_some() && !state.setup.is_for_command)
                 && run.started_ms.is_some()
                 && !state.taken.contains_key(&run.id)
         };
@@ -279,17 +332,18 @@ impl Shared {
             Ok(resolved) => Flow::new(resolved),
             Err(why) => return Some(Ending::failure(why)),
         };
+        self.state.lock().task_logs.insert(run.id.clone(), flow.log.clone());
         self.write(vec![Event::Started { id: run.id.clone(), at_ms: now_ms() }]).await.ok()?;
         let outcome = tokio::select! {
             biased;
             () = cancel.cancelled() => Err("cancelled".to_owned()),
             () = self.abandon_runs.cancelled() => match is_idempotent {
                 true => return None,
-                false => Err("Forebay was stopped before the run finished".to_owned()),
+                false => Err(STOPPED.to_owned()),
             },
             outcome = flow.run() => outcome,
         };
-        Some(flow.into_ending(outcome))
+        Some(flow.log.ending(outcome))
     }
 
     async fn keep(
@@ -336,15 +390,16 @@ impl Shared {
     }
 
     fn tidy(&self, ledger: &mut Ledger, seals: bool) {
-        let (oldest, mark, keep) = {
-            let state = self.state.lock();
-            (state.open_runs.oldest_frame(), state.open_runs.last_mark, state.setup.keep_history)
+        let (oldest, kept, keep) = {
+            let State { open_runs, setup, .. } = &*self.state.lock();
+            let kept = (open_runs.last_mark, open_runs.totals.clone());
+            (open_runs.oldest_frame(), kept, setup.keep_history)
         };
         let tidied = blocking(|| {
             if seals {
                 ledger.seal()?;
             }
-            ledger.tidy(oldest, mark, keep)
+            ledger.tidy(oldest, kept, keep)
         });
         if let Err(error) = tidied {
             tracing::warn!("jobs: cannot expire the history: {error}");
@@ -358,6 +413,7 @@ impl State {
         self.open_runs.apply(event, frame);
         let Some(run) = ended.and_then(|id| self.open_runs.run(&id)) else { return };
         self.taken.remove(&run.id);
+        self.task_logs.remove(&run.id);
         if run.state() == RunState::Failed {
             // The reason may quote a command's output, so it stays out of the log.
             tracing::warn!("a run failed; see `forebay job history {}`", run.id);

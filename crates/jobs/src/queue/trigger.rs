@@ -12,10 +12,13 @@ use forebay_core::{
 use super::open_runs::Event;
 use super::runner::{Shared, finish, new_run_id};
 use super::{Runner, Setup};
-use crate::{Ending, Request, Run};
+use crate::{Ending, Request, Run, result};
 
 /// About 100,000 plain requests. More wait in the trigger's spool.
 pub(super) const MAX_QUEUED_BYTES: usize = 64 << 20;
+
+const FEEDS_ITSELF: &str = "this is a run's result, not a request, so a result topic feeds the \
+    trigger's own source; send results to another topic";
 
 #[derive(Default)]
 pub struct Trigger {
@@ -90,6 +93,15 @@ impl Writer for TriggerWriter {
                     Request::parse(record.message.body.as_deref().unwrap_or_default());
                 let run =
                     Run::requested(new_run_id(), request, &record.message, record.received_at);
+                if problem.is_some() && result::is_result(&record.message) {
+                    // An answer would come back too, and so on for ever.
+                    let (id, ending) = (run.id.clone(), Ending::failure(FEEDS_ITSELF));
+                    let ended =
+                        [Event::Finished { id: id.clone(), ending }, Event::Reported { id }];
+                    self.prepared.extend([Event::Queued(run.into())].into_iter().chain(ended));
+                    self.lane.notices.raise("results_feed_requests", FEEDS_ITSELF.to_owned());
+                    continue;
+                }
                 // A project whose schedules are off may be in the middle of an edit.
                 let unmatched = || {
                     setup.catalog.resolve(&run.request).err().filter(|_| !setup.holds_back(&run))

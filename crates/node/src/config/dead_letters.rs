@@ -33,7 +33,12 @@ pub(super) fn read(
     let table = &document.settings(table);
     let inherited =
         Inherited { path: consumer_path, table, batch: None, ignores_header_case: false };
-    LaneConfig::read(address, &inherited).map(Some)
+    let lane = LaneConfig::read(address, &inherited)?;
+    if lane.run_job.is_some() {
+        let error = SettingError::new("only a target in `to` can run a job");
+        return Err(lane.address.locate(error.help("remove it").at("run_job")));
+    }
+    Ok(Some(lane))
 }
 
 /// A dead letter may be unreadable, and then no mask can be applied to it.

@@ -165,6 +165,8 @@ pub struct TargetKeys {
     pub batch: Option<BatchKeys>,
     /// How many tables or files an address with a `{column}` may have. Default: 100.
     pub max_routes: Option<std::num::NonZeroUsize>,
+    /// A job to run after each commit to this target.
+    pub run_job: Option<forebay_jobs::JobCallKeys>,
 }
 
 /// What the trigger has and a consumer has not.

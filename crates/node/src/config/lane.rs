@@ -5,6 +5,7 @@ use std::{num::NonZeroU64, sync::Arc};
 
 use forebay_core::settings::{self, SettingError, Settings};
 use forebay_core::{BatchPolicy, HeaderFilter};
+use forebay_jobs::JobCallKeys;
 use forebay_rows::Mode;
 use globset::{GlobBuilder, GlobSetBuilder};
 use serde::de::DeserializeOwned;
@@ -30,6 +31,7 @@ pub struct LaneConfig {
     pub mode: Mode,
     pub batch: Option<BatchPolicy>,
     pub max_routes: Option<usize>,
+    pub run_job: Option<JobCallKeys>,
     /// The keys that shape its rows: its own, and those that it takes from the consumer.
     pub(super) rows: Settings,
     own_keys: Vec<String>,
@@ -47,7 +49,7 @@ pub(super) struct Inherited<'a> {
 
 impl LaneConfig {
     pub(super) fn read(mut address: Address, consumer: &Inherited) -> Result<Self, SettingError> {
-        let TargetKeys { name, batch, max_routes } = address.take()?;
+        let TargetKeys { name, batch, max_routes, run_job } = address.take()?;
         if address.options.table.contains_key("encoding") {
             let error = SettingError::new("all targets get the same bytes, in one encoding");
             return Err(address.locate(error.help("move it to the consumer").at("encoding")));
@@ -76,6 +78,7 @@ impl LaneConfig {
             mode: Mode::default(),
             batch: batch.or(consumer.batch).map(policy),
             max_routes: max_routes.map(usize::from),
+            run_job,
             rows,
             own_keys,
             consumer_path: consumer.path.iter().map(ToString::to_string).collect(),

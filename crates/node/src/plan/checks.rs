@@ -75,7 +75,14 @@ pub async fn test_endpoints(config: &Config, plan: &ConsumerPlan) -> Vec<Test> {
         for (key, topic) in [("success", &jobs.success), ("failure", &jobs.failure)] {
             let Some(topic) = topic else { continue };
             let subject = format!("{key} results to {}", topic.address);
-            tests.push(Test::run(subject, topic.destination.test()));
+            let test = async {
+                let (prefix, name) = topic.address.split_once(':').unwrap_or_default();
+                if prefix == consumer.from.prefix && source.is_fed_by(name).await {
+                    return Err(Fault::halt(super::jobs::feeds_requests().to_string()));
+                }
+                topic.destination.test().await
+            };
+            tests.push(Test::run(subject, test.boxed()));
         }
     }
     join_all(tests).await

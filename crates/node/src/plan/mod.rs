@@ -143,11 +143,18 @@ fn shared(config: &Config, lane: &LaneConfig) -> SharedLane {
     SharedLane { name, settings: config.row_digest(lane) }
 }
 
+/// Makes the trigger's jobs.
+pub type MakeJobs<'a> = &'a dyn Fn() -> Result<Setup, Failure>;
+
 pub fn consumer(config: &Config, name: &str) -> Result<ConsumerPlan, Failure> {
+    consumer_with(config, name, &|| jobs::setup(config, true))
+}
+
+pub fn consumer_with(config: &Config, name: &str, jobs: MakeJobs) -> Result<ConsumerPlan, Failure> {
     let consumer = config.consumer(name)?;
     // Before any file is read, so that the next reload sees a change that is made meanwhile.
     let fingerprint = config.fingerprint(&consumer);
-    let jobs = if name == TRIGGER { Some(Arc::new(jobs::setup(config, true)?)) } else { None };
+    let jobs = if name == TRIGGER { Some(Arc::new(jobs()?)) } else { None };
     let source = source(config, &consumer).map_err(|error| config.explain(error))?;
     let targets = targets(config, &consumer).map_err(|error| config.explain(error))?;
     let dead_letters_to = dead_letter_target(config, &consumer).map_err(|it| config.explain(it))?;
@@ -201,6 +208,14 @@ fn targets(
 /// Validates the whole config, and returns each consumer that can be made here. One that is not
 /// `needed`, and a connection that only such consumers use, may lack what its references name.
 pub fn all(config: &Config, needed: &[String]) -> Result<Vec<ConsumerPlan>, Failure> {
+    all_with(config, needed, &|| jobs::setup(config, true))
+}
+
+pub fn all_with(
+    config: &Config,
+    needed: &[String],
+    jobs: MakeJobs,
+) -> Result<Vec<ConsumerPlan>, Failure> {
     let has_references = |name: &str| config.can_resolve(&["connections", name]);
     for name in config.connection_names.iter().filter(|name| has_references(name)) {
         service(config, name).map_err(|error| config.explain(error))?;
@@ -217,7 +232,7 @@ pub fn all(config: &Config, needed: &[String]) -> Result<Vec<ConsumerPlan>, Fail
                 continue;
             }
         }
-        plans.push(consumer(config, name)?);
+        plans.push(consumer_with(config, name, jobs)?);
     }
     Ok(plans)
 }

@@ -21,6 +21,8 @@ pub struct Kind {
     pub count: fn(&LaneStatus) -> u64,
     /// Those of one lane that have these ids, oldest first.
     pub open: fn(&Snapshot, &str, Range<u64>) -> Result<Letters, AdminError>,
+    /// Of one lane's newest, where an order can be bounded by it.
+    pub last_id: fn(&Snapshot, &str) -> Option<u64>,
 }
 
 type Letters = Box<dyn Iterator<Item = Result<DeadLetter, SpoolError>>>;
@@ -28,10 +30,12 @@ type Letters = Box<dyn Iterator<Item = Result<DeadLetter, SpoolError>>>;
 pub const DEAD_LETTERS: Kind = Kind {
     count: |lane| lane.dead_letters,
     open: |snapshot, lane, ids| Ok(Box::new(snapshot.dead_letters(lane, ids)?)),
+    last_id: |snapshot, lane| Some(snapshot.dead_letter_ids(lane).ok()?.last()?.end - 1),
 };
 pub const LATE_ROWS: Kind = Kind {
     count: |lane| lane.stages.late_rows_kept,
     open: |snapshot, lane, ids| Ok(Box::new(snapshot.set_aside_rows(lane, ids)?)),
+    last_id: |_, _| None,
 };
 
 /// What is stored, and how many letters or late rows each lane has.

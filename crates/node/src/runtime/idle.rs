@@ -35,6 +35,7 @@ impl Node {
                     None => is_settled = false,
                 }
             }
+            self.launch_jobs().await;
             match self.look_at_jobs(idle) {
                 Some(stuck) => reasons.extend(stuck),
                 None => is_settled = false,
@@ -43,7 +44,11 @@ impl Node {
                 let reasons = reasons.join("\n");
                 return Err(Failure::runtime(format!("the run cannot finish:\n{reasons}")));
             }
-            if is_settled && self.stop_if_drained().await? && self.look_at_jobs(idle).is_some() {
+            if is_settled
+                && self.stop_if_drained().await?
+                && !self.launch_jobs().await
+                && self.look_at_jobs(idle).is_some()
+            {
                 return Ok(());
             }
         }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use forebay_core::engine::{AdminError, Consumer, ConsumerState, LanePhase, SourcePhase};
 use forebay_core::{Notice, Notices, blocking};
-use forebay_jobs::{JobsStatus, Runner};
+use forebay_jobs::{JobsStatus, RunIndex, Runner};
 use forebay_rows::{ConsumerStatus, LaneStatus};
 use forebay_spark::SparkLane;
 use futures::future::join_all;
@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use self::jobs::JobCall;
 pub use self::operation::{Operation, Outcome, Selection};
 pub use self::reload::{Changes, Turn};
-pub use self::request::{Request, is_live, require_fitting_key, status};
+pub use self::request::{Request, is_live, progress_of, require_fitting_key, status};
 use self::takeover::FirstNames;
 use crate::catalog::inbox::Inbox;
 use crate::config::{Config, ConsumerConfig};
@@ -62,6 +62,8 @@ pub struct Node {
     pub notices: Notices,
     slots: Mutex<IndexMap<String, Slot>>,
     runner: Mutex<Option<Arc<Runner>>>,
+    run_index: Mutex<RunIndex>,
+    keeps_schedules: AtomicBool,
     turn: tokio::sync::Mutex<()>,
     is_ready: AtomicBool,
     is_closed: AtomicBool,
@@ -97,6 +99,8 @@ impl Node {
             notices: Notices::default(),
             slots: Mutex::new(slots),
             runner: Mutex::default(),
+            run_index: Mutex::default(),
+            keeps_schedules: AtomicBool::new(false),
             turn: Default::default(),
             is_ready: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -145,6 +149,11 @@ impl Node {
         self.slots.lock().get(name).map(Slot::status)
     }
 
+    /// Whether it delivers what it holds, and takes no more.
+    pub fn is_draining(&self, name: &str) -> bool {
+        self.slots.lock().get(name).is_some_and(|slot| slot.is_draining && slot.running.is_some())
+    }
+
     pub fn is_ready(&self) -> bool {
         self.is_ready.load(Ordering::Relaxed)
     }
@@ -152,8 +161,7 @@ impl Node {
     pub fn status(&self) -> Status {
         let slots = self.slots.lock();
         let consumers = slots.iter().map(|(name, it)| (name.clone(), it.status())).collect();
-        let jobs = self.runner().map(|runner| runner.status());
-        Status { consumers, jobs, notices: self.notices.list() }
+        Status { consumers, jobs: self.jobs_status(), notices: self.notices.list() }
     }
 
     pub fn inbox(&self, name: &str) -> Option<Arc<Inbox>> {
@@ -240,6 +248,7 @@ impl Node {
 
     async fn restart(&self, name: &str) -> Result<(), Failure> {
         let plan = self.replan(name)?;
+        self.follow_run_jobs(&plan)?;
         self.follow_rename(&plan).await?;
         blocking(|| self.folder.set_stopped(name, false))?;
         self.with_slot(name, |slot| slot.is_draining = false);
@@ -322,7 +331,11 @@ impl Slot {
         operation: &Operation,
         plan: &ConsumerPlan,
     ) -> Option<Vec<impl Future<Output = Result<u64, AdminError>> + use<>>> {
-        let consumer = self.running.as_ref()?;
+        // Only a stopped source keeps the backlog as it was counted.
+        let consumer = self
+            .running
+            .as_ref()
+            .filter(|_| !matches!(operation, Operation::SkipExactly { .. }))?;
         let status = consumer.status();
         // The trigger's projects are in no fingerprint, and a restart reads them again.
         let is_unchanged =

@@ -18,13 +18,36 @@ pub enum Operation {
     Fork,
     Replay(Selection),
     Drop(Selection),
-    Skip { lane: String },
-    Rewind { lane: String, to: Rewind },
-    Resume { lane: String },
-    DropLateRows { lane: Option<String>, last_id: u64 },
-    ResetWatermark { lane: Option<String>, to: Timestamp },
-    SetWindowsAside { lane: Option<String> },
-    Widen { lane: String, change: Box<LaneWidening> },
+    Skip {
+        lane: String,
+    },
+    /// The same, unless the lane's backlog is no longer the one that the user was shown.
+    SkipExactly {
+        lane: String,
+        accepted: u64,
+    },
+    Rewind {
+        lane: String,
+        to: Rewind,
+    },
+    Resume {
+        lane: String,
+    },
+    DropLateRows {
+        lane: Option<String>,
+        last_id: u64,
+    },
+    ResetWatermark {
+        lane: Option<String>,
+        to: Timestamp,
+    },
+    SetWindowsAside {
+        lane: Option<String>,
+    },
+    Widen {
+        lane: String,
+        change: Box<LaneWidening>,
+    },
 }
 
 /// Which dead letters: by default all, of every lane. Ids belong to one lane, so they need `lane`.
@@ -54,7 +77,7 @@ impl Operation {
             Self::Verify | Self::Repair | Self::Fork => return None,
             Self::Replay(it) => (LaneCommand::ReplayDeadLetters(it.ids.clone()), it.lane.as_ref()),
             Self::Drop(it) => (LaneCommand::DropDeadLetters(it.ids.clone()), it.lane.as_ref()),
-            Self::Skip { lane } => (LaneCommand::Skip, Some(lane)),
+            Self::Skip { lane } | Self::SkipExactly { lane, .. } => (LaneCommand::Skip, Some(lane)),
             Self::Rewind { lane, to } => (LaneCommand::Rewind(*to), Some(lane)),
             Self::Resume { lane } => (LaneCommand::Resume, Some(lane)),
             Self::DropLateRows { lane, last_id } => {
@@ -76,7 +99,9 @@ impl Operation {
                 format!("Queued {} of `{consumer}` for delivery.", counted("dead letter"))
             }
             Self::Drop(_) => format!("Dropped {} of `{consumer}`.", counted("dead letter")),
-            Self::Skip { lane } => format!("Skipped {} for `{lane}`.", counted("message")),
+            Self::Skip { lane } | Self::SkipExactly { lane, .. } => {
+                format!("Skipped {} for `{lane}`.", counted("message"))
+            }
             Self::Rewind { lane, .. } => format!("Queued {} for `{lane}`.", counted("message")),
             Self::Widen { lane, .. } => format!("Widened the schema of `{lane}`."),
             Self::Resume { lane } => format!("`{lane}` goes on without {}.", counted("message")),
@@ -105,6 +130,15 @@ impl Operation {
                 if matches!(self, Self::Verify) { engine::verify } else { engine::repair };
             let report = inspect(&platform(), &folder.spool_dir(consumer), &folder.keys()?)?;
             return Ok(Outcome::Inspected(report));
+        }
+        if let Self::SkipExactly { lane, accepted } = self {
+            let status = folder.stored_status(consumer);
+            if status.targets.iter().any(|it| it.name == *lane && it.accepted != *accepted) {
+                return Err(Failure::usage(format!(
+                    "more messages have come for `{lane}` since, so none was skipped; look again, \
+                     and stop `{consumer}` first if they keep coming"
+                )));
+            }
         }
         let mut spool = folder.open_spool(consumer)?;
         if let Some(plan) = plan.filter(|_| self.needs_lanes()) {

@@ -8,11 +8,12 @@ use std::{sync::Arc, sync::atomic::Ordering};
 use forebay_core::blocking;
 use forebay_jobs::Setup;
 use futures::future::join_all;
+use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::signal::unix::Signal;
 
-use super::Node;
+use super::{Node, Slot};
 use crate::config::{Config, TRIGGER};
 use crate::plan::{ConsumerPlan, jobs};
 use crate::{Failure, plan};
@@ -70,6 +71,25 @@ impl Node {
         }
     }
 
+    /// The consumers that a reload would change, since the config is not what they were made from.
+    pub fn outdated(&self, config: &Config) -> Vec<String> {
+        let running: IndexMap<String, Option<u64>> = {
+            let slots = self.slots.lock();
+            let fingerprint = |slot: &Slot| slot.plan.as_ref().map(|plan| plan.fingerprint);
+            slots.iter().map(|(name, slot)| (name.clone(), fingerprint(slot))).collect()
+        };
+        let differs =
+            |name: &&String| match (running.get(*name), config.consumer_names.contains(name)) {
+                (Some(Some(ours)), true) => {
+                    !config.consumer(name).is_ok_and(|it| config.fingerprint(&it) == *ours)
+                }
+                (Some(None), true) => config.is_enabled(name) && self.would_run(name),
+                _ => true,
+            };
+        let names = IndexSet::<&String>::from_iter(running.keys().chain(&config.consumer_names));
+        names.into_iter().filter(differs).cloned().collect()
+    }
+
     /// Whether an enabled consumer should run in this process.
     fn would_run(&self, name: &str) -> bool {
         let is_chosen = self.only.is_empty()
@@ -98,8 +118,13 @@ impl Changes {
 }
 
 impl Turn<'_> {
-    pub(super) async fn reload(&self) -> Result<Changes, Failure> {
-        let reload = blocking(|| self.prepare(&Config::load(&self.node.config_path)?, None));
+    pub async fn reload(&self) -> Result<Changes, Failure> {
+        let reload = blocking(|| {
+            let config = Config::load(&self.node.config_path)?;
+            // An edit goes on beside a bad job file, but this was asked for to read them.
+            jobs::setup(&config, false)?;
+            self.prepare(&config, None)
+        });
         // A notice is logged when it is raised, so clearing it first logs each attempt.
         self.node.notices.clear("reload");
         let reload = reload.inspect_err(|failure| {
@@ -129,13 +154,15 @@ impl Turn<'_> {
         needed.retain(|it| {
             Some(it.as_str()) == edited || config.is_enabled(it) && self.node.would_run(it)
         });
-        let plans = plan::all(config, &needed)?;
+        let running = self.node.runner().map(|it| it.setup());
+        let make_jobs = |is_triggered| jobs::setup_beside(config, is_triggered, running.as_deref());
+        let plans = plan::all_with(config, &needed, &|| make_jobs(true))?;
         config.server()?;
         crate::schemas::repository(config)?;
         let mut enabled = plans.iter().filter(|it| it.config.enabled);
         let jobs = match enabled.find_map(|it| it.jobs.clone()) {
             Some(setup) if self.node.would_run(TRIGGER) => setup,
-            _ => Arc::new(jobs::setup(config, false)?),
+            _ => Arc::new(make_jobs(false)?),
         };
         Ok(Reload {
             names: config.consumer_names.clone(),
@@ -185,7 +212,13 @@ impl Turn<'_> {
             node.with_slot(&name, |slot| slot.plan = plan);
             node.rest(&name, false);
         }
-        node.runner().iter().for_each(|runner| runner.reconfigure(reload.jobs.clone()));
+        changes.warnings.extend(jobs::warnings(&reload.jobs));
+        if (node.runner().is_some() || reload.jobs.starts_runs_itself())
+            && let Err(failure) = node.set_up_jobs(reload.jobs)
+        {
+            changes.warnings.push(failure.to_string());
+            changes.has_failed = true;
+        }
         for failure in node.start_all(to_start).await {
             tracing::error!("{failure}");
             changes.warnings.push(failure);

@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use forebay_core::{Fault, Notice, Timestamp, blocking, engine::ErrorStatus};
-use forebay_jobs::{JobsStatus, Run, Runner};
+use forebay_jobs::{JobsStatus, Run, Runner, Setup};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -14,6 +14,7 @@ use super::{
 use crate::config::Config;
 use crate::data::control::{Channel, Listener};
 use crate::data::{Access, DataFolder};
+use crate::report::run::RunProgress;
 use crate::{Failure, plan};
 
 const LONGEST_STATUS_WAIT: Duration = Duration::from_secs(30);
@@ -40,6 +41,7 @@ enum Call {
     Status,
     Change(Request),
     Job(JobCall),
+    Progress(String),
 }
 
 impl Request {
@@ -115,10 +117,10 @@ impl JobCall {
             }
             Access::Held(lock) => lock,
         };
-        let mut setup = plan::jobs::setup(config, false)?;
-        if matches!(self, Self::Cancel(_)) {
-            setup.max_running = 0;
-        }
+        let setup = match self {
+            Self::Run(_) => Setup { is_for_command: true, ..plan::jobs::setup(config, false)? },
+            Self::Cancel(_) => plan::jobs::setup_without_jobs(),
+        };
         folder.keys_or_create()?;
         let runner = Runner::start(folder.open_ledger()?, Arc::new(setup));
         let outcome = self.ask(&runner).await;
@@ -177,6 +179,14 @@ pub async fn status(config: &Config) -> Result<Status, Failure> {
     Ok(status)
 }
 
+/// What the live `run`, if there is one, knows of a run that has not ended.
+pub async fn progress_of(folder: &DataFolder, run_id: &str) -> Result<RunProgress, Failure> {
+    let Some(mut channel) = Channel::connect(&folder.dir).await? else {
+        return Ok(RunProgress::default());
+    };
+    Ok(channel.ask(&Call::Progress(run_id.to_owned())).await.unwrap_or_default())
+}
+
 pub async fn is_live(folder: &DataFolder) -> Result<bool, Failure> {
     Ok(Channel::connect(&folder.dir).await?.is_some())
 }
@@ -200,6 +210,7 @@ impl Node {
                     Ok(Call::Status) => channel.send(&node.status()).await,
                     Ok(Call::Change(request)) => channel.send(&node.change(request).await).await,
                     Ok(Call::Job(call)) => channel.send(&node.answer(call).await).await,
+                    Ok(Call::Progress(id)) => channel.send(&node.progress_of(&id)).await,
                     Err(_) => channel.send(&"not understood").await,
                 };
             });

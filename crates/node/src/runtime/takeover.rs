@@ -51,6 +51,30 @@ impl DataFolder {
         consumers.iter().map(take).collect()
     }
 
+    /// The consumer that has left the config, and whose folder this new one would go on with.
+    pub fn predecessor(&self, plan: &ConsumerPlan) -> Option<String> {
+        let name = &plan.config.name;
+        let own = self.has_files(name).then(|| name.clone());
+        own.or_else(|| self.takeovers(std::slice::from_ref(plan)).remove(0).pop())
+    }
+
+    /// Removes the folder of a consumer that has left the config, unless it still holds anything.
+    pub fn forget_consumer(&self, name: &str) -> Result<(), Failure> {
+        let status = self.stored_status(name);
+        if status.error.is_some() || Self::stranded(name, &status).is_some() {
+            return Err(Failure::usage(format!(
+                "an earlier consumer `{name}` has left messages that were never delivered; go on \
+                 where it stopped, or give those up first"
+            )));
+        }
+        // Moved first, so that a crash leaves no half of a spool under its name.
+        let gone = self.dir.join("forgotten");
+        let _ = fs::remove_dir_all(&gone);
+        let removed =
+            fs::rename(self.spool_dir(name), &gone).and_then(|()| fs::remove_dir_all(&gone));
+        removed.map_err(|error| self.unusable(&error))
+    }
+
     /// Says what the next `run` will do with the folders of consumers that have left the config.
     pub fn describe_unowned(&self, config: &Config, consumers: &[ConsumerPlan]) -> Vec<String> {
         let (mut lines, mut unowned) = (Vec::new(), self.unowned(&config.consumer_names));

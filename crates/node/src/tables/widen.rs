@@ -1,6 +1,6 @@
 //! What `forebay schema widen` would change for one lane, and making that change.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use forebay_core::engine::{DeadLetter, LaneCommand};
@@ -65,8 +65,25 @@ impl LaneWidening {
 }
 
 impl WideningPlan {
-    /// Without a `column` and its type, it is what the config and the lane's dead letters need.
-    pub async fn new(
+    /// One for the lane's target, or for each of its routes. Without a `column` and its type, it
+    /// is what the config and the lane's dead letters need.
+    pub async fn of_lane(
+        config: &Config,
+        consumer: &ConsumerConfig,
+        lane: &LaneConfig,
+        column: Option<(&str, &Type)>,
+    ) -> Result<Vec<Self>, Failure> {
+        let mut plans = Vec::new();
+        for table in LaneTable::all(config, consumer, lane)? {
+            plans.push(Self::new(config, consumer, (lane, table), column).await?);
+        }
+        // A message may need several routes, so it is replayed once, after the last.
+        let letters = BTreeSet::from_iter(plans.iter_mut().flat_map(|it| it.letters.drain(..)));
+        plans.last_mut().into_iter().for_each(|last| last.letters.extend(&letters));
+        Ok(plans)
+    }
+
+    async fn new(
         config: &Config,
         consumer: &ConsumerConfig,
         (lane, own): (&LaneConfig, LaneTable),

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::edit::{self, Edit, Proposal, Read, Revision, Saved, Settings, Update};
+use super::review::Review;
+use super::sample::{BODY_BYTES, SampleMessage, records_of};
 use super::{guard, preview};
 use crate::{Api, ApiError, App, Json, Path, Query, Reply};
 
@@ -56,6 +58,9 @@ struct NewConsumer {
     settings: Settings,
     /// `false` leaves it stopped.
     start: Option<bool>,
+    /// Forget the deleted consumer whose place and columns it would otherwise go on with.
+    #[serde(default)]
+    afresh: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -67,6 +72,14 @@ struct ConsumerTrial {
     /// Also test its source and targets.
     #[serde(default)]
     connect: bool,
+    /// Also say what saving it would lose, strand or inherit.
+    #[serde(default)]
+    review: bool,
+    /// For a review, the name that a new consumer is to have.
+    new_name: Option<String>,
+    /// For a review, as a preview returned them.
+    #[serde(default)]
+    messages: Vec<SampleMessage>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -74,6 +87,8 @@ struct Checked {
     guarantees: Vec<LaneReport>,
     warnings: Vec<String>,
     tests: Vec<Test>,
+    #[serde(flatten)]
+    review: Review,
 }
 
 fn settings_of(config: &Config, name: &str) -> Result<ConsumerSettings, ApiError> {
@@ -104,10 +119,10 @@ async fn view(app: App, Path(name): Path<String>) -> Reply<Read<ConsumerDetails>
 async fn create(app: App, Json(body): Json<NewConsumer>) -> Reply<Saved> {
     let mut edit = Edit::add(&app, Some(&body.revision), &[SECTION, &body.name]).await?;
     edit.proposal.propose("Consumer", body.settings)?;
-    commit_new(edit, &body.name, body.start.unwrap_or(true)).await
+    commit_new(edit, &body.name, body.start.unwrap_or(true), body.afresh).await
 }
 
-/// Adds a consumer and starts it. `from` must be taken from the config, as it is not guarded.
+/// Adds a consumer and starts it afresh. `from` must be taken from the config, as it is not guarded.
 pub async fn add_consumer(
     app: &App,
     name: &str,
@@ -121,15 +136,22 @@ pub async fn add_consumer(
     }
     table.insert("from".into(), from);
     edit.proposal.set(Some(&table.into()))?;
-    drop(commit_new(edit, name, true).await?);
+    drop(commit_new(edit, name, true, true).await?);
     if !app.node.is_running(name) {
         app.node.change(Request::Start(name.to_owned())).await?;
     }
     Ok(())
 }
 
-async fn commit_new(edit: Edit<'_>, name: &str, start: bool) -> Reply<Saved> {
-    edit.commit_with(Some(name), |config| config.folder.set_stopped(name, !start)).await
+async fn commit_new(edit: Edit<'_>, name: &str, start: bool, is_afresh: bool) -> Reply<Saved> {
+    let before_saving = |config: &Config| {
+        let folder = &config.folder;
+        while is_afresh && let Some(earlier) = folder.predecessor(&plan::consumer(config, name)?) {
+            folder.forget_consumer(&earlier)?;
+        }
+        folder.set_stopped(name, !start)
+    };
+    edit.commit_with(Some(name), before_saving).await
 }
 
 async fn begin_stopped<'a>(app: &'a App, revision: &str, name: &str) -> Result<Edit<'a>, ApiError> {
@@ -158,7 +180,7 @@ async fn delete(app: App, Path(name): Path<String>, Query(query): Query<Revision
         format!("may have a backlog, but its spool cannot be read: {why}")
     } else if status.spool.undelivered > 0 {
         let backlog = counted(status.spool.undelivered, "undelivered message");
-        format!("has {backlog}; start it to deliver them, or give them up with `forebay lane skip`")
+        format!("has {backlog}; start it to deliver them, or skip them")
     } else if dead_letters > 0 {
         format!("has {}; replay or drop them first", counted(dead_letters, "dead letter"))
     } else if late_rows > 0 {
@@ -184,15 +206,31 @@ async fn detach(app: App, Path(name): Path<String>, Json(body): Json<Revision>) 
     edit.commit(None).await
 }
 
-async fn check(app: App, Json(body): Json<ConsumerTrial>) -> Reply<Checked> {
-    let mut proposal = Proposal::of_trial(&app, SECTION, body.name.as_deref())?;
+async fn check(app: App, Json(body): Json<ConsumerTrial, BODY_BYTES>) -> Reply<Checked> {
+    let mut proposal = match &body.new_name {
+        Some(name) => {
+            edit::require_plain_name(name)?;
+            let proposal = Proposal::new(&app, &[SECTION, name])?;
+            proposal.require_new().map(|()| proposal)?
+        }
+        None => Proposal::of_trial(&app, SECTION, body.name.as_deref())?,
+    };
     proposal.propose("Consumer", body.settings)?;
-    let plan = proposal.trial(|config| plan::consumer(config, proposal.name()))?;
-    let tests = if body.connect {
-        checks::test_endpoints(&proposal.draft.config()?, &plan).await
-    } else {
-        Vec::new()
+    let plan = proposal.trial(|config| {
+        let plan = plan::consumer(config, proposal.name())?;
+        if plan.config.lanes.iter().any(|lane| lane.run_job.is_some()) {
+            let running = app.node.held_jobs();
+            plan::jobs::setup_beside(config, false, running.as_deref())?;
+        }
+        Ok(plan)
+    })?;
+    let (config, records) = (proposal.draft.config()?, records_of(body.messages)?);
+    let tests =
+        if body.connect { checks::test_endpoints(&config, &plan).await } else { Vec::new() };
+    let review = match body.review {
+        true => Review::of(&proposal.saved, &config, &plan, records).await,
+        false => Review::default(),
     };
     let warnings = plan.warnings().collect();
-    Ok(Json(Checked { guarantees: checks::guarantees(&plan), warnings, tests }))
+    Ok(Json(Checked { guarantees: checks::guarantees(&plan), warnings, tests, review }))
 }

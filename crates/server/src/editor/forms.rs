@@ -40,6 +40,8 @@ struct FormField {
     path: String,
     /// `string`, `integer`, `boolean`, `choice`, `list`, `map`, or `table`, whose fields follow.
     kind: &'static str,
+    /// `duration` or `size`, for a string that is one.
+    unit: Option<&'static str>,
     required: bool,
     /// Whether its value may be a secret, which is then never shown again.
     secret: bool,
@@ -84,6 +86,11 @@ fn form(table: Option<Key>) -> Vec<FormField> {
             Kind::List => "list",
             Kind::Map => "map",
             Kind::Table => "table",
+        },
+        unit: match field.kind {
+            Kind::Duration => Some("duration"),
+            Kind::Size => Some("size"),
+            _ => None,
         },
         required: field.is_required && field.path.len() == 1,
         secret: field.access.is_secret() || field.path == ["url"],

@@ -38,6 +38,8 @@ struct Schema {
 #[derive(Serialize, JsonSchema)]
 struct Schemas {
     schemas: Vec<Schema>,
+    /// For each consumer whose schemas cannot be read, why not.
+    left_out: indexmap::IndexMap<String, String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -70,9 +72,13 @@ fn describe(config: &Config, Entry { name, kind, target, used_by, schema, path }
 
 async fn list(app: App) -> Reply<Read<Schemas>> {
     let config = app.config()?;
-    let entries = blocking(|| schemas::all(&config, |_| {}))?;
+    let mut left_out = indexmap::IndexMap::new();
+    let leave_out = |name: &str, why: forebay_node::Failure| {
+        _ = left_out.insert(name.into(), why.in_one_line())
+    };
+    let entries = blocking(|| schemas::all(&config, leave_out))?;
     let schemas = entries.into_iter().map(|entry| describe(&config, entry)).collect();
-    edit::read(&config, Schemas { schemas })
+    edit::read(&config, Schemas { schemas, left_out })
 }
 
 async fn view(app: App, Path(name): Path<String>) -> Reply<Read<Schema>> {

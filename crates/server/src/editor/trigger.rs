@@ -56,7 +56,9 @@ async fn view(app: App) -> Reply<Read<TriggerSettings>> {
 async fn update(app: App, Json(body): Json<Update>) -> Reply<Saved> {
     let mut edit = Edit::begin(&app, Some(&body.revision), &PATH).await?;
     edit.proposal.propose("Trigger", body.settings)?;
-    edit.commit(Some(TRIGGER)).await
+    let is_on = edit.proposal.trial(|config| Ok(config.is_enabled(TRIGGER)))?;
+    // One that is switched off needs no job, so a bad job file does not keep it on.
+    edit.commit(is_on.then_some(TRIGGER)).await
 }
 
 async fn test(app: App, Json(body): Json<TriggerTrial>) -> Reply<Tests> {
@@ -65,7 +67,12 @@ async fn test(app: App, Json(body): Json<TriggerTrial>) -> Reply<Tests> {
         Some(settings) => proposal.propose("Trigger", settings)?,
         None => proposal.require_old()?,
     }
-    let mut plan = proposal.trial(|config| plan::consumer(config, TRIGGER))?;
+    let running = app.node.held_jobs();
+    let mut plan = proposal.trial(|config| {
+        plan::consumer_with(config, TRIGGER, &|| {
+            jobs::setup_beside(config, true, running.as_deref())
+        })
+    })?;
     // Its one target is the run queue, which is no setting.
     plan.targets.clear();
     Ok(Json(Tests { tests: checks::test_endpoints(&proposal.saved, &plan).await }))

@@ -3,9 +3,11 @@
 
 use axum::http::{HeaderName, header};
 use bytes::Bytes;
-use forebay_core::{blocking, engine::DeadLetter};
+use forebay_core::blocking;
+use forebay_core::engine::{DeadLetter, LanePhase};
 use forebay_node::report::dead_letter::{self, DEAD_LETTERS, Kind, Summary, Whole};
 use forebay_node::runtime::{Operation, Request, Selection};
+use forebay_rows::LaneStatus;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +56,9 @@ pub struct Page {
     /// The one that is listed.
     target: Option<String>,
     total: u64,
+    /// Of the target's newest dead letter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_id: Option<u64>,
     next: Option<u64>,
 }
 
@@ -78,6 +83,8 @@ struct DeadLetterChoice {
     ids: Option<Vec<u64>>,
     #[serde(default)]
     all: bool,
+    /// With `all` and `target`, only those up to this id, such as the `last_id` of a listing.
+    through: Option<u64>,
 }
 
 /// One page of a consumer's dead letters or late rows.
@@ -85,7 +92,7 @@ pub async fn read_page<T>(
     app: &App,
     name: &str,
     query: PageQuery,
-    Kind { count, open }: Kind,
+    Kind { count, open, last_id }: Kind,
     describe: fn(&str, DeadLetter) -> T,
 ) -> Result<(Page, Vec<T>), ApiError> {
     let (limit, status) = (page_size(query.limit)?, require_known(app, name)?);
@@ -99,6 +106,7 @@ pub async fn read_page<T>(
     let items = letters.by_ref().take(limit).map(|it| it.map(|it| describe(&target, it)));
     let items = items.collect::<Result<_, _>>()?;
     let page = Page {
+        last_id: last_id(&snapshot, &target),
         next: letters.next().transpose()?.map(|letter| letter.id),
         total: counts.iter().find(|(name, _)| *name == target).map_or(0, |(_, count)| *count),
         target: Some(target),
@@ -161,7 +169,18 @@ async fn replay(
     Path(name): Path<String>,
     Json(choice): Json<DeadLetterChoice>,
 ) -> Reply<Done> {
-    operate(&app, name, Operation::Replay(choice.letters()?)).await
+    let is_removed = |lane: &LaneStatus| {
+        lane.state == LanePhase::Removed && choice.target.as_ref() == Some(&lane.name)
+    };
+    let is_back =
+        || Some(app.config().ok()?.consumer(&name).ok()?.lane(choice.target.as_deref()).is_ok());
+    if require_known(&app, &name)?.targets.iter().any(is_removed) && is_back() != Some(true) {
+        let why =
+            "their target has left the config, so they would wait for ever; put it back first";
+        return Err(ApiError::conflict(why));
+    }
+    let letters = choice.letters(&app, &name)?;
+    operate(&app, name, Operation::Replay(letters)).await
 }
 
 async fn discard(
@@ -169,7 +188,8 @@ async fn discard(
     Path(name): Path<String>,
     Json(choice): Json<DeadLetterChoice>,
 ) -> Reply<Done> {
-    operate(&app, name, Operation::Drop(choice.letters()?)).await
+    let letters = choice.letters(&app, &name)?;
+    operate(&app, name, Operation::Drop(letters)).await
 }
 
 pub async fn operate(app: &App, name: String, operation: Operation) -> Reply<Done> {
@@ -181,7 +201,18 @@ pub async fn operate(app: &App, name: String, operation: Operation) -> Reply<Don
 }
 
 impl DeadLetterChoice {
-    fn letters(self) -> Result<Selection, ApiError> {
+    fn letters(self, app: &App, name: &str) -> Result<Selection, ApiError> {
+        if let Some(through) = self.through {
+            let (Some(lane), None, true) = (self.target, self.ids, self.all) else {
+                return Err(ApiError::invalid("this goes with `target` and `all`").field("through"));
+            };
+            require_known(app, name)?;
+            let snapshot = blocking(|| app.node.folder.snapshot(name))?;
+            let runs = snapshot.map(|it| it.dead_letter_ids(&lane)).transpose()?;
+            let ids =
+                runs.into_iter().flatten().flatten().take_while(|id| *id <= through).collect();
+            return Ok(Selection { lane: Some(lane), ids: Some(ids) });
+        }
         match (self.target, self.ids, self.all) {
             (lane, None, true) => Ok(Selection { lane, ids: None }),
             (lane @ Some(_), ids @ Some(_), false) => Ok(Selection { lane, ids }),

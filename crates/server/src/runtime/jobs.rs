@@ -1,9 +1,8 @@
 //! Projects, their jobs, and runs.
 
-use std::cell::Cell;
-
 use forebay_core::blocking;
-use forebay_jobs::{JobsStatus, ProjectName, Request, Run, RunState, VersionOutline};
+use forebay_jobs::{JobsStatus, ProjectName, Request, Run, RunQuery, RunState, VersionOutline};
+use forebay_node::Failure;
 use forebay_node::plan::jobs;
 use forebay_node::report::run::{RunSummary, WholeRun};
 use forebay_node::runtime::JobCall;
@@ -27,7 +26,33 @@ pub fn routes(api: &mut Api) {
 #[derive(Serialize, JsonSchema)]
 struct Jobs {
     status: Option<JobsStatus>,
+    /// As they would run now.
     projects: Vec<ProjectOutline>,
+    after_commits: Vec<AfterCommit>,
+    /// Whether the files differ from the jobs that this process holds, until a reload.
+    outdated: bool,
+    /// Why the projects in the file cannot be read.
+    error: Option<String>,
+}
+
+/// A target's `run_job`.
+#[derive(Serialize, JsonSchema)]
+struct AfterCommit {
+    consumer: String,
+    target: String,
+    group: String,
+    project: String,
+    version: String,
+    environment: String,
+    job: String,
+}
+
+/// What is wrong with a job file.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "JobProblem")]
+struct Problem {
+    version: String,
+    error: String,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -38,6 +63,7 @@ struct ProjectOutline {
     environments: Vec<String>,
     variables: Vec<Variable>,
     versions: Vec<VersionOutline>,
+    problems: Vec<Problem>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -72,6 +98,7 @@ struct Queued {
 struct RunsQuery {
     group: Option<String>,
     project: Option<String>,
+    version: Option<String>,
     job: Option<String>,
     state: Option<RunState>,
     /// The `next` of the page before.
@@ -86,24 +113,54 @@ struct RunPage {
 }
 
 async fn projects(app: App) -> Reply<Jobs> {
-    let config = app.config()?;
-    let catalog = blocking(|| jobs::catalog(&config))?;
-    let projects = catalog.outlines().enumerate().map(|(index, (project, versions))| {
-        let written = config.document.get(&["projects", &index.to_string(), "variables"]);
+    let (config, held) = (app.config()?, app.node.held_jobs());
+    let loaded = blocking(|| jobs::load(&config));
+    let (catalog, error) = match (&held, &loaded) {
+        (Some(held), _) => (&held.catalog, loaded.as_ref().err().map(Failure::in_one_line)),
+        (None, Ok(loaded)) => (&loaded.catalog, None),
+        (None, Err(failure)) => return Err(failure.clone().into()),
+    };
+    let written = config.document.root.get("projects").and_then(Value::as_array);
+    let projects = catalog.outlines().map(|(project, versions)| {
+        let ProjectName { group, project: name } = project.name.clone();
+        let table =
+            written.into_iter().flatten().find(|it| it["group"] == group && it["name"] == name);
+        let problems =
+            loaded.iter().flat_map(|it| &it.problems).filter(|it| it.project == project.name);
+        let problem = |it: &jobs::Problem| Problem {
+            version: it.version.clone(),
+            error: it.failure.in_one_line(),
+        };
         ProjectOutline {
-            group: project.name.group.clone(),
-            name: project.name.project.clone(),
             schedules_enabled: project.schedules_enabled,
             environments: project.environment_names().into_iter().map(Into::into).collect(),
-            variables: entries(written).map(Variable::of).collect(),
+            variables: entries(table.and_then(|it| it.get("variables")))
+                .map(Variable::of)
+                .collect(),
+            problems: problems.map(problem).collect(),
+            group,
+            name,
             versions,
         }
     });
-    let status = match app.node.status().jobs {
+    let status = match app.node.jobs_status() {
         None => blocking(|| app.node.folder.stored_jobs_status(&config))?,
         live => live,
     };
-    Ok(Json(Jobs { status, projects: projects.collect() }))
+    let lane_jobs = held.iter().flat_map(|it| &it.lane_jobs).map(|it| {
+        let Request { project: ProjectName { group, project }, version, environment, job, .. } =
+            it.request.clone();
+        let (consumer, target) = (it.consumer.clone(), it.target.clone());
+        AfterCommit { consumer, target, group, project, version, environment, job }
+    });
+    let digest = loaded.as_ref().ok().map(jobs::Loaded::digest);
+    Ok(Json(Jobs {
+        status,
+        projects: projects.collect(),
+        after_commits: lane_jobs.collect(),
+        outdated: held.as_ref().is_some_and(|it| Some(it.digest) != digest),
+        error,
+    }))
 }
 
 fn entries(table: Option<&Value>) -> impl Iterator<Item = (&String, &Value)> {
@@ -132,32 +189,32 @@ async fn start(app: App, Json(asked): Json<RunRequest>) -> Reply<Queued> {
     Ok(Json(Queued { run_id: queued.map_err(ApiError::invalid)? }))
 }
 
-async fn list(app: App, Query(query): Query<RunsQuery>) -> Reply<RunPage> {
-    let (limit, has_met_bound) = (page_size(query.limit)?, Cell::new(false));
-    let fits = |wanted: &Option<String>, name: &String| wanted.as_ref().is_none_or(|it| it == name);
-    let is_wanted = |Run { id, request, .. }: &Run| {
-        has_met_bound.set(has_met_bound.get() || query.before.as_ref() == Some(id));
-        !has_met_bound.get()
-            && fits(&query.group, &request.project.group)
-            && fits(&query.project, &request.project.project)
-            && fits(&query.job, &request.job)
+async fn list(app: App, Query(asked): Query<RunsQuery>) -> Reply<RunPage> {
+    let query = RunQuery {
+        id: None,
+        group: asked.group.as_deref(),
+        project: asked.project.as_deref(),
+        version: asked.version.as_deref(),
+        job: asked.job.as_deref(),
+        state: asked.state,
+        before: asked.before.as_deref(),
     };
-    let mut runs = blocking(|| app.node.folder.runs(limit + 1, query.state, is_wanted))?;
-    // The run that `before` names has left the history, and so have all older ones.
-    if query.before.is_some() && !has_met_bound.get() {
-        runs.clear();
-    }
+    let limit = page_size(asked.limit)?;
+    let runs = blocking(|| app.node.runs(&query, limit + 1))?;
     let next = (runs.len() > limit).then(|| runs[1].id.clone());
     Ok(Json(RunPage { runs: runs.iter().rev().take(limit).map(RunSummary::of).collect(), next }))
 }
 
 fn find(app: &App, id: &str) -> Result<Run, ApiError> {
-    let found = blocking(|| app.node.folder.runs(1, None, |run| run.id == id))?.pop();
+    let found =
+        blocking(|| app.node.runs(&RunQuery { id: Some(id), ..RunQuery::default() }, 1))?.pop();
     found.ok_or_else(|| ApiError::not_found(format!("the history has no run `{id}`")))
 }
 
 async fn show(app: App, Path(id): Path<String>) -> Reply<WholeRun> {
-    Ok(Json(WholeRun::of(&find(&app, &id)?)))
+    // In this order, a run that ends meanwhile has its tasks either way.
+    let progress = app.node.progress_of(&id);
+    Ok(Json(WholeRun::with_progress(&find(&app, &id)?, progress)))
 }
 
 async fn cancel(app: App, Path(id): Path<String>) -> Reply<Done> {

@@ -3,7 +3,7 @@
 use axum::http::{HeaderName, header};
 use forebay_core::engine::{ConsumerState, LanePhase, SourcePhase};
 use forebay_core::{TableStatus, Timestamp};
-use forebay_jobs::JobsStatus;
+use forebay_jobs::{JobStatus, JobsStatus};
 use forebay_node::Failure;
 use forebay_rows::{ConsumerStatus, LaneStatus};
 use prometheus_client::encoding::text::encode;
@@ -70,13 +70,26 @@ const OF_TABLE: &[Metric<TableStatus>] = &[
     ("table_files", "The data files of its current snapshot", Level(|it| it.files)),
     ("table_bytes", "The size of those files", Level(|it| it.size_bytes)),
     ("table_snapshots", "The snapshots that it keeps", Level(|it| it.snapshots)),
-    ("table_last_upkeep_timestamp_seconds", "When its upkeep last succeeded", Level(upkeep_time)),
+    (
+        "table_last_upkeep_timestamp_seconds",
+        "When its upkeep last succeeded",
+        Level(|it| seconds(it.last_upkeep_at)),
+    ),
 ];
 const OF_JOBS: &[Metric<JobsStatus>] = &[
     ("runs_queued", "Runs that wait for their turn", Level(|it| it.queued)),
     ("runs_running", "Runs under way", Level(|it| it.running)),
     ("runs_waiting", "Requests that wait for a switch", Level(|it| it.waiting.values().sum())),
     ("runs_unreported", "Results not yet confirmed by their topic", Level(|it| it.unreported)),
+    ("runs_failed", "Runs that failed, and requests that were refused", Total(|it| it.failed)),
+];
+const OF_JOB: &[Metric<JobStatus>] = &[
+    ("job_runs_failed", "Its runs that failed", Total(|it| it.failed)),
+    (
+        "job_last_success_timestamp_seconds",
+        "When a run of it last succeeded",
+        Level(|it| seconds(it.last_success_at)),
+    ),
 ];
 
 fn is_connected(status: &ConsumerStatus) -> u64 {
@@ -92,8 +105,8 @@ fn pending_age(lane: &LaneStatus) -> u64 {
     lane.oldest_pending_at.map_or(0, |at| Timestamp::now().since(at).as_secs())
 }
 
-fn upkeep_time(table: &TableStatus) -> u64 {
-    table.last_upkeep_at.map_or(0, |at| at.since(Timestamp::from_micros(0)).as_secs())
+fn seconds(time: Option<Timestamp>) -> u64 {
+    time.map_or(0, |at| at.since(Timestamp::from_micros(0)).as_secs())
 }
 
 type Scrape = ([(HeaderName, &'static str); 1], String);
@@ -118,6 +131,11 @@ pub async fn scrape(app: App) -> Result<Scrape, ApiError> {
         targets.iter().filter_map(|(labels, it)| Some((labels.clone(), it.table.as_ref()?)));
     register(&mut registry, OF_TABLE, &tables.collect::<Vec<_>>());
     register(&mut registry, OF_JOBS, &jobs);
+    let each_job = status.jobs.iter().flat_map(|it| &it.jobs).map(|it| {
+        let names = [&it.group, &it.project, &it.environment, &it.job].map(String::clone);
+        (["group", "project", "environment", "job_name"].into_iter().zip(names).collect(), it)
+    });
+    register(&mut registry, OF_JOB, &each_job.collect::<Vec<_>>());
     let mut text = String::new();
     encode(&mut text, &registry).map_err(Failure::runtime)?;
     Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], text))

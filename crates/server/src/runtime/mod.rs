@@ -4,6 +4,7 @@ mod changelogs;
 mod dead_letters;
 mod history;
 mod jobs;
+mod lanes;
 mod late_rows;
 mod metrics;
 mod overview;
@@ -27,6 +28,8 @@ pub fn routes(api: &mut Api) {
     api.get("/overview", "The status, with recent rates, backlogs and errors", overview::get);
     api.post("/consumers/{name}/start", "Start it, or restart it with the config as it is", start);
     api.post("/consumers/{name}/stop", "Stop it until it is started again", stop);
+    api.post("/consumers/{name}/drain", "Take no more, and deliver what it holds", drain);
+    lanes::routes(api);
     dead_letters::routes(api);
     late_rows::routes(api);
     changelogs::routes(api);
@@ -45,6 +48,11 @@ async fn start(app: App, Path(name): Path<String>) -> Reply<Done> {
 async fn stop(app: App, Path(name): Path<String>) -> Reply<Done> {
     require_known(&app, &name)?;
     change(&app, Request::Stop(name)).await
+}
+
+async fn drain(app: App, Path(name): Path<String>) -> Reply<Done> {
+    require_known(&app, &name)?;
+    change(&app, Request::Drain(name)).await
 }
 
 async fn change(app: &App, request: Request) -> Reply<Done> {

@@ -1,6 +1,6 @@
 //! Everything that the manager's first screen shows, in one reply and with no I/O.
 
-use forebay_core::Timestamp;
+use forebay_core::{Notice, Timestamp};
 use forebay_jobs::JobsStatus;
 use forebay_node::config::TRIGGER;
 use forebay_rows::ConsumerStatus;
@@ -24,6 +24,8 @@ pub struct Overview {
     /// Between two points of a history.
     interval_seconds: u64,
     jobs: Option<JobsStatus>,
+    /// Those that are about no consumer in the config.
+    notices: Vec<Notice>,
     consumers: Vec<ConsumerOverview>,
 }
 
@@ -31,6 +33,8 @@ pub struct Overview {
 struct ConsumerOverview {
     name: String,
     is_trigger: bool,
+    /// Whether it takes no more, and delivers what it holds.
+    is_draining: bool,
     from: Option<String>,
     /// That of its first target.
     mode: Option<&'static str>,
@@ -55,6 +59,7 @@ pub async fn get(app: App, Query(filter): Query<Filter>) -> Json<Overview> {
         now: now.to_string(),
         interval_seconds: INTERVAL.as_secs(),
         jobs: status.jobs,
+        notices: status.notices,
         consumers: consumers.map(|(name, status)| describe(&app, name, status, now)).collect(),
     })
 }
@@ -69,6 +74,7 @@ fn describe(app: &App, name: String, status: ConsumerStatus, now: Timestamp) -> 
     let oldest = status.spool.oldest_undelivered_at;
     ConsumerOverview {
         is_trigger: name == TRIGGER,
+        is_draining: app.node.is_draining(&name),
         name,
         from,
         mode,

@@ -1,6 +1,7 @@
 //! Azure Service Bus: tokens through CBS, peek-lock with renewal, sessions and true peek.
 
 mod completions;
+mod entities;
 mod locks;
 mod requests;
 mod sessions;
@@ -16,7 +17,7 @@ use forebay_core::access::{Access, Entries, plain_keys};
 use forebay_core::connector::{BrokerConnector, Credentials, Endpoint, NoOptions, Prefix, Role};
 use forebay_core::settings::{Secret, SettingError, Settings};
 use forebay_core::tls::TlsSettings;
-use forebay_core::{Cause, Connection, Destination, Fault, FaultKind, Made, Source};
+use forebay_core::{Cause, Connection, Destination, Fault, FaultKind, Listing, Made, Source};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use source::ServiceBusSource;
@@ -25,6 +26,7 @@ pub(super) use tokens::Tokens;
 use super::destination::AmqpDestination;
 use super::session::Session;
 use super::settings::{Broker, Flavour, Node, PORT, TLS_PORT, span};
+use crate::listing;
 use crate::namespace::Namespace;
 
 pub(crate) const SERVICE_BUS: BrokerConnector = BrokerConnector {
@@ -37,8 +39,10 @@ pub(crate) const SERVICE_BUS: BrokerConnector = BrokerConnector {
     connect: connection,
 };
 
-const OPTIONS: Entries =
-    Entries(&[(Access::Plain, "connection_timeout container_id token_lifetime")]);
+const OPTIONS: Entries = Entries(&[
+    (Access::Plain, "connection_timeout container_id token_lifetime"),
+    (Access::Url, "management_url"),
+]);
 
 /// A Service Bus namespace.
 #[derive(Deserialize, JsonSchema)]
@@ -54,7 +58,7 @@ struct ServiceBusSettings {
     auth: Option<AuthSettings>,
     /// A private authority, where a proxy inspects TLS.
     tls: Option<TlsSettings>,
-    /// `connection_timeout`, `container_id` and `token_lifetime`.
+    /// `connection_timeout`, `container_id`, `management_url` and `token_lifetime`.
     #[serde(default)]
     #[schemars(transform = &OPTIONS)]
     options: BTreeMap<String, String>,
@@ -82,21 +86,24 @@ fn connection(settings: &Settings) -> Made<dyn Connection> {
     }
     let authority = port.map_or_else(|| host.clone(), |port| format!("{host}:{port}"));
     let mut tokens = Tokens::new(&authority, credential, settings)?;
+    let mut management_url = format!("https://{host}").parse().ok().filter(|_| !is_emulator);
     for (name, value) in &table.options {
         let set = match name.as_str() {
             "token_lifetime" => span(value).map(|lifetime| tokens.lifetime = lifetime),
+            "management_url" => listing::parse_url(value).map(|url| management_url = Some(url)),
             "connection_timeout" | "container_id" => broker.set_option(name, value),
             _ => Err(OPTIONS.unknown(name)),
         };
         set.map_err(|error| error.at(name).at("options"))?;
     }
     broker.tokens = Some(tokens);
-    Ok(Arc::new(ServiceBus { broker: Arc::new(broker), entity_path }))
+    Ok(Arc::new(ServiceBus { broker: Arc::new(broker), entity_path, management_url }))
 }
 
 struct ServiceBus {
     broker: Arc<Broker>,
     entity_path: Option<String>,
+    management_url: Option<url::Url>,
 }
 
 impl ServiceBus {
@@ -129,6 +136,15 @@ impl Connection for ServiceBus {
             return Err(error.help("name its topic"));
         }
         Ok(Arc::new(AmqpDestination::new(self.node(name)?)))
+    }
+
+    async fn list(&self) -> Result<Option<Listing>, Fault> {
+        match (&self.entity_path, &self.broker.tokens, &self.management_url) {
+            (None, Some(tokens), Some(url)) => {
+                entities::list(&self.broker, tokens, url).await.map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     async fn test(&self) -> Result<(), Fault> {

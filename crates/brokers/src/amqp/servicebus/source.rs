@@ -43,6 +43,13 @@ impl Source for ServiceBusSource {
         true
     }
 
+    async fn is_fed_by(&self, topic: &str) -> bool {
+        self.node
+            .address
+            .to_lowercase()
+            .starts_with(&format!("{topic}/subscriptions/").to_lowercase())
+    }
+
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
         let mut receiver =
             AmqpReceiver::new(self.node.connect().await?, &self.node.broker, context);

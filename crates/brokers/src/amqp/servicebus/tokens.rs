@@ -74,6 +74,18 @@ impl Tokens {
         })
     }
 
+    /// For the namespace's HTTP API.
+    pub(super) async fn authorization(&self) -> Result<String, Fault> {
+        let expiry_s = Timestamp::now().saturating_add(self.lifetime).as_micros() / 1_000_000;
+        Ok(match &self.origin {
+            Origin::Key { name, key } => {
+                signature(name, key, &format!("{}/", self.namespace), expiry_s)
+            }
+            Origin::Signature(token) => token.expose().to_owned(),
+            Origin::Entra(tokens) => format!("Bearer {}", tokens.get().await?.expose()),
+        })
+    }
+
     /// Gives the token that was put, if it is Entra's.
     async fn put(&self, cbs: &Requests) -> Result<Option<Token>, Fault> {
         let error_context = &cbs.shared.error_context;

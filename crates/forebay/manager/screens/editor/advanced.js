@@ -2,16 +2,19 @@
 
 import { api, path, revisionToReplace } from "../../lib/api.js";
 import { fill, h } from "../../lib/dom.js";
-import { split } from "../../parts/address.js";
+import { address, split } from "../../parts/address.js";
 import { openDialog } from "../../parts/dialog.js";
 import {
   beside,
+  byteSize,
+  checkbox,
   describe,
+  group,
   integer,
   pairs,
-  quantity,
   select,
   text,
+  timeSpan,
   toggle,
 } from "../../parts/fields.js";
 import { Form } from "../../parts/form.js";
@@ -38,7 +41,7 @@ async function editOptions(connection) {
       "footer",
       "row",
       button("Cancel", close),
-      form.submitButton("Save options", save),
+      form.button("Save options", save, { kind: "primary" }),
     );
     return form.render(pairs(form, "options", "Client options", { hint }), form.outcome, footer);
   });
@@ -69,9 +72,9 @@ function intake(form, catalog) {
   const hasDeadline = () =>
     connectorAt(form, catalog, "from")?.source_options.some((each) => each.path === "ack_deadline");
   const deadline = () =>
-    quantity(form, "from.ack_deadline", "Ack deadline", {
+    timeSpan(form, "from.ack_deadline", "Ack deadline", {
       placeholder: "The subscription's",
-      hint: "From 10 to 600 seconds: how long messages stay away after a crash.",
+      hint: "From `10s` to `10m`: how long messages stay away after a crash.",
     });
   return [
     beside(
@@ -93,8 +96,8 @@ function intake(form, catalog) {
       select(form, "decompress", "Decompress bodies", { "": "No", gzip: "gzip" }),
     ),
     beside(
-      quantity(form, "max_message_size", "Largest message", { placeholder: "32MiB" }),
-      quantity(form, "watchdog", "Check a silent source after", { placeholder: "60s" }),
+      byteSize(form, "max_message_size", "Largest message", { placeholder: "32MiB" }),
+      timeSpan(form, "watchdog", "Check a silent source after", { placeholder: "60s" }),
     ),
   ];
 }
@@ -106,21 +109,36 @@ function unusualBodies(form) {
     skip: "No row",
     row: "A row of nulls",
     reject: "A dead letter",
+    delete: "A delete of its key",
   };
   return section(
     "Unusual bodies",
     null,
-    beside(
-      select(form, "tombstones", "A message with no body gives", tombstones),
-      select(form, "unwrap", "Take off a wrapper", {
-        "": "None",
-        sns: "Amazon SNS",
-        cloudevents: "CloudEvents",
-        connect: "Kafka Connect JSON",
-        datacontract: ".NET DataContract",
-      }),
-    ),
+    select(form, "tombstones", "A message with no body gives", tombstones),
   );
+}
+
+/** @param {Form} form @param {Catalog} catalog */
+function deadLetterFields(form, catalog) {
+  const details = h("div", "stack");
+  const draw = (/** @type {boolean} */ isOn) => {
+    const at = form.get("dead_letters_to.address") ? "dead_letters_to.address" : "dead_letters_to";
+    return fill(details, isOn && address(form, at, "Dead letter", { catalog, side: "target" }));
+  };
+  const write = (/** @type {boolean} */ isOn) => {
+    form.set("dead_letters_to", undefined);
+    draw(isOn);
+  };
+  const [label, isOn] = ["Send dead letters on", "dead_letters_to" in form.draft];
+  return [
+    group(
+      "forwarding",
+      label,
+      { unlabelled: true },
+      checkbox(label, isOn, write, { role: "switch" }),
+    ),
+    draw(isOn),
+  ];
 }
 
 /** @param {Form} form @param {Catalog} catalog */
@@ -145,7 +163,7 @@ export function advancedSections(form, catalog) {
           mono: true,
           suggestions: () => ["message_id"],
         }),
-        quantity(form, "dedup.window", "Remember ids for", { placeholder: "24h" }),
+        timeSpan(form, "dedup.window", "Remember ids for", { placeholder: "24h" }),
       ),
     ),
     form.following(
@@ -153,14 +171,19 @@ export function advancedSections(form, catalog) {
       (mode) => mode === "payload" && unusualBodies(form),
     ),
     section(
+      "Dead letters",
+      "They stay on this disk, unless a topic or table takes them.",
+      deadLetterFields(form, catalog),
+    ),
+    section(
       "Spool",
       null,
       beside(
-        quantity(form, "spool.max_size", "Largest size", {
+        byteSize(form, "spool.max_size", "Largest size", {
           placeholder: "10GiB",
           hint: "At this size the source is paused.",
         }),
-        quantity(form, "spool.keep", "Keep delivered messages for", {
+        timeSpan(form, "spool.keep", "Keep delivered messages for", {
           placeholder: "24h",
           hint: "So that a target can be rewound. By default within 256 MiB.",
         }),

@@ -7,6 +7,17 @@ import { collapse, expand } from "../../parts/address.js";
 
 /** The formats that have a table of options under their name. */
 const FORMAT_KEYS = ["json", "xml", "csv", "avro", "protobuf"];
+/** How a body is read. `where` does that in every mode. */
+const READING_KEYS = [
+  "format",
+  "rows",
+  "missing_rows",
+  "schema",
+  "time_zone",
+  "unwrap",
+  "encoding",
+  ...FORMAT_KEYS,
+];
 const PAYLOAD_KEYS = ["rows", "missing_rows", "schema", "unknown", "tombstones", ...FORMAT_KEYS];
 const ROW_KEYS = ["format", "metadata", "time_zone", "unwrap", "watermark", "window", "engine"];
 
@@ -21,14 +32,24 @@ export function richestMode(draft) {
   return ["payload", "message"].find((mode) => modes.includes(mode)) ?? "passthrough";
 }
 
+/** Whether bodies are decoded, for rows or for a filter. @param {Settings} draft */
+export function readsBodies(draft) {
+  return richestMode(draft) === "payload" || [draft, ...draft.to].some((each) => each.where);
+}
+
 /** The keys for which the draft's mode and format have no use. @param {Settings} draft */
 function idleKeys(draft) {
-  const mode = richestMode(draft);
-  if (mode === "passthrough") return [...PAYLOAD_KEYS, ...ROW_KEYS];
-  if (mode === "message") return [...PAYLOAD_KEYS, ...(draft.format === "bytes" ? [] : ["format"])];
+  const ofMode =
+    {
+      passthrough: [...PAYLOAD_KEYS, ...ROW_KEYS],
+      message: [...PAYLOAD_KEYS, ...(draft.format === "bytes" ? [] : ["format"])],
+    }[richestMode(draft)] ?? [];
+  if (!readsBodies(draft)) return ofMode;
   const isOneValue = ["string", "bytes"].includes(draft.format);
   const own = draft.format === "tsv" ? "csv" : (draft.format ?? "json");
   return [
+    ...ofMode.filter((key) => !READING_KEYS.includes(key)),
+    ...(["bytes", "avro", "protobuf"].includes(draft.format) ? ["encoding"] : []),
     ...FORMAT_KEYS.filter((format) => format !== own),
     ...(isOneValue ? ["rows", "missing_rows"] : []),
   ];

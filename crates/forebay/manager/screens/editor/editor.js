@@ -3,6 +3,7 @@
 import { api, latestRevision, loadCatalog, path, revisionToReplace } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
 import { capital } from "../../lib/format.js";
+import { clone } from "../../lib/json.js";
 import { go } from "../../lib/router.js";
 import { lockable } from "../../parts/fields.js";
 import { Form } from "../../parts/form.js";
@@ -20,15 +21,17 @@ import {
 } from "../../parts/widgets.js";
 import { advancedSections } from "./advanced.js";
 import { richestMode, toDraft, toSettings } from "./draft.js";
-import { nameField, sourceFields, targetFields } from "./ends.js";
+import { nameField, sourceFields } from "./ends.js";
 import { PreviewPanel } from "./preview.js";
+import { consequenceNotices, review } from "./review.js";
 import { schemaSection } from "./schema.js";
 import { shapeFields } from "./shape.js";
+import { targetFields } from "./targets.js";
 import { windowSections } from "./windows.js";
 
 /** @import { Child } from "../../lib/dom.js" */
 /** @import { Screen, Visit } from "../../lib/router.js" */
-/** @import { Catalog, Guarantee, Schema, Settings } from "../../lib/types.js" */
+/** @import { Catalog, Guarantee, Message, Project, Schema, Settings } from "../../lib/types.js" */
 
 /** What the simple screen hands to this one. @type {Settings | undefined} */
 let carried;
@@ -39,27 +42,32 @@ export function openInEditor(draft) {
   return go("#/new/consumer");
 }
 
-/** @param {Form} form */
-export async function createConsumer(form, start = true) {
+/** @param {Form} form @param {Message[]} [messages] those of the preview */
+export async function createConsumer(form, messages, start = true) {
   form.requireFilled();
-  const { name } = form.draft;
-  const body = { revision: await latestRevision(), name, settings: toSettings(form.draft), start };
+  const [{ name }, settings] = [form.draft, clone(toSettings(form.draft))];
+  const answer = await review({ new_name: name, settings, messages });
+  if (!answer) return;
+  const body = { revision: await latestRevision(), name, settings, start, ...answer };
   toastChange(`Created ${name}.`, await api.post("config/consumers", body));
   await go(path`#/consumers/${name}`);
 }
 
-/** @param {Form} form @param {() => Settings} settings @param {string} [name] */
-function testButton(form, settings, name) {
+/** @param {Form} form @param {{ name?: string, settings: () => Settings }} editor @param {PreviewPanel} [preview] */
+export function testButton(form, { name, settings }, preview) {
   const promise = (/** @type {Guarantee} */ { name: target, guarantee, reason }) =>
     notice("info", `${target}: ${guarantee}`, reason && prose(capital(reason)));
   const test = async () => {
     form.requireFilled();
-    const { tests, guarantees, warnings } = await api.post("consumer-check", {
+    const { tests, guarantees, warnings, consequences } = await api.post("consumer-check", {
       name,
       settings: settings(),
       connect: true,
+      review: true,
+      messages: preview?.messages,
     });
     form.report(
+      consequenceNotices(consequences),
       tests.map(testResult),
       guarantees.map(promise),
       warnings.map((/** @type {string} */ text) => notice("warn", null, prose(capital(text)))),
@@ -71,10 +79,10 @@ function testButton(form, settings, name) {
 /**
  * @param {Visit} visit
  * @param {Form} form
- * @param {{ name?: string, settings: () => Settings, isLocked: boolean, catalog: Catalog, schemas: Schema[] }} editor
- * @param {...Child} buttons
+ * @param {{ name?: string, settings: () => Settings, isLocked: boolean, catalog: Catalog, schemas: Schema[], projects: Project[] }} editor
+ * @param {(preview: PreviewPanel) => Child} buttons
  */
-function workbench(visit, form, editor, ...buttons) {
+function workbench(visit, form, editor, buttons) {
   const { catalog, schemas, isLocked, name } = editor;
   const preview = new PreviewPanel(form, editor);
   const hasPayload = () => richestMode(form.draft) === "payload";
@@ -89,7 +97,7 @@ function workbench(visit, form, editor, ...buttons) {
         !name && nameField(form),
       ),
       section("Shape", "What the targets get.", shapeFields(form, preview)),
-      section("Targets", "Each one goes at its own pace.", targetFields(form, catalog)),
+      section("Targets", "Each one goes at its own pace.", targetFields(form, editor, preview)),
     ),
     Schema: lockable(
       isLocked,
@@ -116,18 +124,29 @@ function workbench(visit, form, editor, ...buttons) {
     h(
       "div",
       "form-actions row",
-      buttons,
-      testButton(form, editor.settings, name),
+      buttons(preview),
+      testButton(form, editor, preview),
       linkButton("Cancel", "#/", { kind: "quiet" }),
     ),
   );
+}
+
+/** What the editor offers to pick from. A fault in the jobs leaves out only them. */
+async function loadChoices() {
+  const [catalog, { schemas }, { projects }] = await Promise.all([
+    loadCatalog(),
+    api.get("schemas"),
+    api.get("jobs").catch(() => ({ projects: [] })),
+  ]);
+  return { catalog, schemas, projects };
 }
 
 /** @type {Screen} */
 export async function newConsumer(visit) {
   const form = new Form(carried ?? toDraft({ mode: "payload" }));
   carried = undefined;
-  const [catalog, { schemas }] = await Promise.all([loadCatalog(), api.get("schemas")]);
+  const choices = await loadChoices();
+  const { catalog } = choices;
   const disabled = catalog.config.read_only;
   return page(
     { title: "New consumer", back: ["Overview", "#/"] },
@@ -135,9 +154,16 @@ export async function newConsumer(visit) {
     workbench(
       visit,
       form,
-      { catalog, schemas, isLocked: disabled, settings: () => toSettings(form.draft) },
-      form.submitButton("Create and start", () => createConsumer(form), { disabled }),
-      form.button("Create stopped", () => createConsumer(form, false), { disabled }),
+      { ...choices, isLocked: disabled, settings: () => toSettings(form.draft) },
+      (preview) => [
+        form.button("Create and start", () => createConsumer(form, preview.messages), {
+          kind: "primary",
+          disabled,
+        }),
+        form.button("Create stopped", () => createConsumer(form, preview.messages, false), {
+          disabled,
+        }),
+      ],
     ),
   );
 }
@@ -145,19 +171,19 @@ export async function newConsumer(visit) {
 /** @type {Screen} */
 export async function editConsumer(visit, name) {
   const route = path`config/consumers/${name}`;
-  const [catalog, { schemas }, loaded] = await Promise.all([
-    loadCatalog(),
-    api.get("schemas"),
-    api.get(route),
-  ]);
+  const [choices, loaded] = await Promise.all([loadChoices(), api.get(route)]);
+  const { catalog } = choices;
   const original = toDraft(loaded.settings);
   const form = new Form(original);
   const settings = () => toSettings(form.draft, original);
   const disabled = catalog.config.read_only || loaded.running;
-  const save = async (/** @type {boolean} */ starts) => {
+  /** @param {boolean} starts @param {Message[]} messages */
+  const save = async (starts, messages) => {
     form.requireFilled();
+    const reviewed = clone(settings());
+    if (!(await review({ name, settings: reviewed, messages }))) return;
     const revision = await revisionToReplace(route, loaded, "settings");
-    toastChange(`Saved ${name}.`, await api.put(route, { revision, settings: settings() }));
+    toastChange(`Saved ${name}.`, await api.put(route, { revision, settings: reviewed }));
     // If the start fails, a second save must not take this one for someone else's.
     Object.assign(loaded, await api.get(route));
     if (starts) await api.post(path`consumers/${name}/start`);
@@ -171,6 +197,13 @@ export async function editConsumer(visit, name) {
     "A consumer must be stopped before it is edited. Nothing is lost meanwhile: messages wait at the source.";
   return page(
     { title: `Edit ${name}`, back: [name, path`#/consumers/${name}`] },
+    loaded.running &&
+      catalog.config.outdated.includes(name) &&
+      notice(
+        "warn",
+        "These are the settings in the file",
+        `${name} runs on earlier ones until it is reloaded or started again.`,
+      ),
     readOnlyNotice(catalog.config) ||
       (loaded.running &&
         notice(
@@ -179,12 +212,12 @@ export async function editConsumer(visit, name) {
           why,
           button("Stop and edit", stop, { icon: "stop", kind: "small" }),
         )),
-    workbench(
-      visit,
-      form,
-      { name, catalog, schemas, isLocked: disabled, settings },
-      form.submitButton("Save and start", () => save(true), { disabled }),
-      form.button("Save", () => save(false), { disabled }),
-    ),
+    workbench(visit, form, { ...choices, name, isLocked: disabled, settings }, (preview) => [
+      form.button("Save and start", () => save(true, preview.messages), {
+        kind: "primary",
+        disabled,
+      }),
+      form.button("Save", () => save(false, preview.messages), { disabled }),
+    ]),
   );
 }

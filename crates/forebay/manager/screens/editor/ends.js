@@ -1,10 +1,8 @@
-// A consumer's name, source and targets.
+// A consumer's name and source, and what a source and a target share.
 
-import { fill, h } from "../../lib/dom.js";
 import { address, connectorOf, split } from "../../parts/address.js";
 import { describedFields } from "../../parts/described.js";
-import { beside, integer, more, quantity, select, text } from "../../parts/fields.js";
-import { button } from "../../parts/widgets.js";
+import { beside, byteSize, integer, more, text, timeSpan } from "../../parts/fields.js";
 
 /** @import { Child } from "../../lib/dom.js" */
 /** @import { Catalog, Field } from "../../lib/types.js" */
@@ -77,10 +75,10 @@ function folded(form, at, title, fields, ...extra) {
 }
 
 /** @param {Form} form @param {string} at @param {Field[]} fields @param {string} title @param {...Child} extra */
-function groupedOptions(form, at, fields, title, ...extra) {
+export function groupedOptions(form, at, fields, title, ...extra) {
   const isPgp = (/** @type {Field} */ { path }) => path.startsWith("pgp");
   const isMain = (/** @type {Field} */ { path, required }) =>
-    required || ["topic", "token"].includes(path);
+    (required && !path.includes(".")) || /^(topic|token|table|auth(\..*)?)$/.test(path);
   return [
     describedFields(form, `${at}.`, fields.filter(isMain)),
     folded(form, at, "PGP encryption", fields.filter(isPgp)),
@@ -106,70 +104,17 @@ export function sourceFields(form, catalog) {
 
 /** @param {Form} form @param {string} at the path of the table `batch` */
 export function batchFields(form, at) {
+  const ttl = timeSpan(form, `${at}.ttl`, "Batch TTL", {
+    placeholder: "e.g. 10s",
+    required: form.get(at) !== undefined,
+  });
+  // A batch that is not full must go out some time.
+  form.onChange(() =>
+    ttl.querySelector("input")?.toggleAttribute("required", form.get(at) !== undefined),
+  );
   return beside(
     integer(form, `${at}.messages`, "Batch messages", { placeholder: "e.g. 5000" }),
-    quantity(form, `${at}.bytes`, "Batch size", { placeholder: "e.g. 64MiB" }),
-    quantity(form, `${at}.ttl`, "Batch TTL", { placeholder: "e.g. 10s" }),
+    byteSize(form, `${at}.bytes`, "Batch size", { placeholder: "e.g. 64MiB" }),
+    ttl,
   );
-}
-
-/** @param {Form} form @param {string} at */
-function laneFields(form, at) {
-  const modes = {
-    "": "As the consumer",
-    passthrough: "Passthrough",
-    message: "Message",
-    payload: "Payload",
-  };
-  return [
-    beside(
-      text(form, `${at}.name`, "Target name", { placeholder: "Its address" }),
-      select(form, `${at}.mode`, "Target mode", modes),
-    ),
-    batchFields(form, `${at}.batch`),
-  ];
-}
-
-/** @param {Form} form @param {Catalog} catalog */
-export function targetFields(form, catalog) {
-  const list = h("div", "stack");
-  const replace = (/** @type {object[]} */ targets) => {
-    // The old fields go first, since their paths are about to mean other targets.
-    fill(list);
-    form.set("to", targets);
-    draw();
-  };
-  /** @param {unknown} _ @param {number} index */
-  const target = (_, index) => {
-    const [at, label] = [`to.${index}`, index ? `Target ${index + 1}` : "Target"];
-    const remove = () => {
-      replace(form.draft.to.toSpliced(index, 1));
-      adder.focus();
-    };
-    return h(
-      "div",
-      "target stack",
-      form.draft.to.length > 1 &&
-        h(
-          "div",
-          "row",
-          h("h3", {}, `Target ${index + 1}`),
-          button("Remove", remove, {
-            kind: "quiet small push",
-            name: `Remove target ${index + 1}`,
-          }),
-        ),
-      address(form, `${at}.address`, label, { catalog, side: "target" }),
-      connectorOptions(form, catalog, { at, side: "target" }, (fields) =>
-        groupedOptions(form, at, fields, "Target options", laneFields(form, at)),
-      ),
-    );
-  };
-  const draw = () => fill(list, form.draft.to.map(target));
-  const add = () => {
-    replace([...form.draft.to, {}]);
-    list.lastElementChild?.querySelector("select")?.focus();
-  };
-  const adder = button("Add target", add, { icon: "plus", kind: "small" });
-  return [draw(), h("div", {}, adder)];
 }

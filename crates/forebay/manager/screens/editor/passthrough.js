@@ -53,7 +53,7 @@ export async function newPassthrough(visit) {
       h(
         "div",
         "form-actions row",
-        form.submitButton("Create and start", () => createConsumer(form), { disabled }),
+        form.button("Create and start", () => createConsumer(form), { kind: "primary", disabled }),
         form.button("Open advanced editor", () => openInEditor(form.draft)),
         linkButton("Cancel", "#/", { kind: "quiet" }),
       ),

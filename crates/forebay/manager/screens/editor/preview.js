@@ -4,19 +4,21 @@ import { ApiError, api } from "../../lib/api.js";
 import { fill, h, patch } from "../../lib/dom.js";
 import { count, plural } from "../../lib/format.js";
 import { clone } from "../../lib/json.js";
+import { split } from "../../parts/address.js";
 import { ask } from "../../parts/dialog.js";
-import { field } from "../../parts/fields.js";
+import { field, selectInput } from "../../parts/fields.js";
 import { rowsTable, scroller } from "../../parts/tables.js";
-import { badge, button, card, errorText, notice } from "../../parts/widgets.js";
+import { badge, button, card, errorText, notice, prose } from "../../parts/widgets.js";
 
 /** @import { Child } from "../../lib/dom.js" */
-/** @import { Message, Preview, Settings, TreeNode } from "../../lib/types.js" */
+/** @import { Message, Preview, Rows, Settings, TreeNode } from "../../lib/types.js" */
 /** @import { Form } from "../../parts/form.js" */
 
 const SETTLE_MS = 300;
 const MOST_REJECTIONS = 3;
 /** Keys that do not shape the previewed rows, and must not spoil the preview while half typed. */
 const UNRELATED = [
+  "name",
   "from",
   "to",
   "batch",
@@ -33,6 +35,15 @@ function flatten(node) {
   return node ? [node, ...node.children.flatMap(flatten)] : [];
 }
 
+/** @param {Preview} preview @returns {Rows} */
+function withRoutes({ columns, rows, routes }) {
+  if (!routes.length) return { columns, rows };
+  return {
+    columns: [{ name: "Goes to", type: "route" }, ...columns],
+    rows: rows.map((row, index) => [routes[index] ?? null, ...row]),
+  };
+}
+
 export class PreviewPanel {
   /** @type {Preview | undefined} */
   #latest;
@@ -41,6 +52,10 @@ export class PreviewPanel {
   /** @type {(() => void)[]} */
   #listeners = [];
   #origin = "";
+  #isFromSource = false;
+  /** The index of the target whose rows are shown. */
+  #target = 0;
+  #picker = h("div");
   #asked = 0;
   #timer = 0;
   #sample = h("textarea", {
@@ -51,6 +66,10 @@ export class PreviewPanel {
   });
   #problem = h("div", { class: "stack tight", role: "status" });
   #result = h("div", "stack");
+  #parse = button("Parse sample", () => this.#load({ sample: this.#sample.value }), {
+    icon: "play",
+    disabled: true,
+  });
   #form;
   #editor;
 
@@ -61,19 +80,11 @@ export class PreviewPanel {
   constructor(form, editor) {
     this.#form = form;
     this.#editor = editor;
-    const parse = button("Parse sample", () => this.#load({ sample: this.#sample.value }), {
-      icon: "play",
-      disabled: true,
-    });
     this.#sample.addEventListener("input", () => {
-      parse.disabled = this.#sample.value.trim() === "";
+      this.#parse.disabled = this.#sample.value.trim() === "";
+      this.#clear();
     });
-    form.onChange((path) => {
-      if (!this.#messages.length || ["name", ...UNRELATED].includes(path.split(".")[0] ?? ""))
-        return;
-      clearTimeout(this.#timer);
-      this.#timer = setTimeout(() => this.#load({ messages: this.#messages }), SETTLE_MS);
-    });
+    form.onChange((path) => this.#follow(path));
     const peek = button("Peek at the source", () => this.#load({ peek: true }), { icon: "eye" });
     this.element = card(
       { title: "Preview", about: "The rows that these settings give. Nothing is stored." },
@@ -81,11 +92,59 @@ export class PreviewPanel {
         "div",
         "card-body stack",
         field("sample", "Sample message", this.#sample, {}),
-        h("div", "row", peek, parse),
+        h("div", "row", peek, this.#parse),
+        this.#drawPicker(),
         this.#problem,
         this.#result,
       ),
     );
+  }
+
+  get messages() {
+    return this.#messages;
+  }
+
+  /** Shows the rows of the target that is being edited. @param {string} path what has changed */
+  #follow(path) {
+    const [key = "", index] = path.split(".");
+    if (key === "from" && this.#isFromSource && !/^from\.(max_|ack_)/.test(path)) this.#clear();
+    if (key === "to") {
+      this.#target = index ? Number(index) : this.#form.draft.to.length - 1;
+      this.#drawPicker();
+    }
+    if (key === "to" || !UNRELATED.includes(key)) this.#reload();
+  }
+
+  #drawPicker() {
+    /** @type {Settings[]} */
+    const targets = this.#form.draft.to;
+    const labels = targets.map(({ name, address }, index) => [
+      index,
+      name ?? (split(address)[1] || `Target ${index + 1}`),
+    ]);
+    const choose = (/** @type {string} */ index) => {
+      this.#target = Number(index);
+      this.#reload();
+    };
+    const input = selectInput(Object.fromEntries(labels), String(this.#target), choose);
+    return fill(this.#picker, targets.length > 1 && field("previewed", "Rows for", input, {}));
+  }
+
+  #reload() {
+    clearTimeout(this.#timer);
+    if (this.#messages.length)
+      this.#timer = setTimeout(() => this.#load({ messages: this.#messages }), SETTLE_MS);
+  }
+
+  /** Forgets messages that are no longer those of the source or the sample. */
+  #clear() {
+    clearTimeout(this.#timer);
+    this.#asked += 1;
+    this.#messages = [];
+    this.#latest = undefined;
+    this.#isFromSource = false;
+    fill(this.#problem);
+    fill(this.#result);
   }
 
   /** @param {() => void} listener called when other messages have been loaded */
@@ -118,19 +177,27 @@ export class PreviewPanel {
       ([key]) => !UNRELATED.includes(key) || (key === "from" && input.peek),
     );
     const settings = Object.fromEntries(kept);
+    const { batch: _batch, run_job: _job, ...target } = this.#form.draft.to[this.#target];
+    clearTimeout(this.#timer);
     this.#asked += 1;
     const turn = this.#asked;
     try {
       if (input.peek && !settings.from)
         throw new Error("Choose a source first, or paste a sample.");
-      const preview = await api.post("preview", { name: this.#editor.name, settings, ...input });
+      const preview = await api.post("preview", {
+        name: this.#editor.name,
+        settings,
+        target,
+        ...input,
+      });
+      if (turn !== this.#asked) return;
       if (!input.messages) this.#adopt(preview);
-      if (turn === this.#asked) this.#show(preview);
+      this.#show(preview);
     } catch (error) {
       if (error instanceof ApiError && error.field === "allow_redelivery") {
         const isAgreed = await ask(
           "Peeking here counts as a delivery",
-          errorText(error),
+          h("p", {}, errorText(error)),
           "Peek anyway",
           "primary",
         );
@@ -145,6 +212,7 @@ export class PreviewPanel {
   /** @param {Preview} preview */
   #adopt({ messages, origin }) {
     this.#messages = messages;
+    this.#isFromSource = origin !== "sample";
     this.#origin =
       origin === "sample"
         ? "the sample"
@@ -152,7 +220,7 @@ export class PreviewPanel {
     const body = messages[0]?.text ?? "";
     if (origin !== "sample" && body) {
       this.#sample.value = body;
-      this.#sample.dispatchEvent(new Event("input"));
+      this.#parse.disabled = false;
     }
     const { mode, format } = this.#form.draft;
     if (
@@ -169,11 +237,11 @@ export class PreviewPanel {
   /** @param {Preview} preview */
   #show(preview) {
     this.#latest = preview;
-    const { messages, rejections, row_count: total, rows, rescued } = preview;
+    const { messages, rejections, row_count: total, rows, rescued, filtered } = preview;
     const rejected = rejections
       .slice(0, MOST_REJECTIONS)
       .map(({ message, reason }) =>
-        notice("warn", `Message ${message} would be a dead letter`, reason),
+        notice("warn", `Message ${message} would be a dead letter`, prose(reason)),
       );
     fill(
       this.#problem,
@@ -191,10 +259,11 @@ export class PreviewPanel {
         `of ${this.#origin}`,
         rows.length < total && `; the first ${count(rows.length)} are shown`,
       ),
+      filtered > 0 && badge("info", `${plural(filtered, "message")} filtered`),
       rescued > 0 && badge("warn", `${plural(rescued, "value")} rescued`),
       rejections.length > 0 && badge("warn", plural(rejections.length, "dead letter")),
     );
-    const table = rows.length > 0 && card(null, rowsTable("Preview rows", preview));
+    const table = rows.length > 0 && card(null, rowsTable("Preview rows", withRoutes(preview)));
     patch(
       this.#result,
       this.#structure(),

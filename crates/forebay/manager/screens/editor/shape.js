@@ -2,18 +2,17 @@
 
 import { fill, h } from "../../lib/dom.js";
 import {
-  beside,
   cards,
   checkbox,
   checklist,
   field,
   list,
-  more,
   select,
   selectInput,
-  text,
 } from "../../parts/fields.js";
-import { richestMode } from "./draft.js";
+import { readsBodies, richestMode } from "./draft.js";
+import { formatFields } from "./formats.js";
+import { shapingFields } from "./shaping.js";
 
 /** @import { Form } from "../../parts/form.js" */
 /** @import { PreviewPanel } from "./preview.js" */
@@ -24,68 +23,7 @@ const MODES = {
   message: ["Message", "A row for each message, with its headers"],
   payload: ["Payload", "Rows and columns from inside the body"],
 };
-const FORMATS = {
-  json: "JSON",
-  xml: "XML",
-  csv: "CSV",
-  tsv: "TSV",
-  avro: "Avro",
-  protobuf: "Protobuf",
-  string: "Text (UTF-8)",
-  bytes: "Bytes",
-};
 const METADATA = ["message_id", "key", "published_at", "received_at", "source"];
-
-/** @param {Form} form @param {string} format */
-function formatOptions(form, format) {
-  if (format === "xml") {
-    return list(form, "xml.lists", "Elements that are always lists", {
-      mono: true,
-      hint: "For those that may come only once in the first messages.",
-    });
-  }
-  if (format === "protobuf") {
-    return beside(
-      text(form, "protobuf.schema_file", "Schema file", { placeholder: "e.g. order.proto" }),
-      text(form, "protobuf.message", "Message", { placeholder: "e.g. shop.Order" }),
-      text(form, "protobuf.registry", "Or a registry's URL"),
-    );
-  }
-  if (format !== "avro") return null;
-  return more(
-    "Where the Avro schema comes from",
-    form.draft.avro !== undefined,
-    h(
-      "p",
-      "hint",
-      "With none of these, it is the container's own, or is derived from the consumer's schema.",
-    ),
-    beside(
-      text(form, "avro.registry", "Registry URL"),
-      text(form, "avro.schema_file", "Schema file", { placeholder: "e.g. order.avsc" }),
-    ),
-    beside(
-      text(form, "avro.username", "Registry user"),
-      text(form, "avro.password", "Registry password", { masked: true }),
-    ),
-  );
-}
-
-/** @param {Form} form */
-function payloadFields(form) {
-  const format = () => form.draft.format ?? "json";
-  const rowPath = (/** @type {string} */ chosen) =>
-    !["string", "bytes"].includes(chosen) &&
-    text(form, "rows", "Row path", {
-      mono: true,
-      placeholder: "The whole document",
-      hint: "Or click a repeating element in the preview.",
-    });
-  return [
-    beside(select(form, "format", "Format", FORMATS), form.following(format, rowPath)),
-    form.following(format, (chosen) => formatOptions(form, chosen)),
-  ];
-}
 
 /** Typed, or picked among those that the preview has seen. @param {Form} form @param {PreviewPanel} preview */
 function headerNames(form, preview) {
@@ -134,9 +72,6 @@ function headerFields(form, preview, isPayload) {
 /** @param {Form} form @param {PreviewPanel} preview */
 export function shapeFields(form, preview) {
   const byMode = (/** @type {string} */ mode) => [
-    mode === "payload" && payloadFields(form),
-    mode === "message" &&
-      select(form, "format", "Keep the body as", { "": "Text (UTF-8)", bytes: "Bytes" }),
     headerFields(form, preview, mode === "payload"),
     mode !== "passthrough" &&
       checklist(
@@ -146,12 +81,26 @@ export function shapeFields(form, preview) {
         mode === "payload" ? METADATA : ["source"],
       ),
   ];
+  const body = () => (readsBodies(form.draft) ? "read" : richestMode(form.draft));
+  const bodyFields = (/** @type {string} */ use) =>
+    use === "read"
+      ? formatFields(form)
+      : use === "message" &&
+        select(form, "format", "Keep the body as", { "": "Text (UTF-8)", bytes: "Bytes" });
+  const isShaped = ["where", "mask", "mask_key", "select"].some((key) => key in form.draft);
   const write = (/** @type {string} */ mode) => {
-    if (mode === "message" && form.draft.format !== "bytes") delete form.draft.format;
+    if (
+      mode === "message" &&
+      form.draft.format !== "bytes" &&
+      !readsBodies({ ...form.draft, mode })
+    )
+      delete form.draft.format;
     form.set("mode", mode);
   };
   return [
     cards("mode", "Mode", MODES, form.draft.mode ?? "passthrough", write),
+    form.following(body, bodyFields),
     form.following(() => richestMode(form.draft), byMode),
+    isShaped && shapingFields(form, preview),
   ];
 }

@@ -1,7 +1,7 @@
 // The editor's Windows tab: watermark, window and engine.
 
 import { fill, h } from "../../lib/dom.js";
-import { beside, cards, list, named, pairs, quantity, select, text } from "../../parts/fields.js";
+import { beside, cards, list, named, pairs, select, text, timeSpan } from "../../parts/fields.js";
 import { section } from "../../parts/widgets.js";
 
 /** @import { Catalog } from "../../lib/types.js" */
@@ -43,18 +43,18 @@ function watermarkFields(form, preview) {
             suggestions,
             hint: "A column of type `timestamp`.",
           }),
-        quantity(form, "watermark.delay", "Delay", {
+        timeSpan(form, "watermark.delay", "Delay", {
           placeholder: "e.g. 10m",
           hint: "How long to wait for late rows.",
         }),
       ),
       beside(
         chosen === "event" &&
-          quantity(form, "watermark.max_future", "Furthest in the future", {
+          timeSpan(form, "watermark.max_future", "Furthest in the future", {
             placeholder: "1h",
             hint: "Turns away a row that would close every window. `off` sets no limit.",
           }),
-        quantity(form, "watermark.idle", "Idle time", {
+        timeSpan(form, "watermark.idle", "Idle time", {
           placeholder: "Never",
           hint: "Closes the last window after this much silence.",
         }),
@@ -71,11 +71,11 @@ function windowFields(form) {
       details,
       shape === "fixed" &&
         beside(
-          quantity(form, "window.size", "Size", { required: true, placeholder: "e.g. 1h" }),
-          quantity(form, "window.slide", "Slide", { placeholder: "The size" }),
+          timeSpan(form, "window.size", "Size", { required: true, placeholder: "e.g. 1h" }),
+          timeSpan(form, "window.slide", "Slide", { placeholder: "The size" }),
         ),
       shape === "session" &&
-        quantity(form, "window.gap", "Gap", {
+        timeSpan(form, "window.gap", "Gap", {
           required: true,
           placeholder: "e.g. 5m",
           hint: "This much silence ends a session.",

@@ -3,18 +3,19 @@
 import { api, path } from "../../lib/api.js";
 import { h, patch } from "../../lib/dom.js";
 import { capital, count, dateTime, duration } from "../../lib/format.js";
+import { reloadNotice } from "../../parts/reload.js";
 import { Pager, table } from "../../parts/tables.js";
-import { badge, empty, page } from "../../parts/widgets.js";
+import { badge, empty, notice, page, prose } from "../../parts/widgets.js";
 
 /** @import { Child } from "../../lib/dom.js" */
-/** @import { Project, Run } from "../../lib/types.js" */
+/** @import { Jobs, JobsStatus, Run } from "../../lib/types.js" */
 /** @import { Tone } from "../../parts/widgets.js" */
 /** @typedef {{ group: string, project: string, version: string, job: string }} JobName */
 
 const RUNS_A_PAGE = 25;
 const TABS = { Projects: "#/jobs", History: "#/jobs/history", Trigger: "#/jobs/trigger" };
 /** @type {Record<string, Tone>} */
-const TONES = { QUEUED: "plain", RUNNING: "info", SUCCESS: "good", FAILED: "bad" };
+export const TONES = { QUEUED: "plain", RUNNING: "info", SUCCESS: "good", FAILED: "bad" };
 
 /** @param {keyof typeof TABS} current @param {...Child} content */
 export function jobsPage(current, ...content) {
@@ -22,7 +23,10 @@ export function jobsPage(current, ...content) {
     h("a", { href, "aria-current": title === current ? "page" : null }, title),
   );
   return page(
-    { title: "Jobs", about: "Work that a message starts, or that you run by hand." },
+    {
+      title: "Jobs",
+      about: "Work that starts on a schedule, when rows land, on a message or by hand.",
+    },
     h("nav", { class: "tabs", "aria-label": "Jobs" }, links),
     content,
   );
@@ -33,10 +37,39 @@ export function jobLink({ group, project, version, job }) {
   return path`#/jobs/${group}/${project}/${version}/${job}`;
 }
 
-/** @param {JobName} name */
-export async function findJob(name) {
-  /** @type {{ projects: Project[] }} */
-  const { projects } = await api.get("jobs");
+/** @param {JobsStatus | null} status */
+export function jobsTrouble(status) {
+  return (
+    status?.error &&
+    notice(
+      status.error.needs_action ? "bad" : "warn",
+      "Jobs need attention",
+      prose(capital(status.error.message)),
+    )
+  );
+}
+
+/** @param {Jobs} jobs */
+export function filesNotice({ outdated, error }) {
+  if (error)
+    return notice(
+      "bad",
+      "The projects have an error, so the last good ones stay in force",
+      prose(capital(error)),
+    );
+  return outdated && reloadNotice("The job files have changed");
+}
+
+/** @param {Run} run */
+export function starterOf({ started_by: starter }) {
+  return (
+    { hand: "By hand", schedule: "By its schedule", commit: "By a commit" }[starter] ??
+    "By a message"
+  );
+}
+
+/** @param {Jobs} jobs @param {JobName} name */
+export function findJob({ projects }, name) {
   const project = projects.find((each) => each.group === name.group && each.name === name.project);
   const job = project?.versions
     .find((each) => each.name === name.version)
@@ -76,7 +109,7 @@ export function runList(filter) {
         ["Run", title, "wrap"],
         ["State", ({ state }) => stateBadge(state)],
         ["Environment", ({ environment }) => environment],
-        ["Started", ({ manual }) => (manual ? "By hand" : "By a message")],
+        ["Started", starterOf],
         ["Requested", ({ enqueued_at: at }) => dateTime(at), "fit muted"],
         ["Took", took, "number"],
         ["Rows", ({ row_count: total }) => count(total), "number"],
@@ -87,11 +120,7 @@ export function runList(filter) {
       list,
       runs.length
         ? rows
-        : empty(
-            "clock",
-            "No runs",
-            "Each run appears here with its tasks, whether a message or a person started it.",
-          ),
+        : empty("clock", "No runs", "Each run appears here with its tasks, whatever started it."),
     );
     pager.loaded(next);
   };

@@ -2,16 +2,18 @@
 
 import { h, svg } from "../../lib/dom.js";
 import { scroller } from "../../parts/tables.js";
+import { TONES } from "./common.js";
 
 /** @import { Component, Job } from "../../lib/types.js" */
-/** @typedef {{ column: number, y: number, sources: Spot[], component?: Component }} Spot a component, or a place that a long link passes through */
+/** @typedef {{ column: number, x: number, width: number, y: number, sources: Spot[], component?: Component }} Spot a component, or a place that a long link passes through */
 /** @typedef {{ when: string, spots: Spot[] }} Edge */
 
 const BOX = { width: 144, height: 52 };
-const STEP_X = BOX.width + 68;
+const GAP_X = 68;
 const GAP_Y = 22;
 const MARGIN = 24;
-const LONGEST_NAME = 17;
+const UNPLACED = { x: 0, width: 0, y: 0 };
+const PADDING = 18;
 
 /** @type {Record<string, [label: string, tone: string]>} */
 const LINKS = {
@@ -45,7 +47,7 @@ function layOut(components) {
   /** @type {Spot[]} */
   const spots = components.map((component) => ({
     column: depth.get(component.name) ?? 0,
-    y: 0,
+    ...UNPLACED,
     sources: [],
     component,
   }));
@@ -58,7 +60,7 @@ function layOut(components) {
       if (!end) continue;
       const way = [start];
       for (let column = start.column + 1; column < end.column; column++) {
-        way.push({ column, y: 0, sources: way.slice(-1) });
+        way.push({ column, ...UNPLACED, sources: way.slice(-1) });
       }
       spots.push(...way.slice(1));
       end.sources.push(...way.slice(-1));
@@ -66,9 +68,28 @@ function layOut(components) {
     }
   }
   const columns = Math.max(0, ...depth.values()) + 1;
-  for (let column = 0; column < columns; column++)
-    stack(spots.filter((spot) => spot.column === column));
-  return { spots, edges, columns };
+  let x = 0;
+  for (let column = 0; column < columns; column++) {
+    const own = spots.filter((spot) => spot.column === column);
+    // As wide as its longest name, since names that are cut may look alike.
+    const width = Math.max(
+      BOX.width,
+      ...own.map(({ component }) => widthOf(component?.name ?? "")),
+    );
+    for (const spot of own) Object.assign(spot, { x, width });
+    stack(own);
+    x += width + GAP_X;
+  }
+  return { spots, edges, right: x - GAP_X };
+}
+
+const ruler = h("canvas").getContext("2d");
+
+/** @param {string} name */
+function widthOf(name) {
+  if (!ruler) return 0;
+  ruler.font = `600 13px ${getComputedStyle(document.body).fontFamily}`;
+  return Math.ceil(ruler.measureText(name).width) + 2 * PADDING;
 }
 
 /** Places a column's spots level with what leads to them, and then apart. @param {Spot[]} spots */
@@ -88,10 +109,7 @@ function drawEdge({ when, spots }) {
   const [label, tone] = LINKS[when] ?? [when, "plain"];
   const legs = spots.slice(1).map((to, index) => {
     const from = spots[index] ?? to;
-    const [left, right] = [
-      from.column * STEP_X + BOX.width,
-      to.column * STEP_X - (to.component ? 6 : 0),
-    ];
+    const [left, right] = [from.x + from.width, to.x - (to.component ? 6 : 0)];
     const middle = (left + right) / 2;
     return {
       middle,
@@ -117,28 +135,22 @@ function kindOf({ type, retries, repeats }) {
 }
 
 /** @param {Spot} spot @param {Map<string, string>} [states] */
-function drawComponent({ column, y, component }, states) {
+function drawComponent({ x, width, y, component }, states) {
   if (!component) return null;
-  const letters = [...component.name];
-  const name =
-    letters.length > LONGEST_NAME
-      ? `${letters.slice(0, LONGEST_NAME - 1).join("")}…`
-      : component.name;
   const state =
     component.type === "start" && states?.size ? "SUCCESS" : states?.get(component.name);
-  const look =
-    states && (state ? `ran tone-${state === "SUCCESS" ? "good" : "bad"}` : "passed-over");
+  const look = states && (state ? `ran tone-${TONES[state]}` : "passed-over");
   const isTerminal = /^(start|end_)/.test(component.type);
   return svg(
     "g",
     {
       class: `node ${look ?? ""}`,
-      transform: `translate(${column * STEP_X} ${y - BOX.height / 2})`,
+      transform: `translate(${x} ${y - BOX.height / 2})`,
     },
     svg("title", {}, component.name, component.calls && ` runs ${component.calls}`),
-    svg("rect", { ...BOX, rx: isTerminal ? BOX.height / 2 : 9 }),
-    svg("text", { x: BOX.width / 2, y: 23 }, name),
-    svg("text", { x: BOX.width / 2, y: 39, class: "kind" }, kindOf(component)),
+    svg("rect", { width, height: BOX.height, rx: isTerminal ? BOX.height / 2 : 9 }),
+    svg("text", { x: width / 2, y: 23 }, component.name),
+    svg("text", { x: width / 2, y: 39, class: "kind" }, kindOf(component)),
   );
 }
 
@@ -155,10 +167,10 @@ function outline(components) {
   );
 }
 
-/** @param {Job} job @param {Map<string, string>} [states] how each component that ran has ended */
+/** @param {Job} job @param {Map<string, string>} [states] how each component that ran stands */
 export function graph({ components }, states) {
-  const { spots, edges, columns } = layOut(components);
-  const width = (columns - 1) * STEP_X + BOX.width + 2 * MARGIN;
+  const { spots, edges, right } = layOut(components);
+  const width = right + 2 * MARGIN;
   const height = Math.max(0, ...spots.map(({ y }) => y)) + BOX.height / 2 + 2 * MARGIN;
   const frame = {
     width,

@@ -14,10 +14,11 @@ const STATES = {
 
 /** @type {Screen} */
 export async function history(visit) {
-  let state = "";
+  let state = visit.query.get("state") ?? "";
   const runs = runList(() => ({ state }));
   const filter = (/** @type {string} */ chosen) => {
     state = chosen;
+    visit.remember({ state });
     runs.pager.reset();
     runs.load().catch(toastError);
   };

@@ -1,15 +1,16 @@
 import { api, path } from "../../lib/api.js";
-import { h } from "../../lib/dom.js";
+import { h, patch } from "../../lib/dom.js";
 import { go } from "../../lib/router.js";
 import { openDialog } from "../../parts/dialog.js";
 import { field, named, select, textInput } from "../../parts/fields.js";
 import { Form } from "../../parts/form.js";
 import { button, card, page } from "../../parts/widgets.js";
-import { findJob, runList } from "./common.js";
+import { filesNotice, findJob, jobLink, runList } from "./common.js";
 import { graph } from "./graph.js";
+import { startsTable } from "./starts.js";
 
 /** @import { Screen } from "../../lib/router.js" */
-/** @import { Project, Variable } from "../../lib/types.js" */
+/** @import { JobCall, Jobs, Project, Variable } from "../../lib/types.js" */
 /** @import { JobName } from "./common.js" */
 
 /** @param {Project} project @param {JobName} name */
@@ -50,7 +51,7 @@ export function runNow({ environments, variables }, name) {
         "footer",
         "row",
         button("Cancel", close),
-        form.submitButton("Run", start, { icon: "play" }),
+        form.button("Run", start, { icon: "play", kind: "primary" }),
       ),
     ),
   );
@@ -59,24 +60,37 @@ export function runNow({ environments, variables }, name) {
 /** @type {Screen} */
 export async function job(visit, group, project, version, title) {
   const name = { group, project, version, job: title };
-  const runs = runList(() => ({ group, project, job: title }));
-  const [found] = await Promise.all([findJob(name), runs.load()]);
-  if (!found) throw new Error(`${group} / ${project} has no job named ${title}.`);
-  visit.poll(runs.load);
+  const runs = runList(() => name);
+  const body = h("div", "stack");
+  const isOwn = (/** @type {JobCall} */ call) => jobLink(call) === jobLink(name);
+  const load = async () => {
+    /** @type {[Jobs, unknown]} */
+    const [jobs] = await Promise.all([api.get("jobs"), runs.load()]);
+    const found = findJob(jobs, name);
+    if (!found) throw new Error(`${group} / ${project} has no job named ${title}.`);
+    const starts = startsTable(jobs, isOwn);
+    const about = "As it would run now. Job files are not edited here.";
+    patch(
+      body,
+      filesNotice(jobs),
+      card({ title: "Flow", about }, graph(found.job)),
+      starts && card(null, starts),
+    );
+    return found.project;
+  };
+  await load();
+  visit.poll(load);
   return page(
     {
       title,
       about: `${group} / ${project}, version ${version}`,
       back: ["Jobs", "#/jobs"],
-      actions: button("Run now", () => runNow(found.project, name), {
+      actions: button("Run now", async () => runNow(await load(), name), {
         icon: "play",
         kind: "primary",
       }),
     },
-    card(
-      { title: "Flow", about: "As its job file defines it. Job files are not edited here." },
-      graph(found.job),
-    ),
+    body,
     card({ title: "Runs" }, runs.content),
   );
 }

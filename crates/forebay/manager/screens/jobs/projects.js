@@ -1,6 +1,6 @@
 import { api, path } from "../../lib/api.js";
 import { h, patch } from "../../lib/dom.js";
-import { count, plural } from "../../lib/format.js";
+import { capital, count, plural } from "../../lib/format.js";
 import { checkbox } from "../../parts/fields.js";
 import { table } from "../../parts/tables.js";
 import {
@@ -8,6 +8,7 @@ import {
   button,
   card,
   empty,
+  linkButton,
   notice,
   prose,
   readOnlyNotice,
@@ -15,11 +16,13 @@ import {
   toastChange,
   toastError,
 } from "../../parts/widgets.js";
-import { jobLink, jobsPage } from "./common.js";
+import { healthOf, TRIGGER } from "../consumer-card.js";
+import { filesNotice, jobLink, jobsPage, jobsTrouble } from "./common.js";
 import { runNow } from "./job.js";
+import { startsTable } from "./starts.js";
 
 /** @import { Screen } from "../../lib/router.js" */
-/** @import { Config, JobsStatus, Project } from "../../lib/types.js" */
+/** @import { Config, JobCall, Jobs, Overview, Project } from "../../lib/types.js" */
 
 /** @param {Project} project @param {boolean} disabled */
 function schedulesSwitch({ group, name, schedules_enabled: isOn }, disabled) {
@@ -27,10 +30,15 @@ function schedulesSwitch({ group, name, schedules_enabled: isOn }, disabled) {
   const write = async (enabled, input) => {
     try {
       const change = await api.put(path`projects/${group}/${name}/schedules`, { enabled });
-      toastChange(enabled ? `${name} takes requests.` : `Requests for ${name} will wait on disk.`, {
-        ...change,
-        restarted: [],
-      });
+      toastChange(
+        enabled
+          ? `${name} runs its schedules and requests.`
+          : `The schedules of ${name} are off. Its requests and commits will wait.`,
+        {
+          ...change,
+          restarted: [],
+        },
+      );
     } catch (error) {
       input.checked = !enabled;
       toastError(error);
@@ -52,66 +60,104 @@ function jobsTable(project) {
     })),
   );
   if (!entries.length) return h("p", "card-body muted", "Its folders hold no job files.");
-  return table(`Jobs of ${project.name}`, entries, [
+  return table(
+    `Jobs of ${project.name}`,
+    entries,
     [
-      "Job",
-      ({ name }) =>
-        h("div", "row", tile("flow"), h("a", { class: "name", href: jobLink(name) }, name.job)),
-      "wrap",
+      [
+        "Job",
+        ({ name }) =>
+          h("div", "row", tile("flow"), h("a", { class: "name", href: jobLink(name) }, name.job)),
+        "wrap",
+      ],
+      ["Version", ({ name }) => name.version],
+      ["Components", ({ job }) => count(job.components.length), "number"],
+      [
+        "",
+        ({ name }) =>
+          button("Run now", () => runNow(project, name), {
+            icon: "play",
+            kind: "small",
+            name: `Run now: ${name.job}`,
+          }),
+        "fit",
+      ],
     ],
-    ["Version", ({ name }) => name.version],
-    ["Components", ({ job }) => count(job.components.length), "number"],
-    [
-      "",
-      ({ name }) =>
-        button("Run now", () => runNow(project, name), {
-          icon: "play",
-          kind: "small",
-          name: `Run now: ${name.job}`,
-        }),
-      "fit",
-    ],
-  ]);
+    ({ name }) => JSON.stringify(name),
+  );
+}
+
+/** @param {Overview} overview with the trigger alone, if there is one */
+function triggerNotice({ consumers: [trigger] }) {
+  if (!trigger) return null;
+  const [tone, state] = healthOf(trigger);
+  const link = linkButton("Show the trigger", "#/jobs/trigger", { kind: "small" });
+  const title = `The trigger is ${state.toLowerCase()}`;
+  return (
+    ["plain", "warn", "bad"].includes(tone) &&
+    notice(tone === "bad" ? tone : "warn", title, "Requests wait at their source.", link)
+  );
+}
+
+/** @param {Project} project @param {Jobs} jobs */
+function projectBody(project, jobs) {
+  const problems = project.problems.map(({ version, error }) =>
+    notice("bad", `A job file of version ${version} has an error`, prose(capital(error))),
+  );
+  const isOwn = (/** @type {JobCall} */ call) =>
+    call.group === project.group && call.project === project.name;
+  return [
+    problems.length > 0 &&
+      h("div", { class: "card-body stack tight", "data-key": "problems" }, problems),
+    h(
+      "div",
+      { "data-key": JSON.stringify([project.environments, project.variables]) },
+      jobsTable(project),
+    ),
+    h("div", { "data-key": "starts" }, startsTable(jobs, isOwn)),
+  ];
 }
 
 /** @type {Screen} */
 export async function projects(visit) {
-  /** @type {[Config, { status: JobsStatus | null, projects: Project[] }]} */
-  const [config, { status, projects: all }] = await Promise.all([
-    api.get("config"),
-    api.get("jobs"),
-  ]);
-  if (!all.length) {
+  /** @type {() => Promise<[Jobs, Overview]>} */
+  const load = () => Promise.all([api.get("jobs"), api.get("overview", { consumer: TRIGGER })]);
+  /** @type {[Config, [Jobs, Overview]]} */
+  const [config, first] = await Promise.all([api.get("config"), load()]);
+  if (!first[0].projects.length) {
     const how = `Add \`[[projects]]\` to ${config.path}, with a folder of job files. Jobs run programs, so they are set up in files and not here.`;
-    return jobsPage("Projects", card(null, empty("flow", "No projects yet", prose(how))));
+    return jobsPage(
+      "Projects",
+      filesNotice(first[0]),
+      card(null, empty("flow", "No projects yet", prose(how))),
+    );
   }
-  const trouble = h("div");
-  const cards = all.map((project) => {
-    const waiting = h("span");
+  const notices = h("div", "stack");
+  const keyOf = (/** @type {Project} */ { group, name }) => `${group}/${name}`;
+  const cards = first[0].projects.map((project) => {
+    const [waiting, body] = [h("span"), h("div")];
     const head = {
       title: `${project.group} / ${project.name}`,
       about: `Environments: ${project.environments.join(", ")}`,
       actions: [waiting, schedulesSwitch(project, config.read_only)],
     };
-    return {
-      key: `${project.group}/${project.name}`,
-      waiting,
-      element: card(head, jobsTable(project)),
-    };
+    return { key: keyOf(project), waiting, body, element: card(head, body) };
   });
-  const draw = (/** @type {JobsStatus | null | undefined} */ now) => {
-    patch(trouble, now?.error && notice("bad", "Jobs cannot run", prose(now.error.message)));
-    for (const { key, waiting } of cards) {
-      const total = now?.waiting[key] ?? 0;
-      patch(waiting, total > 0 && badge("warn", `${plural(total, "request")} waiting`));
+  const draw = (/** @type {[Jobs, Overview]} */ [jobs, overview]) => {
+    patch(notices, filesNotice(jobs), jobsTrouble(jobs.status), triggerNotice(overview));
+    for (const { key, waiting, body } of cards) {
+      const total = jobs.status?.waiting[key] ?? 0;
+      const project = jobs.projects.find((each) => keyOf(each) === key);
+      patch(waiting, total > 0 && badge("warn", `${plural(total, "run")} waiting`));
+      patch(body, project && projectBody(project, jobs));
     }
   };
-  draw(status);
-  visit.poll(async () => draw((await api.get("status")).jobs));
+  draw(first);
+  visit.poll(async () => draw(await load()));
   return jobsPage(
     "Projects",
     readOnlyNotice(config),
-    trouble,
+    notices,
     cards.map(({ element }) => element),
   );
 }

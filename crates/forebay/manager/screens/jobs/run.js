@@ -2,11 +2,21 @@
 
 import { api, path } from "../../lib/api.js";
 import { h, patch, svg } from "../../lib/dom.js";
-import { count, dateTime, duration, plural } from "../../lib/format.js";
+import { capital, count, dateTime, duration, plainOutput, plural } from "../../lib/format.js";
 import { ask } from "../../parts/dialog.js";
 import { more } from "../../parts/fields.js";
-import { button, card, facts, linkButton, page, textBlock, toast } from "../../parts/widgets.js";
-import { findJob, jobLink, stateBadge, took } from "./common.js";
+import {
+  button,
+  card,
+  facts,
+  linkButton,
+  notice,
+  page,
+  prose,
+  textBlock,
+  toast,
+} from "../../parts/widgets.js";
+import { findJob, jobLink, starterOf, stateBadge, TONES, took } from "./common.js";
 import { graph } from "./graph.js";
 
 /** @import { Screen } from "../../lib/router.js" */
@@ -31,7 +41,9 @@ function taskRow(task, run, percent) {
   });
   const notes = [
     task.job !== run.job && `in ${task.job}`,
-    task.row_count > 0 && plural(task.row_count, "row"),
+    task.value !== null && `for ${task.value}`,
+    task.attempt !== null && `attempt ${task.attempt}`,
+    task.counts_rows && plural(task.row_count, "row"),
   ];
   return h(
     "li",
@@ -43,24 +55,16 @@ function taskRow(task, run, percent) {
       h("p", "hint", notes.filter(Boolean).join(", ")),
     ),
     stateBadge(task.state),
-    svg(
-      "svg",
-      { class: `tone-${task.state === "SUCCESS" ? "good" : "bad"}`, "aria-hidden": true },
-      bar,
-    ),
+    svg("svg", { class: `tone-${TONES[task.state]}`, "aria-hidden": true }, bar),
     h("span", "muted small", took(task)),
-    task.message && textBlock(`Output of ${task.component}`, task.message),
+    task.message && textBlock(`Output of ${task.component}`, plainOutput(task.message)),
   );
 }
 
 /** @param {Run} run */
 function timeline(run) {
   const tasks = run.tasks ?? [];
-  if (!tasks.length)
-    return (
-      isOpen(run) &&
-      card({ title: "Timeline" }, h("p", "loading", "The tasks appear when the run ends."))
-    );
+  if (!tasks.length) return null;
   const start = Math.min(...tasks.map((task) => Date.parse(task.started_at)));
   const spanMs = Math.max(...tasks.map((task) => Date.parse(task.ended_at))) - start;
   const percent = (/** @type {string} */ time) =>
@@ -105,12 +109,14 @@ function summary(run) {
       ),
       facts(
         ["Requested", dateTime(run.enqueued_at)],
-        ["Started", run.manual ? "By hand" : "By a message"],
+        ["Started", starterOf(run)],
         ["Message id", run.request_message_id],
         variables.length > 0 && ["Variables", variables],
       ),
     ),
-    run.message && textBlock("The run's message", run.message),
+    run.waits_because &&
+      notice("info", "It has not started yet", prose(capital(run.waits_because))),
+    run.message && textBlock("The run's message", plainOutput(run.message)),
   );
 }
 
@@ -121,8 +127,8 @@ function route(job, run) {
   );
   const states = new Map(executed.map(({ component, state }) => [component, state]));
   return card(
-    { title: "Flow", about: "Drawn from the job file as it is now." },
-    graph(job, isOpen(run) ? undefined : states),
+    { title: "Flow", about: "Drawn from the job as it would run now." },
+    graph(job, run.state === "QUEUED" ? undefined : states),
   );
 }
 
@@ -130,7 +136,10 @@ function route(job, run) {
 export async function run(visit, id) {
   /** @type {Run} */
   const first = await api.get(path`runs/${id}`);
-  const found = await findJob(first).catch(() => undefined);
+  const found = await api.get("jobs").then(
+    (jobs) => findJob(jobs, first),
+    () => undefined,
+  );
   const [actions, body] = [h("div", "row"), h("div", "stack")];
   const cancel = async () => {
     if (
@@ -142,10 +151,15 @@ export async function run(visit, id) {
   const draw = (/** @type {Run} */ latest) => {
     patch(
       actions,
-      found && linkButton("Open the job", jobLink(first), { icon: "flow" }),
       isOpen(latest) && button("Cancel the run", cancel, { icon: "stop", kind: "danger" }),
+      found && linkButton("Open the job", jobLink(first), { icon: "flow" }),
+    );
+    const atEnd = [...body.querySelectorAll("pre")].filter(
+      (each) => each.scrollHeight - each.scrollTop - each.clientHeight < 4,
     );
     patch(body, summary(latest), found && route(found.job, latest), timeline(latest));
+    // Output is followed until the reader scrolls up.
+    for (const each of atEnd) each.scrollTop = each.scrollHeight;
     return isOpen(latest);
   };
   if (draw(first)) visit.poll(async () => draw(await api.get(path`runs/${id}`)), POLL_MS);

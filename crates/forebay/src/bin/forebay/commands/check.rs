@@ -73,8 +73,10 @@ pub async fn report(config: &Config, connects: bool) -> Result<Report, Failure> 
              id in [trigger], as in dedup = {{ property = \"message_id\" }}",
             trigger.config.from.shown
         )),
-        Some(_) => {}
-        None => drop(jobs::setup(config, false)?),
+        _ => {}
+    }
+    for warning in jobs::warnings(&jobs::setup(config, false)?) {
+        output::note(format_args!("warning: {warning}"));
     }
     let consumers = plans.iter().map(|it| (it.config.name.clone(), describe(it))).collect();
     Ok(Report { consumers, tests })

@@ -45,6 +45,8 @@ pub fn reference() -> String {
         ("## Each of the `columns` of `[schemas.NAME]`", &["ColumnSettings"]),
         ("## `[trigger]`", &["Trigger"]),
         ("## `[[projects]]`", &["Project"]),
+        ("## `[[projects.schedules]]`", &["Schedule"]),
+        ("## `auth`, wherever it stands", &["AuthSettings"]),
     ] {
         let fields = definitions.iter().flat_map(|definition| Key::table(definition).fields());
         text += &section(title, &fields.collect::<Vec<_>>());
@@ -77,7 +79,9 @@ fn options(connector: &Connector) -> String {
 }
 
 fn section(title: &str, fields: &[Field]) -> String {
-    let rows = fields.iter().map(|field| {
+    // The keys of `auth` have a section of their own.
+    let rows = fields.iter().filter(|field| !field.path[..field.path.len() - 1].contains(&"auth"));
+    let rows = rows.map(|field| {
         let value = match field.kind {
             Kind::Text => "string",
             Kind::Duration => "duration",

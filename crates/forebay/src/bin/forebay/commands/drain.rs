@@ -78,7 +78,8 @@ async fn drain(
             Request::Stop(name.clone()).carry_out(config).await?;
         }
     } else if !running.is_empty() {
-        let (status, ended) = run::listen(config, &running, Until::Drained(limit), &stop).await?;
+        let (status, ended) =
+            run::listen(config, &running, (Until::Drained(limit), false), &stop).await?;
         last = ended.map(|()| Some(status))?;
     }
     report(config, (&names, &running), last).await

@@ -1,14 +1,12 @@
 //! `forebay job`.
 
 use clap::Subcommand;
-use forebay_core::settings::SettingError;
-use forebay_jobs::{Project, Run, RunState, TaskKind};
+use forebay_jobs::{JobCallKeys, Run, RunIndex, RunQuery, RunState, TaskKind};
 use forebay_node::Failure;
 use forebay_node::config::Config;
 use forebay_node::plan::jobs;
 use forebay_node::report::run::{WholeRun, time};
-use forebay_node::runtime::{JobCall, Request};
-use serde_json::Value;
+use forebay_node::runtime::{JobCall, Request, progress_of};
 
 use super::admin;
 use crate::output::{self, Table, grouped};
@@ -68,7 +66,7 @@ impl Job {
     pub async fn run(self, config: &Config) -> Result<(), Failure> {
         match self {
             Self::Run(args) => run(args, config).await,
-            Self::History(args) => history(&args, config),
+            Self::History(args) => history(&args, config).await,
             Self::Cancel { run_id } => {
                 JobCall::Cancel(run_id.clone()).carry_out(config).await?;
                 output::line(format_args!("Run {run_id} has ended."))
@@ -80,25 +78,21 @@ impl Job {
 
 fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
-    Ok((name.to_owned(), Value::from(value).to_string()))
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 async fn run(args: RunArgs, config: &Config) -> Result<(), Failure> {
-    let projects = jobs::projects(config)?;
-    let group = choose("group", args.group, projects.iter().map(|it| it.name.group.as_str()))?;
-    let in_group: Vec<&Project> = projects.iter().filter(|it| it.name.group == group).collect();
-    let name = choose("project", args.project, in_group.iter().map(|it| it.name.project.as_str()))?;
-    let project =
-        in_group.iter().find(|it| it.name.project == name).expect("it was chosen from them");
-    let request = forebay_jobs::Request {
-        project: project.name.clone(),
-        version: choose("version", args.version, project.versions.keys().map(String::as_str))?,
-        environment: choose("environment", args.environment, project.environment_names())?,
-        job: args.job,
-        variables: args.variables.into_iter().collect(),
-    };
+    let RunArgs { job, group, project, version, environment, .. } = args;
+    let variables = args.variables.into_iter().map(|(name, text)| (name, text.into())).collect();
+    let call = JobCallKeys { job, group, project, version, environment, variables };
+    let request = call.request(jobs::projects(config)?.iter()).map_err(|mut error| {
+        error.path.clear();
+        error.help = error.help.map(|help| help.replace("name the `", "add `--"));
+        Failure::usage(error)
+    })?;
     let Some(run) = JobCall::Run(request).carry_out(config).await? else { return Ok(()) };
-    let printed = if args.json { output::json(&WholeRun::of(&run)) } else { print_run(&run) };
+    let whole = WholeRun::of(&run);
+    let printed = if args.json { output::json(&whole) } else { print_run(&run, &whole) };
     match run.ending.and_then(|ending| ending.error) {
         None => printed,
         // Refused before it began: the call was wrong.
@@ -107,32 +101,21 @@ async fn run(args: RunArgs, config: &Config) -> Result<(), Failure> {
     }
 }
 
-fn choose<'a>(
-    noun: &str,
-    given: Option<String>,
-    known: impl IntoIterator<Item = &'a str>,
-) -> Result<String, Failure> {
-    let known: Vec<&str> = indexmap::IndexSet::<&str>::from_iter(known).into_iter().collect();
-    match (given, &known[..]) {
-        (Some(name), _) if known.contains(&name.as_str()) => Ok(name),
-        (Some(name), _) => Err(Failure::usage(SettingError::unknown(noun, &name, &known))),
-        (None, [only]) => Ok((*only).to_owned()),
-        (None, []) => Err(Failure::usage("the config has no project; add [[projects]]")),
-        (None, _) => Err(Failure::usage(format!("add --{noun}: `{}`", known.join("` or `")))),
-    }
-}
-
-fn history(args: &HistoryArgs, config: &Config) -> Result<(), Failure> {
-    let is_wanted = |run: &Run| {
-        args.run_id.as_ref().is_none_or(|id| *id == run.id)
-            && args.job.as_ref().is_none_or(|job| *job == run.request.job)
+async fn history(args: &HistoryArgs, config: &Config) -> Result<(), Failure> {
+    let query = RunQuery {
+        id: args.run_id.as_deref(),
+        job: args.job.as_deref(),
+        state: args.failed.then_some(RunState::Failed),
+        ..RunQuery::default()
     };
-    let state = args.failed.then_some(RunState::Failed);
-    let runs = config.folder.runs(args.limit, state, is_wanted)?;
-    match (&args.run_id, runs.first()) {
+    let count = if query.id.is_some() { 1 } else { args.limit };
+    let runs = config.folder.runs(&mut RunIndex::default(), &query, count)?;
+    match (query.id, runs.first()) {
         (Some(id), None) => Err(Failure::usage(format!("the history has no run `{id}`"))),
-        (Some(_), Some(run)) if args.json => output::json(&WholeRun::of(run)),
-        (Some(_), Some(run)) => print_run(run),
+        (Some(id), Some(run)) => {
+            let whole = WholeRun::with_progress(run, progress_of(&config.folder, id).await?);
+            if args.json { output::json(&whole) } else { print_run(run, &whole) }
+        }
         (None, _) if args.json => output::json(&runs.iter().map(WholeRun::of).collect::<Vec<_>>()),
         (None, _) => print_list(&runs),
     }
@@ -164,15 +147,16 @@ fn print_list(runs: &[Run]) -> Result<(), Failure> {
     output::line(table)
 }
 
-fn print_run(run: &Run) -> Result<(), Failure> {
+fn print_run(run: &Run, whole: &WholeRun) -> Result<(), Failure> {
     let print_indented = |text: &str| {
         text.lines().try_for_each(|line| output::line(format_args!("    {}", output::escape(line))))
     };
-    let tasks = run.ending.iter().flat_map(|ending| &ending.tasks);
-    for task in tasks.filter(|task| task.kind == TaskKind::Execute || !task.succeeded) {
-        let state = RunState::of_outcome(task.succeeded).into_str();
-        let mut work = took(task.started_ms, task.ended_ms);
-        if task.row_count > 0 {
+    let tasks = whole.tasks.iter();
+    for task in tasks.filter(|it| it.kind == TaskKind::Execute || it.state != RunState::Success) {
+        let (state, mut work) = (task.state.into_str(), took(0, task.took_ms));
+        work.extend(task.value.iter().map(|value| format!(", for {value}")));
+        work.extend(task.attempt.filter(|it| *it > 1).map(|it| format!(", attempt {it}")));
+        if task.counts_rows {
             work += &format!(", {}", output::counted(task.row_count, "row"));
         }
         let line = format!("{state:<7}  {} / {} ({work})", task.job, task.component);
@@ -181,5 +165,6 @@ fn print_run(run: &Run) -> Result<(), Failure> {
     }
     let (job, state) = (output::escape(&run.request.job), run.state().into_str());
     output::line(format_args!("{state:<7}  {job}, run {}", run.id))?;
-    print_indented(run.ending.as_ref().and_then(|it| it.error.as_deref()).unwrap_or_default())
+    let error = run.ending.as_ref().and_then(|it| it.error.as_deref());
+    print_indented(error.or(whole.waits_because.as_deref()).unwrap_or_default())
 }

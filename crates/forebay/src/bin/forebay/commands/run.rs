@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_core::{blocking, units::Span};
+use forebay_jobs::Setup;
 use forebay_node::config::Config;
 use forebay_node::data::{Access, DataFolder, Listener};
+use forebay_node::plan::jobs;
 use forebay_node::runtime::{self, Node, Request, Status};
 use forebay_node::{Failure, plan};
 use forebay_server::{Manager, Server};
@@ -33,6 +35,9 @@ pub struct Args {
     /// End once the sources have been quiet this long and all is delivered
     #[arg(long, value_name = "DURATION")]
     until_idle: Option<Span>,
+    /// Leave the projects' schedules to another node
+    #[arg(long, env = "FOREBAY_NO_SCHEDULES", value_parser = clap::builder::BoolishValueParser::new())]
+    no_schedules: bool,
     /// Print the final status as JSON
     #[arg(long)]
     json: bool,
@@ -51,7 +56,8 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let stop = StopSignal::listen()?;
     let config = Config::load(config_path)?;
     let until = args.until_idle.map_or(Until::Stopped, |span| Until::Idle(span.0));
-    let (status, ended) = listen(&config, &args.consumers, until, &stop).await?;
+    let (status, ended) =
+        listen(&config, &args.consumers, (until, !args.no_schedules), &stop).await?;
     let printed = if args.json { output::json(&status) } else { Ok(()) };
     ended.and(printed)
 }
@@ -61,7 +67,7 @@ pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
 pub async fn listen(
     config: &Config,
     named: &[String],
-    until: Until,
+    (until, keeps_schedules): (Until, bool),
     stop: &StopSignal,
 ) -> Result<(Status, Result<(), Failure>), Failure> {
     let hangups = signals::listen(SignalKind::hangup())?;
@@ -70,6 +76,9 @@ pub async fn listen(
     let chosen = if is_drain { named.to_vec() } else { choose(config, named)? };
     let plans = plan::all(config, &chosen)?;
     blocking(|| folder.refuse_repeats(config, &plans))?;
+    let has_jobs = jobs::starts_runs_itself(config) && !is_drain;
+    let jobs = has_jobs.then(|| jobs::setup(config, false)).transpose()?;
+    jobs.iter().flat_map(jobs::warnings).for_each(|warning| tracing::warn!("{warning}"));
     let server = config.server()?;
     let _lock = tokio::select! {
         lock = take(folder) => lock?,
@@ -91,7 +100,7 @@ pub async fn listen(
     let serving = server.map(|server| tokio::spawn(server.serve(node.clone(), MANAGER, stopped)));
     let mut progress = Progress::new();
     let ended = tokio::select! {
-        ended = work(&node, &chosen, until, hangups, &mut progress) => ended,
+        ended = work(&node, &chosen, until, (jobs, keeps_schedules), hangups, &mut progress) => ended,
         () = stop.wait() => Ok(()),
     };
     let is_signalled = stop.has_come() && !is_drain;
@@ -135,7 +144,8 @@ fn choose(config: &Config, named: &[String]) -> Result<Vec<String>, Failure> {
         config.require_consumer(name)?;
         why_not(name).map_or(Ok(()), |why| Err(Failure::usage(why)))?;
     }
-    if config.consumer_names.is_empty() && !config.has_server() {
+    if config.consumer_names.is_empty() && !config.has_server() && !jobs::starts_runs_itself(config)
+    {
         let path = config.document.path.display();
         return Err(Failure::usage(format!("{path} has no consumer; add [consumers.NAME]")));
     }
@@ -156,6 +166,7 @@ async fn work(
     node: &Arc<Node>,
     chosen: &[String],
     until: Until,
+    (jobs, keeps_schedules): (Option<Setup>, bool),
     hangups: Signal,
     progress: &mut Progress,
 ) -> Result<(), Failure> {
@@ -166,6 +177,7 @@ async fn work(
         return drain::wait(chosen, limit, async || Ok(node.status())).await;
     }
     node.open(chosen).await?;
+    blocking(|| node.keep_jobs(jobs, keeps_schedules));
     tracing::info!("ready, with {}", output::counted(chosen.len() as u64, "consumer"));
     // On a task of its own, so that a stop waits for a reload and does not cut it.
     tokio::spawn(node.clone().reload_on(hangups));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use forebay_core::Timestamp;
 use forebay_core::engine::{ConsumerState, ErrorStatus, LanePhase, SourcePhase};
-use forebay_jobs::JobsStatus;
+use forebay_jobs::{JobsStatus, ScheduleStatus};
 use forebay_node::{Failure, config::Config, runtime, runtime::Status};
 use forebay_rows::{ConsumerStatus, LaneStatus};
 use indicatif::HumanDuration;
@@ -91,6 +91,10 @@ fn job_remarks(jobs: &JobsStatus) -> Vec<String> {
         remarks.push(format!(
             "jobs: {requests} for {project} waiting, as its schedules or the trigger are off"
         ));
+    }
+    for ScheduleStatus { job, environment, cron, time_zone, next_run_at, .. } in &jobs.schedules {
+        let next = next_run_at.map_or("is off here".into(), |at| format!("runs next at {at}"));
+        remarks.push(format!("jobs: {job} in {environment} ({cron}, {time_zone}) {next}"));
     }
     remarks.extend(jobs.error.iter().map(|it| fault_remark("jobs", it)));
     remarks

@@ -59,7 +59,8 @@ async fn run_once() -> Result<(), Failure> {
 
     let (config, began) = (Config::load(&folder.join("forebay.toml"))?, Instant::now());
     let (status, ended) =
-        run::listen(&config, &[], run::Until::Idle(Duration::from_millis(50)), &stop).await?;
+        run::listen(&config, &[], (run::Until::Idle(Duration::from_millis(50)), true), &stop)
+            .await?;
     ended?;
     let took = began.elapsed();
     let Some((_, _, lane)) = status::lanes(&status).next().filter(|_| !stop.has_come()) else {

@@ -38,7 +38,7 @@ pub async fn run(listen: SocketAddr) -> Result<(), Failure> {
         std::future::pending().await
     };
     tokio::select! {
-        ran = run::listen(&config, &[], run::Until::Stopped, &stop) => ran?.1,
+        ran = run::listen(&config, &[], (run::Until::Stopped, true), &stop) => ran?.1,
         never = feeding => never,
     }
 }

@@ -59,7 +59,7 @@ impl Schema {
 }
 
 fn list(config: &Config, as_json: bool) -> Result<(), Failure> {
-    let entries = schemas::all(config, |name| {
+    let entries = schemas::all(config, |name, _| {
         output::note(format_args!("`{name}` is left out: `forebay check` says what it lacks."));
     })?;
     if as_json {

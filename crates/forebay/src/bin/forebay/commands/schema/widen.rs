@@ -1,9 +1,7 @@
 //! `forebay schema widen`.
 
-use std::collections::BTreeSet;
-
 use forebay_node::config::{Config, ConsumerConfig, LaneConfig, Mode};
-use forebay_node::tables::{LaneTable, WideningPlan};
+use forebay_node::tables::WideningPlan;
 use forebay_node::{Failure, plan};
 use forebay_rows::parse_type;
 
@@ -35,21 +33,12 @@ pub async fn run(args: Args, config: &Config) -> Result<(), Failure> {
     let column = args.column.as_deref().zip(kind.as_ref());
     let mut plans = Vec::new();
     for lane in lanes(&consumer, args.target.as_deref())? {
-        let first = plans.len();
-        for table in LaneTable::all(config, &consumer, lane)? {
-            let widening = WideningPlan::new(config, &consumer, (lane, table), column).await?;
+        for widening in WideningPlan::of_lane(config, &consumer, lane, column).await? {
             for change in widening.widenings() {
                 output::line(output::escape(&format!("{}: {change}", widening.own.label(lane))))?;
             }
             plans.push(widening);
         }
-        // A message may need several routes, so it is replayed once, after the last.
-        let letters: BTreeSet<u64> =
-            plans[first..].iter_mut().flat_map(|it| it.letters.drain(..)).collect();
-        plans[first..]
-            .last_mut()
-            .into_iter()
-            .for_each(|last| last.letters = letters.iter().copied().collect());
     }
     let letters = counted(plans.iter().map(|it| it.letters.len() as u64).sum(), "dead letter");
     let columns = counted(plans.iter().map(|it| it.widenings().len() as u64).sum(), "column");
