@@ -24,9 +24,9 @@ def said(done):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("takes_basic", [True, False])
-def test_one_token_serves_until_it_is_revoked(forebay, issuer, gate, takes_basic):
-    issuer.takes_basic = takes_basic
+@pytest.mark.parametrize(("takes_basic", "status"), [(True, 401), (False, 403)])
+def test_one_token_serves_until_it_is_revoked(forebay, issuer, gate, takes_basic, status):
+    issuer.takes_basic, gate.refusal_status = takes_basic, status
     consume(forebay, {"address": gate.url, "auth": issuer.oauth(scope="a b")}, batch={"ttl": 0})
     running = forebay.start()
     for number in range(1, 4):
@@ -204,9 +204,10 @@ def test_an_inbox_takes_only_what_is_signed_with_its_secret(forebay):
     # The example in GitHub's guide to validating deliveries.
     secret, body = "It's a Secret to Everybody", b"Hello, World!"
     tag = "757107ea0eb2509fc211221cce984b8a37570b6d7586c22c46f4379c8b043e17"
+    forebay.write("secret.txt", f"{secret} \r\n")
     source = {
         "address": "inbox:hooks",
-        "signature": {"header": "X-Hub-Signature-256", "secret": secret},
+        "signature": {"header": "X-Hub-Signature-256", "secret": {"file": "secret.txt"}},
     }
     inbox = Inbox(forebay, mode="message", **{"from": source})
     inbox.start()
@@ -223,3 +224,7 @@ def test_an_inbox_takes_only_what_is_signed_with_its_secret(forebay):
     forebay.wait_for("c", accepted=3, delivered=3)
     stored = str(forebay.rows("lake")).lower()
     assert stored.count("x-event") == 3 and "signature" not in stored
+
+    forebay.write("secret.txt", "another")
+    wait_until(lambda: post(other) == 202, "the new secret to count")
+    assert post(tag) == 401

@@ -217,7 +217,10 @@ def test_s3_reads_a_profiles_new_keys_without_a_restart(forebay, s3, tmp_path):
     forebay.start()
     feed(forebay, [{"id": 1}])
     trouble(forebay, "403")
+    file = forebay.write("credentials", "[lake]\naws_secret_access_key hunter2")
+    assert "hunter2" not in str(trouble(forebay, f"{file} has a line that is neither"))
     write_profile(forebay, s3.settings)
+    forebay.write("credentials", file.read_text().encode("utf-16"))
     forebay.wait_for("c", delivered=1, dead_letters=0)
     assert read_changelog(s3.download(tmp_path / "copy") / "lake", "id") == [{"id": 1}]
 

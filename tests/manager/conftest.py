@@ -20,9 +20,9 @@ def browser():
 
 
 @pytest.fixture
-def manager(browser, forebay, tmp_path):
+def manager(browser, forebay, tmp_path, request):
     """A tab for `forebay`. A console error or a request to another host fails the test."""
-    manager = Manager(browser, forebay)
+    manager = Manager(browser, forebay, *getattr(request, "param", []))
     yield manager
     # Kept only when the test has failed.
     (tmp_path / "last-screen.txt").write_text(manager.page.locator("body").inner_text())

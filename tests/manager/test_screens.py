@@ -39,6 +39,7 @@ def test_empty_screens_are_accessible(manager):
         "/connections": "Connections",
         "/new/connection": "New connection",
         "/new/passthrough": "New passthrough consumer",
+        "/new/mirror": "Mirror a database",
         "/schemas": "Schemas",
         "/new/schema": "New schema",
         "/dead-letters": "Dead letters",
@@ -177,6 +178,7 @@ def test_the_keyboard_alone_gets_from_a_connection_string_to_rows(manager, rabbi
     expect(manager.button("A row for each lines ×2")).to_be_focused()
     enter(page.get_by_role("tab", name="Basics"), key="End")
     enter(manager.field("Batch TTL"), "0")
+    enter(manager.button("Create and start"))
 
     manager.sees("1 delivered")
     assert manager.forebay.rows("files/lake", "sku") == [{"sku": "A"}, {"sku": "B"}]
@@ -185,4 +187,5 @@ def test_the_keyboard_alone_gets_from_a_connection_string_to_rows(manager, rabbi
     rabbitmq.publish(queue, ['{"lines": []}'])
     manager.sees("2 delivered")
     page.keyboard.press("Enter")
-    expect(manager.button(f"Start {queue.name}")).to_be_focused()
+    expect(manager.button(f"Start {queue.name}")).to_be_enabled()
+    expect(manager.button(f"Stop {queue.name}")).to_be_focused()

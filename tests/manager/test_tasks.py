@@ -108,7 +108,7 @@ def test_a_running_consumer_must_be_stopped_before_it_is_edited(manager, pubsub)
     manager.press("Stop and edit")
     expect(manager.button("Save")).to_be_enabled()
     manager.tab("Advanced")
-    manager.field("Ack deadline").fill("30")
+    manager.field("Ack deadline").fill("30s")
     manager.forebay.cli("start", "orders")
     manager.press("Save")
     expect(manager.page.locator("form .notice")).to_contain_text("running")
@@ -120,7 +120,7 @@ def test_a_running_consumer_must_be_stopped_before_it_is_edited(manager, pubsub)
     expect(manager.button("Stop orders")).to_be_visible()
     assert manager.saved()["consumers"]["orders"]["from"] == {
         "address": source.source,
-        "ack_deadline": 30,
+        "ack_deadline": "30s",
     }
 
 
@@ -230,7 +230,7 @@ def test_jobs_run_by_hand_and_by_message_and_are_in_the_history(manager, pubsub)
 
     pubsub.publish(requests, [(CHECKOUT / "examples/jobs/requests/load-orders.json").read_text()])
     manager.follow("Projects")
-    manager.sees("1 request waiting")
+    manager.sees("1 run waiting")
     manager.field("Schedules of Sales / Warehouse").check()
     assert [json.loads(each.body)["state"] for each in pubsub.drain(results, 1)] == ["SUCCESS"]
     manager.follow("History")

@@ -54,12 +54,14 @@ def axe_source() -> str:
 class Manager:
     """One browser tab on one node. `faults` gathers what no page may do."""
 
-    def __init__(self, browser: Browser, forebay: Forebay) -> None:
+    def __init__(self, browser: Browser, forebay: Forebay, time_zone: str = "UTC") -> None:
         self.forebay = forebay
         self.api = Api(forebay)
         self.url = f"http://{LOOPBACK}:{self.api.port}/"
         self.faults: list[str] = []
-        self.page: Page = browser.new_page(viewport={"width": 1440, "height": 900})
+        self.page: Page = browser.new_page(
+            viewport={"width": 1440, "height": 900}, timezone_id=time_zone
+        )
         self.page.set_default_timeout(PATIENCE_S * 1000)
         self.page.on("console", self._on_console)
         self.page.on("pageerror", lambda error: self.faults.append(f"uncaught: {error.stack}"))
@@ -87,10 +89,32 @@ class Manager:
     def start(self, text: str = "", **tables: object) -> Running:
         """`serve`, and sign in."""
         running = self.serve(text, **tables)
+        self.sign_in()
+        return running
+
+    def sign_in(self) -> None:
+        if self.page.url != self.url:
+            self.page.goto(self.url)
         self.field("Token").fill(self.api.token)
         self.press("Sign in")
         self.expect_heading("Overview")
-        return running
+
+    def rewrite(self, old: str, new: str) -> None:
+        """Change the config file behind the manager's back."""
+        self.forebay.write(
+            "forebay.toml", (self.forebay.dir / "forebay.toml").read_text().replace(old, new)
+        )
+
+    def posts(self) -> list[Any]:
+        """A list that gains the body of each POST from now on."""
+        bodies: list[Any] = []
+
+        def note(request: Request) -> None:
+            if request.method == "POST":
+                bodies.append(request.post_data_json)
+
+        self.page.on("request", note)
+        return bodies
 
     def open(self, route: str, heading: str) -> None:
         """Go to a screen, such as `/connections`, and wait for it."""
@@ -124,6 +148,9 @@ class Manager:
         self.front.locator("label", has=self.page.get_by_text(name, exact=True)).locator(
             "input:visible"
         ).first.check()
+
+    def unfold(self, title: str) -> None:
+        self.front.locator("summary:visible").get_by_text(title, exact=True).first.click()
 
     def tab(self, name: str) -> None:
         self.page.get_by_role("tab", name=name).click()

@@ -19,6 +19,7 @@ class Gate(ThreadingHTTPServer):
         #: The URL to pass requests on to. Without one, each gets `reply`.
         self.upstream, self.reply = "", b""
         self.revoked: set[str] = set()
+        self.refusal_status = 401
         #: The token and the body of each request that was let in.
         self.admitted: list[tuple[str, bytes]] = []
 
@@ -31,7 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if token in gate.revoked or not gate.issuer.claims(token):
             # As careless servers do, it echoes the token.
-            self._answer(401, json.dumps({"error": {"message": f"no use for {token}"}}).encode())
+            refusal = {"error": {"message": f"no use for {token}"}}
+            self._answer(gate.refusal_status, json.dumps(refusal).encode())
             return
         gate.admitted.append((token, body))
         if not gate.upstream:

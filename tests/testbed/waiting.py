@@ -1,12 +1,13 @@
 """Waiting for a condition, so that no test depends on how fast the machine is."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_S = 120.0
+PATIENCE_S = float(os.environ.get("FOREBAY_TEST_PATIENCE_S", "120"))
 
 
 def wait_until(

@@ -209,8 +209,9 @@ fn seconds(time: SystemTime) -> u64 {
 
 /// The error quotes nothing of the key.
 fn read_key(path: &Path) -> Result<Value, String> {
-    let key = serde_json::from_str(&read_text(path)?);
-    key.ok().filter(|key: &Value| key["type"].is_string()).ok_or_else(|| not_a_key(path))
+    let key = serde_json::from_str::<Value>(&read_text(path)?)
+        .map_err(|error| format!("{} (no JSON at line {})", not_a_key(path), error.line()))?;
+    if key["type"].is_string() { Ok(key) } else { Err(not_a_key(path)) }
 }
 
 fn not_a_key(path: &Path) -> String {

@@ -23,4 +23,4 @@ pub use audience::Audience;
 pub use renewal::Renewed;
 pub use settings::{AuthSettings, AuthType, uses_machine_credentials};
 pub use signer::Signer;
-pub use token::{Token, Tokens};
+pub use token::{Rotating, Token, Tokens};

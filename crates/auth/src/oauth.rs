@@ -71,7 +71,8 @@ impl TokenEndpoint {
     /// `secrets` are those of the request, which the issuer might echo.
     pub fn check(&self, reply: &Reply, secrets: &[String]) -> Result<(), Fault> {
         let (Self { label, url, .. }, status, json) = (self, reply.status, reply.json());
-        if status.is_success() {
+        // Some issuers refuse with the status 200.
+        if status.is_success() && !json["error"].is_string() {
             return Ok(());
         }
         let words = ["error", "error_description", "message"].map(|key| json[key].as_str());
@@ -81,7 +82,7 @@ impl TokenEndpoint {
         let said = said[..said.floor_char_boundary(QUOTED_BYTES)].trim_end_matches('.');
         Err(match status.as_u16() {
             408 | 410 | 429 | 500.. => Fault::retry(format!("{label} answered {said}")),
-            400 | 401 | 403 => {
+            200 | 400 | 401 | 403 => {
                 Fault::halt(format!("{label} refused to give a token ({said}); check `auth`"))
                     .because(Cause::Credentials)
             }
@@ -139,7 +140,7 @@ impl ClientCredentials {
         })?;
         Ok(Self {
             endpoint: TokenEndpoint::new(url, auth.tls.clone().unwrap_or_default().checked(table)?),
-            id: auth.required("client_id", &auth.client_id)?.clone(),
+            id: auth.required("client_id", &auth.client_id)?.trim().to_owned(),
             secret: auth.required("client_secret", &auth.client_secret)?.clone(),
             scope: auth.scope.clone(),
             audience: auth.audience.clone(),

@@ -74,9 +74,9 @@ impl Signer {
         let again = self.tokens().zip(request.try_clone());
         let sent = self.send_once(&client, request).await?;
         match (&sent.0, again) {
-            // 419 is Iceberg's status for a token that has expired.
+            // For a token that has expired, Iceberg answers 419 and many gateways 403.
             (Ok(reply), Some((tokens, request)))
-                if matches!(reply.status().as_u16(), 401 | 419) =>
+                if matches!(reply.status().as_u16(), 401 | 403 | 419) =>
             {
                 tokens.forget();
                 let is_same = sent.1 == [tokens.get().await?.expose()];

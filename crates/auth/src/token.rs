@@ -34,7 +34,7 @@ impl Token {
         let is_legal = !text.is_empty() && text.bytes().all(|it| it.is_ascii_graphic());
         let header = HeaderValue::try_from(format!("Bearer {text}")).ok().filter(|_| is_legal);
         let mut header = header.ok_or_else(|| {
-            let rule = "a token is one line of ASCII text, without `Bearer` or any space";
+            let rule = "a token is one line of ASCII text, without any space";
             Fault::halt(format!("{issuer} gives no usable token; {rule}"))
                 .because(Cause::Credentials)
         })?;
@@ -65,12 +65,17 @@ fn expiry_of_jwt(text: &str) -> Option<SystemTime> {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(expecting = "write a string, or a reference such as { file = \"PATH\" }")]
-pub(crate) enum Rotating {
+pub enum Rotating {
     Text(Secret),
     File { file: PathBuf },
 }
 
 impl Rotating {
+    /// Follows its file, and keeps the last value while that is empty or gone.
+    pub fn followed(self) -> Renewed<Secret> {
+        Renewed::new(self)
+    }
+
     pub fn read(&self) -> Result<Secret, Fault> {
         match self {
             Self::Text(text) => Ok(Secret::new(text.expose().trim())),
@@ -82,6 +87,22 @@ impl Rotating {
 
     pub fn file(&self) -> Option<PathBuf> {
         if let Self::File { file } = self { Some(file.clone()) } else { None }
+    }
+}
+
+#[async_trait]
+impl Issuer<Secret> for Rotating {
+    fn label(&self) -> String {
+        self.file().map_or("the secret".into(), |it| format!("the file {}", it.display()))
+    }
+
+    async fn fetch(&self) -> Result<(Secret, Option<SystemTime>), Fault> {
+        let secret = Some(self.read()?).filter(|it| !it.expose().is_empty());
+        Ok((secret.ok_or_else(|| Fault::halt(format!("{} is empty", self.label())))?, None))
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        Vec::from_iter(self.file())
     }
 }
 
@@ -101,7 +122,10 @@ impl Issuer<Token> for GivenToken {
     }
 
     async fn fetch(&self) -> Issued {
-        Token::issued(self.0.read()?.expose(), None, &self.label())
+        let text = self.0.read()?;
+        // It is often copied with the rest of its header.
+        let text = text.expose().strip_prefix("Bearer ").unwrap_or(text.expose());
+        Token::issued(text, None, &self.label())
     }
 
     fn files(&self) -> Vec<PathBuf> {
@@ -117,7 +141,7 @@ mod tests {
     async fn a_file_is_read_again_when_it_changes_and_a_half_written_one_is_passed_over() {
         let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let tokens = Tokens::new(GivenToken(Rotating::File { file: file.to_path_buf() }));
-        for (written, read) in [("one\n", "one"), ("", "one"), ("\u{FEFF}two\r\n", "two")] {
+        for (written, read) in [("one\n", "one"), ("", "one"), ("\u{FEFF}Bearer two\r\n", "two")] {
             std::fs::write(&file, written).unwrap();
             tokio::time::sleep(Duration::from_secs(1)).await;
             assert_eq!(tokens.get().await.unwrap().expose(), read);
@@ -127,7 +151,7 @@ mod tests {
     #[tokio::test]
     async fn an_expired_or_malformed_token_is_named_and_not_shown() {
         let expired = format!("hunter2.{}.x", BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp":1}"#));
-        for (text, reason) in [(&*expired, "has expired"), ("Bearer hunter2", "without `Bearer`")] {
+        for (text, reason) in [(&*expired, "has expired"), ("a hunter2", "without any space")] {
             let tokens = Tokens::new(GivenToken(Rotating::Text(Secret::new(text))));
             let fault = tokens.get().await.unwrap_err().message;
             assert!(fault.contains(reason) && !fault.contains("hunter2"), "{fault}");

@@ -84,3 +84,17 @@ class RabbitMqService(Service):
     def is_ready(self) -> bool:
         # Listeners open last, once the queues have recovered.
         return is_listening(self.port) and is_listening(self.tls_port)
+
+
+class ManagedRabbitMq(RabbitMqService):
+    """With the management plugin, which takes long to start."""
+
+    def prepare(self) -> dict[str, str]:
+        settings, self.http_port = super().prepare(), free_port()
+        (self.folder / "plugins").write_text("[rabbitmq_management].\n")
+        with (self.folder / "rabbitmq.conf").open("a") as file:
+            file.write(f"management.tcp.ip = {LOOPBACK}\nmanagement.tcp.port = {self.http_port}\n")
+        return settings | {"MANAGEMENT_URL": f"http://{LOOPBACK}:{self.http_port}"}
+
+    def is_ready(self) -> bool:
+        return super().is_ready() and is_listening(self.http_port)

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
-use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::meta::region::ProvideRegion;
 use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvider};
 use aws_config::provider_config::ProviderConfig;
@@ -17,6 +16,7 @@ use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
+use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::error::ErrorMetadata;
 use forebay_core::settings::SettingError;
@@ -24,9 +24,15 @@ use forebay_core::{Cause, Fault, network};
 pub(crate) use sigv4::{Presigner, RequestSigner};
 
 use crate::renewal::Issuer;
+use crate::token::read_text;
 use crate::{Audience, AuthSettings, Renewed};
 
 const LABEL: &str = "AWS's issuer";
+/// Each with the variable that moves it, and its name in `~/.aws`. The later one wins.
+const SHARED_FILES: [(EnvConfigFileKind, &str, &str); 2] = [
+    (EnvConfigFileKind::Config, "AWS_CONFIG_FILE", "config"),
+    (EnvConfigFileKind::Credentials, "AWS_SHARED_CREDENTIALS_FILE", "credentials"),
+];
 
 /// It is a provider of credentials for the SDK too.
 pub type Keys = Renewed<Credentials>;
@@ -93,7 +99,7 @@ impl Chain {
             .fold(ProfileFileRegionProvider::builder(), |builder, profile| {
                 builder.profile_name(profile)
             });
-        provider.build().region().await
+        provider.profile_files(shared_files()).build().region().await
     }
 
     /// A new provider each time, since one would keep the files as it first read them.
@@ -106,11 +112,14 @@ impl Chain {
             (None, Some(profile)) => {
                 let context = ProviderConfig::default().with_region(Some(region.clone()));
                 let provider = ProfileFileCredentialsProvider::builder().configure(&context);
+                let provider = provider.profile_files(shared_files());
                 SharedCredentialsProvider::new(provider.profile_name(profile).build())
             }
             (None, None) => {
-                let chain = DefaultCredentialsChain::builder().region(region.clone());
-                SharedCredentialsProvider::new(chain.build().await)
+                let loader = aws_config::defaults(BehaviorVersion::latest()).region(region.clone());
+                let chain =
+                    loader.profile_files(shared_files()).load().await.credentials_provider();
+                chain.ok_or_else(CredentialsError::not_loaded_no_source)?
             }
         };
         let keys = base.provide_credentials().await?;
@@ -137,14 +146,28 @@ impl Issuer<Credentials> for Chain {
     }
 
     fn files(&self) -> Vec<PathBuf> {
-        let path = |(variable, name)| {
-            let usual = || Some(std::env::home_dir()?.join(".aws").join(name));
-            std::env::var_os(variable).map(PathBuf::from).or_else(usual)
-        };
-        let shared =
-            [("AWS_SHARED_CREDENTIALS_FILE", "credentials"), ("AWS_CONFIG_FILE", "config")];
-        shared.into_iter().filter(|_| self.given.is_none()).filter_map(path).collect()
+        let paths = SHARED_FILES.into_iter().filter(|_| self.given.is_none()).filter_map(path_of);
+        paths.collect()
     }
+}
+
+fn path_of((_, variable, name): (EnvConfigFileKind, &str, &str)) -> Option<PathBuf> {
+    let usual = || Some(std::env::home_dir()?.join(".aws").join(name));
+    std::env::var_os(variable).map(PathBuf::from).or_else(usual)
+}
+
+/// The SDK itself reads neither a byte-order mark nor UTF-16, which Windows' editors write.
+fn shared_files() -> EnvConfigFiles {
+    let add =
+        |files: aws_runtime::env_config::file::Builder, file: (EnvConfigFileKind, _, _)| match (
+            path_of(file).and_then(|path| read_text(&path).ok()),
+            file.0,
+        ) {
+            (Some(text), kind) => files.with_contents(kind, text),
+            (None, EnvConfigFileKind::Config) => files.include_default_config_file(true),
+            (None, _) => files.include_default_credentials_file(true),
+        };
+    SHARED_FILES.into_iter().fold(EnvConfigFiles::builder(), add).build()
 }
 
 fn fault(error: &CredentialsError) -> Fault {
@@ -171,6 +194,13 @@ fn fault(error: &CredentialsError) -> Fault {
     let reason: &dyn Error = causes().last().unwrap_or(error);
     let reason = reason.to_string();
     let reason = reason.lines().next().unwrap_or_default();
+    if reason.contains("could not parse profile file") {
+        let files = SHARED_FILES.map(|it| path_of(it).unwrap_or_default().display().to_string());
+        return halt(format!(
+            "{} has a line that is neither `[PROFILE]` nor `KEY = VALUE`; correct it",
+            files.join(" or ")
+        ));
+    }
     halt(format!(
         "there are no AWS credentials: {reason}; give keys or a `profile`, or run with a role"
     ))

@@ -61,9 +61,13 @@ impl Connection for RabbitMq {
 
     async fn list(&self) -> Result<Option<Listing>, Fault> {
         let Broker { uri, peer, management_url, tokens, .. } = &*self.0;
+        // Beside a port that was moved, the usual one may be another server's.
         let usual = || {
-            let (scheme, port) =
-                if peer.tls.is_some() { ("https", 15671) } else { ("http", 15672) };
+            let (scheme, port) = match (peer.tls.is_some(), uri.authority.port) {
+                (false, 5672) => ("http", 15672),
+                (true, 5671) => ("https", 15671),
+                _ => return None,
+            };
             format!("{scheme}://{}:{port}", uri.authority.host).parse().ok()
         };
         let Some(mut url) = management_url.clone().or_else(usual) else { return Ok(None) };

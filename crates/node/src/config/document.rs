@@ -95,7 +95,7 @@ impl Document {
                 .iter()
                 .map(|(key, item)| {
                     let mut resolved = self.resolve(item).map_err(|error| error.at(key))?;
-                    if key == "auth" {
+                    if key == "auth" || key == "signature" {
                         reference::keep_rotating(item, &mut resolved, self.base_dir());
                     }
                     Ok((key, resolved))

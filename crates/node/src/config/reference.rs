@@ -45,9 +45,11 @@ pub fn look_up(
 }
 
 /// Puts back the references of an `auth` table whose files may be replaced while Forebay runs.
-pub fn keep_rotating(auth: &Value, resolved: &mut Value, base_dir: &Path) {
-    for key in ["token", "client_secret"].into_iter().filter(|_| auth.get("type").is_some()) {
-        if let Some(("file", name)) = as_reference(&auth[key])
+pub fn keep_rotating(table: &Value, resolved: &mut Value, base_dir: &Path) {
+    // The second key tells the table from a user's own of that name.
+    let keys = [("token", "type"), ("client_secret", "type"), ("secret", "header")];
+    for (key, _) in keys.into_iter().filter(|(_, beside)| table.get(beside).is_some()) {
+        if let Some(("file", name)) = as_reference(&table[key])
             && let Ok(path) = text::local_path(name)
         {
             resolved[key] = json!({"file": base_dir.join(path).to_string_lossy()});

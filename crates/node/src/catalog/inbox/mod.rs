@@ -134,6 +134,7 @@ impl Inbox {
                 let claimed = it.claimed(&head.headers).ok_or_else(|| wrong(it))?;
                 // With the body, it would let any reader of the message post it again.
                 head.headers.remove(&it.header);
+                head.headers.remove("x-hub-signature");
                 (None, Some((it, claimed)))
             }
         };
@@ -142,7 +143,7 @@ impl Inbox {
             let open = open.ok_or(NotStored::Stopped)?;
             let (bytes, share) = open.read(&mut body).await?;
             if let Some((signature, claimed)) = &signed
-                && !signature.is_right(claimed, &bytes)
+                && !signature.is_right(claimed, &bytes).await
             {
                 return Err(wrong(signature));
             }

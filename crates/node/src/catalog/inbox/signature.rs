@@ -3,6 +3,7 @@
 use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, HeaderName};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use forebay_auth::{Renewed, Rotating};
 use forebay_core::access::Access;
 use forebay_core::settings::{Secret, SettingError};
 use schemars::JsonSchema;
@@ -18,14 +19,14 @@ pub struct SignatureSettings {
     /// The header with the body's HMAC-SHA256, such as `X-Hub-Signature-256`.
     #[schemars(transform = Access::Plain)]
     header: String,
-    /// The secret that the sender signs with.
-    #[schemars(transform = Access::Secret)]
-    secret: Secret,
+    /// The secret that the sender signs with. A file is read again when it changes.
+    #[schemars(transform = Access::Secret, with = "Secret")]
+    secret: Rotating,
 }
 
 pub struct Signature {
     pub header: HeaderName,
-    key: hmac::Key,
+    secret: Renewed<Secret>,
 }
 
 impl Signature {
@@ -37,12 +38,12 @@ impl Signature {
                 .help("write it like X-Hub-Signature-256")
                 .at("header")
         })?;
-        if secret.expose().is_empty() {
+        if secret.read().is_ok_and(|it| it.expose().is_empty()) {
             return Err(SettingError::new("anyone could sign with an empty secret")
                 .help("`openssl rand -hex 24` makes a good one")
                 .at("secret"));
         }
-        Ok(Self { header, key: hmac::Key::new(hmac::HMAC_SHA256, secret.expose().as_bytes()) })
+        Ok(Self { header, secret: secret.followed() })
     }
 
     /// What a request claims, in hex or base64 and with or without `sha256=`.
@@ -54,7 +55,8 @@ impl Signature {
     }
 
     /// It compares in constant time.
-    pub fn is_right(&self, claimed: &[u8], body: &[u8]) -> bool {
-        hmac::verify(&self.key, body, claimed).is_ok()
+    pub async fn is_right(&self, claimed: &[u8], body: &[u8]) -> bool {
+        let key = |secret: Secret| hmac::Key::new(hmac::HMAC_SHA256, secret.expose().as_bytes());
+        self.secret.get().await.is_ok_and(|it| hmac::verify(&key(it), body, claimed).is_ok())
     }
 }

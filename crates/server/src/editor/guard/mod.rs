@@ -254,7 +254,7 @@ impl<'a> Guard<'a> {
             let objection = if is_env_or_file(old) || is_credential {
                 edit_in_the_file("this is set in the file, and the change would send it elsewhere")
             } else if is_kept || as_reference(old).is_some() {
-                enter_again("the change could send this secret to another host")
+                enter_again("a saved secret is not kept when where or how it signs in changes")
             } else {
                 return Ok(Some(self.sealed(access, old)));
             };
