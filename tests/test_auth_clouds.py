@@ -214,11 +214,12 @@ def test_s3_reads_a_profiles_new_keys_without_a_restart(forebay, s3, tmp_path):
     store = s3.connection() | {"options": {"endpoint": s3.url}}
     auth = {"type": "aws", "profile": "lake"}
     consume(forebay, "s:lake", connections={"s": store | {"auth": auth}}, batch={"ttl": 0})
+    file = forebay.write("credentials", "[lake]\naws_secret_access_key hunter2")
     forebay.start()
     feed(forebay, [{"id": 1}])
-    trouble(forebay, "403")
-    file = forebay.write("credentials", "[lake]\naws_secret_access_key hunter2")
     assert "hunter2" not in str(trouble(forebay, f"{file} has a line that is neither"))
+    write_profile(forebay, s3.settings, "hunter2-expired")
+    trouble(forebay, "403")
     write_profile(forebay, s3.settings)
     forebay.write("credentials", file.read_text().encode("utf-16"))
     forebay.wait_for("c", delivered=1, dead_letters=0)

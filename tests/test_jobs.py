@@ -265,6 +265,7 @@ def test_a_command_gets_only_its_own_environment_and_shows_no_secret(forebay):
     seen = dict(line.split("=", 1) for line in run["tasks"][-1]["message"].splitlines())
     for inherited in ("PATH", "HOME", "LANG", "TZ"):
         seen.pop(inherited, None)
+    seen = {name: value for name, value in seen.items() if "_landed_" not in name}
     assert seen == {"API": "***", "FOREBAY_VAR_region": AWKWARD, "FOREBAY_VAR_count": "1"}
 
 

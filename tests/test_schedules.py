@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from testbed import wait_until
 from testbed.api import TOKEN, Api, bearer
@@ -30,7 +31,7 @@ def schedule(forebay, cron="* * * * * *", is_on=True, **keys):
 
 
 def runs(forebay):
-    return forebay.json("job", "history", "--limit", "1000")["runs"]
+    return forebay.json("job", "history", "--limit", "1000")
 
 
 def after_commits(forebay, is_on=True):
@@ -66,9 +67,7 @@ def test_the_next_run_is_on_the_zones_clock(forebay):
 def test_runs_that_were_missed_become_one(forebay):
     first = (datetime.now(UTC).second + 6) % 54
     schedule(forebay, f"{first}-{first + 3} * * * * *")
-    running = forebay.start()
-    [shown] = wait_until(lambda: forebay.status().get("jobs", {}).get("schedules"))
-    running.stop()
+    [shown] = forebay.run_until_idle(idle="100ms")["jobs"]["schedules"]
     before = len(lines(forebay, "ran"))
     time.sleep(max(0, datetime.fromisoformat(shown["next_run_at"]).timestamp() + 4 - time.time()))
     for _ in range(2):
@@ -88,7 +87,7 @@ def test_a_schedule_that_is_off_runs_nothing_and_misses_nothing(forebay, is_on, 
     ("keys", "words"),
     [
         ({"cron": "0 25 * * *"}, "0 25 * * *"),
-        ({"cron": "0 0 31 2 *"}, "never"),
+        ({"cron": "0 0 31 2 *"}, "no date has"),
         ({"time_zone": "Europe/Berlinn"}, "Europe/Berlin`"),
         ({"job": "Lgo"}, "`Log`"),
         ({"variables": {"count": "many"}}, "count"),
@@ -162,12 +161,12 @@ components = [{{ name = "Start", type = "start", next = ["Do"] }},
     running.stop()
     api.start()
     text = api.send("GET", "/metrics", bearer(TOKEN)).text
-    values = dict(line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
-    labels = '{group="Sales",project="Warehouse",environment="prod",job_name="Say \\"it\\""}'
-    assert values["forebay_runs_failed_total"] == "1"
-    assert values[f"forebay_job_runs_failed_total{labels}"] == "1"
-    success = float(values[f"forebay_job_last_success_timestamp_seconds{labels}"])
-    assert began - 1 <= success <= time.time()
+    families = text_string_to_metric_families(text)
+    samples = {it.name: it for family in families for it in family.samples}
+    assert samples["forebay_runs_failed_total"].value == 1
+    assert samples["forebay_job_runs_failed_total"].value == 1
+    success = samples["forebay_job_last_success_timestamp_seconds"]
+    assert success.labels["job_name"] == name and began - 1 <= success.value <= time.time()
 
 
 def test_the_example_lands_rows_in_delta_and_then_builds_a_report(forebay, tools):

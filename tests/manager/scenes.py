@@ -33,7 +33,7 @@ def begin_consumer(manager, messages=(), is_started=False, **tables):
         manager.start(**tables)
     manager.follow("New consumer")
     manager.field("Source connection").select_option("file")
-    manager.field("Source path").fill("files/in.jsonl")
+    manager.field("Source file or folder").fill("files/in.jsonl")
     manager.field("Target connection").select_option("changelog")
     manager.field("Target folder").fill("files/lake")
     manager.tab("Advanced")

@@ -16,7 +16,7 @@ from .scenes import STRICT, add_lines, begin_consumer, down_url, start_consumer
 
 def test_enter_creates_nothing(manager):
     begin_consumer(manager)
-    for label in ("Source path", "Consumer name", "Target folder"):
+    for label in ("Source file or folder", "Consumer name", "Target folder"):
         manager.field(label).press("Enter")
     manager.press("Test")
     manager.sees("exactly once")
@@ -216,7 +216,7 @@ def test_a_replay_starts_at_a_time_on_the_users_clock(manager):
     typed = f"{since + timedelta(hours=9):%Y-%m-%dT%H:%M:%S}".removesuffix(":00")
     manager.field("Start at").fill(typed)
     manager.field("Target connection").select_option("file")
-    manager.field("Target path").fill("files/out.jsonl")
+    manager.field("Target file").fill("files/out.jsonl")
     manager.press("Start the replay")
     manager.sees("1 delivered")
     assert json.loads((manager.forebay.dir / "files/out.jsonl").read_text())["n"] == 2
@@ -238,7 +238,9 @@ def test_a_result_topic_that_feeds_the_requests_is_refused(manager, pubsub):
     wait_until(lambda: "failure" in manager.saved()["trigger"])
     pubsub.publish(requests, [asking("No such job")])
     expect(manager.page.get_by_role("article")).to_contain_text("result")
-    assert len(manager.api.get("/runs")["runs"]) == 1
+    # The request and its result are refused, and the second gets no result.
+    wait_until(lambda: len(manager.api.get("/runs")["runs"]) == 2)
+    assert manager.forebay.status()["jobs"]["unreported"] == 0
 
 
 def test_switching_a_result_topic_off_names_the_results_that_wait(manager, rabbitmq):

@@ -12,13 +12,22 @@ from .scenes import STRICT, down_url, start_consumer
 
 
 def test_a_column_is_widened_and_its_dead_letter_lands(manager):
-    start_consumer(manager, [{"n": 1}, {"n": 2**40}], **STRICT)
+    shared = {"schemas": {"number": STRICT["schema"]}}
+    start_consumer(manager, [{"n": 1}, {"n": 2**40}], tables=shared, schema="number")
     manager.forebay.wait_for("c", delivered=1, dead_letters=1)
+    manager.open("/schemas/number", "number")
+    manager.field("Column 1 type").fill("bigint")
+    manager.press("Update schema")
     manager.follow("c")
     manager.press("Widen changelog:files/lake")
     expect(manager.button("Widen")).to_be_disabled()
     manager.field("Column").fill("n")
-    manager.field("New type").fill("bigint")
+    manager.field("New type").fill("double")
+    manager.press("Show the changes")
+    manager.sees("from int to double")
+    manager.field("New type").fill("")
+    expect(manager.button("Widen")).to_be_disabled()
+    manager.field("Column").fill("")
     manager.press("Show the changes")
     manager.sees("1 dead letter will be replayed")
     assert manager.barriers() == []

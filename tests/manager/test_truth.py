@@ -41,7 +41,7 @@ def test_results_and_rows_go_when_what_gave_them_changes(manager):
     manager.press("Peek at the source")
     manager.sees("1 row")
     manager.sees("works")
-    manager.field("Source path").fill("files/other.jsonl")
+    manager.field("Source file or folder").fill("files/other.jsonl")
     expect(manager.page.get_by_text("works")).to_have_count(0)
     expect(manager.cells("Preview rows")).to_have_count(0)
     manager.press("Parse sample")
@@ -209,7 +209,7 @@ def test_a_halted_consumer_spoils_only_its_own_schemas(manager):
     manager.forebay.wait_for("c", delivered=1)
     manager.forebay.wait_for("sound", delivered=1)
     running.stop()
-    for file in (manager.forebay.data_dir / "spools/c").rglob("*"):
+    for file in (manager.forebay.data_dir / "consumers/c").rglob("*"):
         if file.is_file():
             file.write_bytes(b"damaged" * 20)
     manager.api.start()

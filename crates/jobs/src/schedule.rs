@@ -18,7 +18,7 @@ use crate::{JobCallKeys, Project, Request};
 /// A job that runs at set times.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[schemars(rename = "Schedule")]
+#[schemars(rename = "Schedule", transform = forebay_core::access::plain_keys)]
 pub(crate) struct ScheduleKeys {
     /// The job's name.
     job: String,

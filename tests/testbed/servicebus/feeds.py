@@ -19,7 +19,9 @@ def serving(namespace: Namespace, names: Mapping[str, list[str]]) -> Iterator[st
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             try:
-                tokens.verify(self.headers["Authorization"], "", namespace.policies)
+                tokens.verify(
+                    self.headers["Authorization"], f"sb://{LOOPBACK}/", namespace.policies
+                )
             except Refusal:
                 self.send_error(401)
                 return

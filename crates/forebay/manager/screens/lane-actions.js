@@ -108,7 +108,7 @@ function widen(lane, post) {
         h(
           "p",
           "muted",
-          "Leave both empty for what the config and the dead letters need. The table may be rewritten, and takes no rows meanwhile.",
+          "Leave both empty for what the schema and the dead letters need; a declared column is first changed in its schema. The table may be rewritten, and takes no rows meanwhile.",
         ),
         beside(
           text(form, "column", "Column", { mono: true }),
