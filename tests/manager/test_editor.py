@@ -81,7 +81,7 @@ def test_each_target_has_its_own_filter_masks_columns_and_routes(manager):
     manager.field("Key of the hashes").fill("a key that is long enough for it")
     manager.field("Columns to give").fill("email,\ncoalesce(qty, 0) * 2 as twice")
     hashed = hmac.new(b"a key that is long enough for it", b"ann@example.com", "sha256").hexdigest()
-    expect(manager.cells("Preview rows")).to_have_text([hashed, "4"])
+    expect(manager.cells("Preview rows")).to_have_text([hashed, "4", "null"])
     manager.sees("2 messages filtered")
 
     manager.press("Add target")
@@ -171,6 +171,8 @@ def test_an_http_target_signs_in_by_oauth(manager, issuer, gate):
     manager.field("Token URL").fill(auth["token_url"])
     manager.field("Client ID").fill(auth["client_id"])
     manager.field("Client secret").fill(SECRET)
+    manager.forebay.write("files/ca.pem", issuer.certificates.ca.read_bytes())
+    manager.field("Issuer's CA file").fill("files/ca.pem")
     create(manager, 1)
     assert [json.loads(body)["id"] for _, body in gate.admitted] == [1]
     manager.follow("Edit in.jsonl")

@@ -61,7 +61,7 @@ export function plainOutput(output) {
   return output.replace(TERMINAL_CODES, "");
 }
 
-/** @param {string} text */
+/** A path or a name that starts the text stays as it is. @param {string} text */
 export function capital(text) {
-  return text.charAt(0).toUpperCase() + text.slice(1);
+  return text.replace(/^[a-z](?=[a-z'-]*([,:;]? |$))/, (letter) => letter.toUpperCase());
 }

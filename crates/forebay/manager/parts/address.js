@@ -16,7 +16,9 @@ import { button } from "./widgets.js";
 /** @type {Record<string, IconName>} */
 const ICONS = {
   changelog: "layers",
+  delta: "layers",
   file: "file",
+  iceberg: "layers",
   http: "globe",
   inbox: "inbox",
   postgres: "database",

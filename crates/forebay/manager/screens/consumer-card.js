@@ -204,9 +204,22 @@ export function charts(consumer, intervalSeconds) {
   ];
 }
 
-/** @param {Notice} each @param {string} [target] */
+/** @param {Pick<Notice, "message">} each @param {string} [target] */
 export function noticeOf({ message }, target) {
   return notice("info", target, prose(capital(message)));
+}
+
+/** One that several targets have is shown once. @param {Status} status */
+function targetNotices({ targets }) {
+  const all = targets.flatMap(({ name, notices }) => notices.map((each) => ({ ...each, name })));
+  // Dead letters have a badge.
+  const byText = Map.groupBy(
+    all.filter(({ kind }) => kind !== "dead_letters"),
+    ({ message }) => message,
+  );
+  return [...byText].map(([message, same]) =>
+    noticeOf({ message }, same.map(({ name }) => name).join(", ")),
+  );
 }
 
 /** Every fault and every notice. @param {Consumer} consumer @param {string} now the server's time */
@@ -239,7 +252,7 @@ export function concerns({ status, last_error: last }, now) {
     faults,
     left,
     status.notices.map((each) => noticeOf(each)),
-    status.targets.map((lane) => lane.notices.map((each) => noticeOf(each, lane.name))),
+    targetNotices(status),
     // It may not have been tried since, so nothing says that it is over.
     last &&
       !faults.length &&

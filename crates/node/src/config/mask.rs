@@ -15,7 +15,16 @@ const DOUBTFUL_KEYS: [&str; 3] = ["body", "headers", "key"];
 
 /// The names under which no table of the config holds a secret.
 static HARMLESS_KEYS: LazyLock<HashSet<&str>> = LazyLock::new(|| {
-    let own = ["TopKeys", "Server", "Consumer", "Source", "Target", "ColumnSettings", "Trigger"];
+    let own = [
+        "TopKeys",
+        "Server",
+        "Consumer",
+        "Source",
+        "Target",
+        "ColumnSettings",
+        "Trigger",
+        "Schedule",
+    ];
     let connections = catalog::connections().map(|connector| Key::connection(Some(connector)));
     let (mut shown, mut hidden) = (HashSet::from(["env", "file"]), HashSet::from(DOUBTFUL_KEYS));
     for field in own.map(Key::table).into_iter().chain(connections).flat_map(|it| it.fields()) {

@@ -50,7 +50,7 @@ impl DataFolder {
         self.dir.join(CONSUMERS).join(consumer)
     }
 
-    pub(crate) fn ledger_dir(&self) -> PathBuf {
+    pub fn ledger_dir(&self) -> PathBuf {
         self.dir.join("jobs")
     }
 

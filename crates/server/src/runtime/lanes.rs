@@ -99,7 +99,8 @@ async fn widen(app: App, Path(name): Path<String>, Json(body): Json<Widen>) -> R
     let consumer = config.consumer(&name)?;
     let (lane, column) =
         (consumer.lane(Some(&body.target))?, body.column.as_deref().zip(kind.as_ref()));
-    let plans = WideningPlan::of_lane(&config, &consumer, lane, column).await?;
+    let plans = WideningPlan::of_lane(&config, &consumer, lane, column).await;
+    let plans = plans.map_err(|failure| ApiError::conflict(failure.in_one_line()))?;
     let describe = |plan: &WideningPlan| {
         let label = plan.own.label(lane);
         plan.widenings().into_iter().map(move |change| format!("{label}: {change}"))

@@ -1,6 +1,7 @@
 //! `/metrics`. Each scrape is made from the status, so the two agree and delivery pays nothing.
 
 use axum::http::{HeaderName, header};
+use forebay_core::blocking;
 use forebay_core::engine::{ConsumerState, LanePhase, SourcePhase};
 use forebay_core::{TableStatus, Timestamp};
 use forebay_jobs::{JobStatus, JobsStatus};
@@ -112,7 +113,12 @@ fn seconds(time: Option<Timestamp>) -> u64 {
 type Scrape = ([(HeaderName, &'static str); 1], String);
 
 pub async fn scrape(app: App) -> Result<Scrape, ApiError> {
-    let (status, mut registry) = (app.node.status(), Registry::with_prefix("forebay"));
+    let (mut status, mut registry) = (app.node.status(), Registry::with_prefix("forebay"));
+    // Where jobs only run by hand, the queue is closed until the first.
+    if status.jobs.is_none() && app.node.folder.ledger_dir().is_dir() {
+        let stored = |config| blocking(|| app.node.folder.stored_jobs_status(&config)).ok()?;
+        status.jobs = app.config().ok().and_then(stored);
+    }
     let (mut consumers, mut targets) = (Vec::new(), Vec::new());
     for (name, consumer) in &status.consumers {
         consumers.push((vec![("consumer", name.clone())], consumer));

@@ -12,6 +12,8 @@ import { keyFields, shapingFields } from "./shaping.js";
 /** @import { Form } from "../../parts/form.js" */
 /** @import { PreviewPanel } from "./preview.js" */
 
+const ROUTED = ["changelog", "delta", "file", "iceberg", "postgres", "store"];
+
 /** Those that can keep one row for each key. @param {Connector | undefined} connector */
 export function takesKeys(connector) {
   return ["postgres", "delta", "iceberg"].includes(connector?.type ?? "");
@@ -56,6 +58,7 @@ export function targetFields(form, { catalog, projects }, preview) {
       adder.focus();
     };
     const hasRows = () => (form.get(`${at}.mode`) ?? form.draft.mode) === "payload";
+    const canRoute = () => hasRows() && ROUTED.includes(connectorAt(form, catalog, at)?.type ?? "");
     const canHaveKey = () =>
       form.get(`${at}.key`) !== undefined ||
       (hasRows() &&
@@ -76,7 +79,7 @@ export function targetFields(form, { catalog, projects }, preview) {
           }),
         ),
       address(form, `${at}.address`, label, { catalog, side: "target" }),
-      form.following(hasRows, (isOffered) => isOffered && h("p", "hint", prose(routes))),
+      form.following(canRoute, (isOffered) => isOffered && h("p", "hint", prose(routes))),
       form.following(canHaveKey, (isOffered) => isOffered && keyFields(form, preview, at)),
       runJobFields(form, projects, `${at}.run_job`),
       connectorOptions(form, catalog, { at, side: "target" }, (fields) =>

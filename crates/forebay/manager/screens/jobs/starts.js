@@ -32,7 +32,7 @@ export function startsTable({ status, after_commits: commits, projects }, isWant
       ["Starts", ({ call }) => h("a", { class: "name", href: jobLink(call) }, call.job)],
       ["When", ({ when }) => when, "wrap"],
       ["Environment", ({ call }) => call.environment],
-      ["Next run", ({ next }) => next, "fit"],
+      ["Next run, in your time", ({ next }) => next, "fit"],
     ])
   );
 }
