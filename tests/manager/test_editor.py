@@ -161,6 +161,7 @@ def test_a_database_is_mirrored_by_the_short_path(manager, kafka, postgres):
 
 
 def test_an_http_target_signs_in_by_oauth(manager, issuer, gate):
+    manager.forebay.env["SSL_CERT_FILE"] = str(issuer.certificates.ca)
     begin_consumer(manager, [{"id": 1}])
     manager.field("Target connection").select_option("http")
     manager.field("Target URL").fill(gate.url)
@@ -171,8 +172,6 @@ def test_an_http_target_signs_in_by_oauth(manager, issuer, gate):
     manager.field("Token URL").fill(auth["token_url"])
     manager.field("Client ID").fill(auth["client_id"])
     manager.field("Client secret").fill(SECRET)
-    manager.forebay.write("files/ca.pem", issuer.certificates.ca.read_bytes())
-    manager.field("Issuer's CA file").fill("files/ca.pem")
     create(manager, 1)
     assert [json.loads(body)["id"] for _, body in gate.admitted] == [1]
     manager.follow("Edit in.jsonl")

@@ -27,8 +27,6 @@ function keysOf(form, at, type) {
       key("client_id", "Client ID", { required }),
       key("client_secret", "Client secret", { required, masked: true }),
     );
-  const authority = () =>
-    key("tls.ca_file", "Issuer's CA file", { placeholder: "The system's authorities" });
   const extensions = () =>
     pairs(form, `${at}.extensions`, "Extensions", {
       noun: "extension",
@@ -41,7 +39,6 @@ function keysOf(form, at, type) {
         key("token_url", "Token URL", { required: true, hint: "The issuer's token endpoint." }),
         client(true),
         beside(key("scope", "Scope"), key("audience", "Audience")),
-        authority(),
         extensions(),
       ];
     case "token":

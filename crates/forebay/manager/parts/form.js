@@ -13,7 +13,7 @@ import { button, errorText, notice, whileBusy } from "./widgets.js";
 /** @import { Look } from "./widgets.js" */
 
 /** Tables that mean something by being there, and so stay when their last key goes. */
-const KEPT_WHEN_EMPTY = /(^|(?<!auth)\.)(tls|from|\d+)$/;
+const KEPT_WHEN_EMPTY = /(^|\.)(tls|from|\d+)$/;
 
 export class Form {
   /** @type {((path: string) => void)[]} */
