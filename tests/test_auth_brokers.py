@@ -22,7 +22,7 @@ def check_connect(forebay, connection):
 
 
 def ride_out_expiries_and_an_outage(forebay, issuer, broker, connection):
-    """`copy` reads and writes the broker, and `c` only writes it. Gives the log before the outage."""
+    """`copy` reads and writes the broker, and `c` writes it. Gives the log before the outage."""
     source, copies, fed = broker.create(), broker.create(), broker.create()
     issuer.life_s, numbers = 6, count()
     forebay.env["FOREBAY_LOG"] = "debug"

@@ -196,7 +196,8 @@ def test_azure_blob_takes_entras_token_and_names_its_outage(forebay, issuer, gat
 
 def test_azure_blob_takes_a_connection_string(forebay, azure_blob):
     settings = azure_blob.settings
-    text = f"AccountName={settings['ACCOUNT']};AccountKey={settings['KEY']};BlobEndpoint={azure_blob.url};"
+    text = f"AccountName={settings['ACCOUNT']};AccountKey={settings['KEY']};"
+    text += f"BlobEndpoint={azure_blob.url};"
     store = azure_blob.connection() | {"options": {"connection_string": text}}
     consume(forebay, "s:lake", connections={"s": store})
     assert deliver(forebay, [{"id": 1}])["delivered"] == 1

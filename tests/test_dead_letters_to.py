@@ -1,4 +1,4 @@
-"""`dead_letters_to`: dead letters go on, with their reasons, before their messages are acknowledged."""
+"""`dead_letters_to`: dead letters go on with their reasons, before the acknowledgement."""
 
 import base64
 import json

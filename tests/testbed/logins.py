@@ -1,4 +1,4 @@
-"""Servers that speak just enough of Kafka, AMQP and Postgres to note a login, and then refuse it."""
+"""Servers that speak just enough of Kafka, AMQP and Postgres to note a login, and refuse it."""
 
 import ssl
 import struct

@@ -13,4 +13,5 @@ with Path("../report.csv").open("w", newline="") as file:
     report.writerow(["city", "orders", "revenue"])
     for row in cities.sort_by([("total_sum", "descending")]).to_pylist():
         report.writerow([row["city"], row["id_count"], row["total_sum"]])
-print(f"{len(cities)} cities, after {os.environ['FOREBAY_VAR_landed_rows']} new rows")
+landed = os.environ["FOREBAY_VAR_landed_rows"]  # noqa: SIM112
+print(f"{len(cities)} cities, after {landed} new rows")

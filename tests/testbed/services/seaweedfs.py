@@ -57,6 +57,6 @@ class SeaweedFsService(Service):
         script = (
             f"s3tables.bucket -create -name {BUCKET} {account}\ns3tables.bucket -list {account}"
         )
-        command = [self.program, "shell", master]
+        command = [str(self.program), "shell", master]
         done = subprocess.run(command, input=script, text=True, capture_output=True, timeout=60)
         return f"bucket/{BUCKET}" in done.stdout

@@ -189,6 +189,7 @@ struct TableWriter {
 }
 
 /// How a reading of a batch has ended.
+#[expect(clippy::large_enum_variant, reason = "there is one for each batch")]
 enum Reading {
     Loaded(Outcome, Option<Addition>),
     /// The table must first become this.

@@ -107,7 +107,7 @@ fn print(report: &Report) -> Result<(), Failure> {
     for (name, consumer) in &report.consumers {
         for lane in &consumer.targets {
             let explained = |guarantee, reason: Option<_>| {
-                reason.map_or_else(|| format!("{guarantee}"), |it| format!("{guarantee}: {it}"))
+                reason.map_or_else(|| guarantee.to_string(), |it| format!("{guarantee}: {it}"))
             };
             let one = explained(lane.guarantee, lane.reason);
             let several = explained(lane.several_nodes, lane.several_nodes_reason);
