@@ -106,7 +106,7 @@ fn print(report: &Report) -> Result<(), Failure> {
     let mut lanes = Table::new(["CONSUMER", "FROM", "TO", "MODE", "ON", "GUARANTEE"]);
     for (name, consumer) in &report.consumers {
         for lane in &consumer.targets {
-            let explained = |guarantee, reason: Option<_>| {
+            let explained = |guarantee: &str, reason: Option<_>| {
                 reason.map_or_else(|| guarantee.to_string(), |it| format!("{guarantee}: {it}"))
             };
             let one = explained(lane.guarantee, lane.reason);
