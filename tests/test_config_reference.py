@@ -7,6 +7,7 @@ import tomllib
 import pytest
 from jsonschema import Draft7Validator
 
+from testbed import jobs
 from testbed.host import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
@@ -133,6 +134,13 @@ def test_an_example_in_the_docs_is_valid(forebay, schema, connections, text):
         example = {"projects": [PROJECT | {"variables": variables}]}
     elif not example.keys() & schema["properties"].keys():
         example = {"consumers": {"c": PLAIN | {"mode": "payload"} | example}}
+    for job in re.findall(r'\bjob = "(.*?)"', text):
+        jobs.write_job(forebay, job)
+    # These leave their project to the example before them.
+    if isinstance(example.get("projects"), dict) or (
+        "projects" not in example and ("trigger" in example or "run_job" in text)
+    ):
+        example["projects"] = [jobs.PROJECT | example.get("projects", {})]
     Draft7Validator(schema).validate(example)
     example = runnable(example)
     own = connections | example.get("connections", {})

@@ -110,6 +110,30 @@ def test_a_targets_first_mask_keeps_those_of_the_consumer(manager):
     manager.expect_heading("c")
     assert manager.saved()["consumers"]["c"]["to"][0]["mask"] == {"ssn": "drop", "email": "null"}
 
+    manager.follow("Edit c")
+    manager.page.get_by_role("button", name="Add mask").first.click()
+    manager.field("Masks: name").nth(1).fill("n")
+    manager.field("Masks: value").nth(1).fill("drop")
+    manager.press("Save")
+    manager.sees("would get n unmasked")
+
+
+def test_a_misspelt_mask_is_named_in_the_preview_and_before_saving(manager):
+    begin_consumer(manager, [{"email": "ann@example.com"}])
+    manager.unfold("Filter, mask and select")
+    manager.field("Only rows where").fill("email <>")
+    manager.field("Sample message").fill('{"email": "a"}')
+    manager.press("Parse sample")
+    manager.sees("not an SQL expression")
+    manager.field("Only rows where").fill("")
+    manager.sees("1 row")
+    manager.press("Add mask")
+    manager.field("Masks: name").fill("mail")
+    manager.field("Masks: value").fill("null")
+    manager.sees("No row has had the masked mail")
+    manager.press("Create and start")
+    expect(manager.page.get_by_role("dialog")).to_contain_text("the masked mail")
+
 
 @pytest.mark.parametrize("kind", ["delta", "iceberg"])
 def test_a_keyed_table_with_partitions(manager, tools, catalog, kind):

@@ -100,6 +100,9 @@ impl Times {
             SettingError::new(why).help(help).at("cron")
         };
         let parser = CronParser::builder().year(Year::Disallowed).sloppy_ranges(true).build();
+        if let Some(why) = fault_of_a_field(&line, &parser) {
+            return Err(wrong(format!("this is not a cron line: {why}")));
+        }
         let cron = parser.parse(&line).map_err(|why| {
             wrong(format!("this is not a cron line: {}", why.to_string().trim_end_matches('.')))
         })?;
@@ -129,11 +132,40 @@ impl Times {
     }
 }
 
+/// The parser names no field, and takes some lines that do not mean what they seem to.
+fn fault_of_a_field(line: &str, parser: &CronParser) -> Option<String> {
+    const FIELDS: [(&str, u32); 6] =
+        [("second", 60), ("minute", 60), ("hour", 24), ("day", 31), ("month", 12), ("weekday", 7)];
+    let written = Vec::from_iter(line.split(' '));
+    let skipped = FIELDS.len().checked_sub(written.len()).filter(|it| *it <= 1)?;
+    (skipped..).zip(&written).find_map(|(place, text)| {
+        let ((name, count), mut alone) = (FIELDS[place], ["*"; 6]);
+        alone[place] = text;
+        let mut steps = text.split(',').filter_map(|it| it.split_once('/')?.1.parse::<u32>().ok());
+        if parser.parse(&alone.join(" ")).is_err() {
+            Some(format!("the {name} cannot be `{text}`"))
+        } else if steps.any(|step| step > count) {
+            Some(format!("a step counts within its field, so the {name} cannot be `{text}`"))
+        } else if name == "weekday"
+            && line.contains('?')
+            && text.starts_with(|it: char| it.is_ascii_digit())
+        {
+            Some(format!(
+                "Quartz and cron number the days differently, so name the weekday `{text}`"
+            ))
+        } else {
+            None
+        }
+    })
+}
+
 fn parse_zone(text: &str) -> Result<Tz, SettingError> {
     TZ_VARIANTS.into_iter().find(|it| it.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
         let known = TZ_VARIANTS.iter().map(|zone| zone.name());
         let city = format!("/{}", text.to_lowercase().replace(' ', "_"));
         let of_city = known.clone().find(|name| name.to_lowercase().ends_with(&city));
+        // The name nearest to an offset such as `UTC+2` is hours away.
+        let known = known.filter(|_| !text.contains(|it: char| it.is_ascii_digit()));
         let example = of_city.or_else(|| settings::nearest(text, known)).unwrap_or("Europe/Berlin");
         SettingError::new(format!("unknown time zone `{text}`"))
             .help(format!("write a name such as `{example}`"))
@@ -177,7 +209,15 @@ mod tests {
     #[test]
     fn a_wrong_line_or_zone_is_refused_at_its_key() {
         for (line, zone, start, end) in [
-            ("0 25 * * *", "UTC", "cron: this is not a cron line", "MON-FRI\""),
+            ("*/90 * * * *", "UTC", "cron: this is not a cron line: a step", "MON-FRI\""),
+            ("0 0 12 ? * 2", "UTC", "cron: this is not a cron line: Quartz", "MON-FRI\""),
+            ("0 2 * * *", "UTC+2", "time_zone: unknown", "`Europe/Berlin`"),
+            (
+                "0 25 * * *",
+                "UTC",
+                "cron: this is not a cron line: the hour cannot be `25`",
+                "MON-FRI\"",
+            ),
             ("0 2 * *", "UTC", "cron: this is not a cron line", "MON-FRI\""),
             ("0 0 30 2 *", "UTC", "cron: no date has", "MON-FRI\""),
             (" 0  2 * * * ", "New York", "time_zone: unknown", "`America/New_York`"),

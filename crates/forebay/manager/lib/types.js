@@ -54,7 +54,8 @@
  *   value: string | null, children: TreeNode[] }} TreeNode
  * @typedef {Rows & { origin: string, messages: Message[], row_count: number, rescued: number,
  *   rejections: { message: number, reason: string }[], tree: TreeNode | null,
- *   routes: string[], filtered: number, inferred: { columns: Column[] } | null }} Preview
+ *   routes: string[], filtered: number, unknown_names: string | null,
+ *   inferred: { columns: Column[] } | null }} Preview
  * @typedef {{ id: number, lane: string, reason: string, column: string | null, byte_offset: number | null,
  *   failed_at: string, received_at: string, message_id: string | null, size_bytes: number | null }} DeadLetter
  * @typedef {{ consumer: string, target: string, address: string, mode: string, is_encrypted: boolean, rows: number }} ChangeLog

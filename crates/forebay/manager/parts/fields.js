@@ -192,7 +192,14 @@ export function lines(form, path, label, options = {}) {
     spellcheck: "false",
     placeholder: options.placeholder,
   };
-  const input = h("textarea", attributes, [form.get(path) ?? []].flat().join("\n"));
+  const input = h(
+    "textarea",
+    attributes,
+    [form.get(path) ?? []]
+      .flat()
+      .map((item) => item.replace(/\s*\n\s*/g, " "))
+      .join("\n"),
+  );
   input.addEventListener("input", () => {
     const items = input.value
       .split("\n")
@@ -352,8 +359,19 @@ export function pairs(form, path, label, { noun = "option", inherited, names, ..
       adder.focus();
       write();
     };
-    const first = input("name", { placeholder: "name", fileOnly: isReference(value) });
-    const second = input("value", { placeholder: options.placeholder ?? "value" });
+    const refuse = (/** @type {string} */ typed) =>
+      [...entries].some((other) => other !== entry && other.name === typed) &&
+      `There are two for ${typed}.`;
+    const first = input("name", {
+      placeholder: "name",
+      fileOnly: isReference(value),
+      required: options.required,
+      refuse,
+    });
+    const second = input("value", {
+      placeholder: options.placeholder ?? "value",
+      required: options.required,
+    });
     const row = h(
       "div",
       "row",

@@ -41,7 +41,9 @@ function rewind(lane, post) {
     start: ["Everything", "All that the spool still keeps"],
   };
   const form = new Form({ from: Object.keys(choices)[0] });
-  const twice = "A target with no key then has twice whatever it had already.";
+  const letters =
+    " Its dead letters are tried again and also stay listed, so drop them afterwards.";
+  const twice = `A target with no key then has twice whatever it had already.${lane.dead_letters ? letters : ""}`;
   const details = (/** @type {string} */ from) => [
     from === "time" && moment(form, "to", "Since", { required: true }),
     from !== "lost" && notice("warn", null, twice),

@@ -34,6 +34,8 @@ pub struct LaneConfig {
     pub run_job: Option<JobCallKeys>,
     /// The keys that shape its rows: its own, and those that it takes from the consumer.
     pub(super) rows: Settings,
+    /// The fields that the consumer masks, and that its own `mask` leaves in clear.
+    pub unmasked: Vec<String>,
     own_keys: Vec<String>,
     consumer_path: Vec<String>,
     pub(super) headers: Option<HeaderFilter>,
@@ -71,6 +73,10 @@ impl LaneConfig {
             rows.table.retain(|key, value| !is_keyed_key(key, value));
         }
         let own_keys = own.keys().cloned().collect();
+        let masked = rows.table.get("mask").and_then(Value::as_object).into_iter().flatten();
+        let is_left_out =
+            |field: &String| own.get("mask").is_some_and(|it| it.get(field).is_none());
+        let unmasked = masked.map(|(field, _)| field.clone()).filter(is_left_out).collect();
         rows.table.extend(own);
         let mut lane = Self {
             name: name.unwrap_or_else(|| address.shown.clone()),
@@ -79,6 +85,7 @@ impl LaneConfig {
             batch: batch.or(consumer.batch).map(policy),
             max_routes: max_routes.map(usize::from),
             run_job,
+            unmasked,
             rows,
             own_keys,
             consumer_path: consumer.path.iter().map(ToString::to_string).collect(),

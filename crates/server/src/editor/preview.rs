@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::edit::{Proposal, Settings};
-use super::sample::{BODY_BYTES, LaneRows, SampleMessage, records_of, spooled, within_size};
+use super::sample::{
+    BODY_BYTES, LaneRows, SampleMessage, records_of, spooled, unknown_names, within_size,
+};
 use crate::{ApiError, App, Json, Reply, Rows};
 
 /// It has one of `sample`, `messages` and `peek`.
@@ -50,6 +52,8 @@ pub struct Preview {
     row_count: u64,
     /// How many messages `where` held back.
     filtered: u64,
+    /// Says which names in `where`, `mask` and `select` no row has had.
+    unknown_names: Option<String>,
     /// How many values went to `_rescued`.
     rescued: u64,
     /// The messages that would be dead letters.
@@ -142,6 +146,7 @@ impl Trial {
             routes,
             row_count: outcome.rows,
             filtered: outcome.filtered,
+            unknown_names: unknown_names(&batch),
             rescued: outcome.rescued,
             rejections: outcome.rejections.into_iter().map(rejected).collect(),
             tree: spec.outline(&batch).await?,

@@ -12,7 +12,7 @@ use forebay_rows::LaneStatus;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::sample::{LaneRows, spooled, within_size};
+use super::sample::{LaneRows, spooled, unknown_names, within_size};
 use crate::Rows;
 
 const PEEK_PATIENCE: Duration = Duration::from_secs(4);
@@ -48,6 +48,7 @@ impl Review {
             let received = blocking(|| config.folder.stored_status(&name)).received;
             review.predecessor = Some(Predecessor { name, received });
         }
+        review.consequences.extend(plan.config.lanes.iter().filter_map(unmasking));
         let lanes = Vec::from_iter(plan.config.lanes.iter().filter(|it| it.mode == Mode::Payload));
         let is_wanted = records.is_empty() && !lanes.is_empty();
         let records = if is_wanted { find_sample(saved, plan).await } else { records };
@@ -57,6 +58,15 @@ impl Review {
         }
         review
     }
+}
+
+fn unmasking(LaneConfig { name, unmasked, .. }: &LaneConfig) -> Option<String> {
+    (!unmasked.is_empty()).then(|| {
+        let fields = unmasked.join("`, `");
+        format!(
+            "`{name}` would get `{fields}` unmasked, since its own masks replace the consumer's"
+        )
+    })
 }
 
 fn stranding(lane: &LaneStatus) -> Option<String> {
@@ -102,6 +112,7 @@ async fn try_lane(
         return Vec::new();
     };
     let sample = counted(records.len() as u64, "sample message");
+    let misspelt = unknown_names(&batch).map(|text| format!("in {sample}: {text}")).into_iter();
     match outcome.rejections.first() {
         Some((_, first)) if outcome.rejections.len() == records.len() => {
             return vec![format!("would get only dead letters from {sample}: {}", first.reason)];
@@ -109,7 +120,7 @@ async fn try_lane(
         _ if outcome.rows == 0 && outcome.filtered == 0 => {
             return vec![format!("would get no row from {sample}; check the row path")];
         }
-        _ if outcome.rows == 0 => return Vec::new(),
+        _ if outcome.rows == 0 => return misspelt.collect(),
         _ => {}
     }
     let is_declared =
@@ -121,7 +132,7 @@ async fn try_lane(
     let unknown = unknown_partitions(lane, &rows).filter(|_| !lane.has("window"));
     let unknown =
         unknown.map(|name| format!("is partitioned by `{name}`, which no sample row has"));
-    empty.into_iter().chain(unknown).collect()
+    misspelt.chain(empty).chain(unknown).collect()
 }
 
 /// A few may be rightly null in a small sample, but not half of them.

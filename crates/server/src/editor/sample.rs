@@ -108,6 +108,12 @@ pub struct LaneRows {
     pub outcome: Outcome,
 }
 
+/// Of a batch that has been read, the names in `where`, `mask` and `select` that no row had.
+pub fn unknown_names(batch: &Batch) -> Option<String> {
+    let mut notices = batch.notices().list().into_iter();
+    notices.find(|it| it.kind == "absent_fields").map(|it| it.message)
+}
+
 impl LaneRows {
     /// It goes by the columns that the lane and its target have already, as a run would.
     pub async fn of(

@@ -21,7 +21,7 @@ const FORMATS = { "": "JSON, with Kafka Connect's schemas", avro: "Avro, with a 
 function topicFields(form, catalog) {
   let schema = "public";
   const writePattern = () => {
-    const start = `${split(form.get("from.address"))[1]}.${schema}.`;
+    const start = `${split(form.get("from.address"))[1].replace(/\.$/, "")}.${schema}.`;
     form.set("from.topic_pattern", `${start.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}.*`);
   };
   const writeSchema = (/** @type {unknown} */ typed) => {

@@ -2,7 +2,7 @@
 
 import { ApiError, api } from "../../lib/api.js";
 import { fill, h, patch } from "../../lib/dom.js";
-import { count, plural } from "../../lib/format.js";
+import { capital, count, plural } from "../../lib/format.js";
 import { clone } from "../../lib/json.js";
 import { split } from "../../parts/address.js";
 import { ask } from "../../parts/dialog.js";
@@ -53,6 +53,8 @@ export class PreviewPanel {
   #listeners = [];
   #origin = "";
   #isFromSource = false;
+  /** A sample that the settings could not read, to try again when they change. @type {object | undefined} */
+  #failed;
   /** The index of the target whose rows are shown. */
   #target = 0;
   #picker = h("div");
@@ -132,8 +134,9 @@ export class PreviewPanel {
 
   #reload() {
     clearTimeout(this.#timer);
-    if (this.#messages.length)
-      this.#timer = setTimeout(() => this.#load({ messages: this.#messages }), SETTLE_MS);
+    const input = this.#failed ?? (this.#messages.length > 0 && { messages: this.#messages });
+    if (input) this.#timer = setTimeout(() => this.#load({ ...input }), SETTLE_MS);
+    else fill(this.#problem);
   }
 
   /** Forgets messages that are no longer those of the source or the sample. */
@@ -142,6 +145,7 @@ export class PreviewPanel {
     this.#asked += 1;
     this.#messages = [];
     this.#latest = undefined;
+    this.#failed = undefined;
     this.#isFromSource = false;
     fill(this.#problem);
     fill(this.#result);
@@ -203,6 +207,7 @@ export class PreviewPanel {
         );
         if (isAgreed) await this.#load({ peek: true, allow_redelivery: true });
       } else if (turn === this.#asked) {
+        if (input.sample) this.#failed = input;
         fill(this.#problem, notice("bad", null, errorText(error)));
         patch(this.#result, this.#structure());
       }
@@ -212,6 +217,7 @@ export class PreviewPanel {
   /** @param {Preview} preview */
   #adopt({ messages, origin }) {
     this.#messages = messages;
+    this.#failed = undefined;
     this.#isFromSource = origin !== "sample";
     this.#origin =
       origin === "sample"
@@ -248,6 +254,7 @@ export class PreviewPanel {
       !messages.length &&
         notice("info", "No message is waiting", "Publish one, or paste a sample."),
       rejected,
+      preview.unknown_names && notice("warn", null, prose(capital(preview.unknown_names))),
     );
     const summary = h(
       "div",

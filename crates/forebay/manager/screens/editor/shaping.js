@@ -43,6 +43,7 @@ export function shapingFields(form, preview, at) {
     pairs(form, pathOf("mask"), "Masks", {
       noun: "mask",
       placeholder: "hash",
+      required: true,
       inherited: inherited("mask"),
       names: () => preview.columns().map(({ name }) => name),
       suggestions: () => MASKS,
@@ -56,6 +57,7 @@ export function shapingFields(form, preview, at) {
         isNeeded &&
         text(form, pathOf("mask_key"), "Key of the hashes", {
           masked: true,
+          required: true,
           hint: "A long secret. Keep a copy: another key gives other hashes.",
         }),
     ),
@@ -65,7 +67,7 @@ export function shapingFields(form, preview, at) {
     }),
   ];
   return more(
-    at ? "Filter, mask and select" : "Filter, mask and select for every target",
+    at ? "Filter, mask and select" : "Filter, mask and select, for targets with none of their own",
     ["where", "mask", "select"].some(isSet),
     text(form, pathOf("where"), "Only rows where", {
       mono: true,

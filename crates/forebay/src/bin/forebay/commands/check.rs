@@ -78,6 +78,9 @@ pub async fn report(config: &Config, connects: bool) -> Result<Report, Failure> 
     for warning in jobs::warnings(&jobs::setup(config, false)?) {
         output::note(format_args!("warning: {warning}"));
     }
+    for schedule in jobs::projects(config)?.iter().flat_map(|it| it.schedule_statuses(true)) {
+        output::note(output::escape(&super::status::schedule_remark(&schedule)));
+    }
     let consumers = plans.iter().map(|it| (it.config.name.clone(), describe(it))).collect();
     Ok(Report { consumers, tests })
 }

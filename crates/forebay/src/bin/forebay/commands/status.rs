@@ -92,12 +92,15 @@ fn job_remarks(jobs: &JobsStatus) -> Vec<String> {
             "jobs: {requests} for {project} waiting, as its schedules or the trigger are off"
         ));
     }
-    for ScheduleStatus { job, environment, cron, time_zone, next_run_at, .. } in &jobs.schedules {
-        let next = next_run_at.map_or("is off here".into(), |at| format!("runs next at {at}"));
-        remarks.push(format!("jobs: {job} in {environment} ({cron}, {time_zone}) {next}"));
-    }
+    remarks.extend(jobs.schedules.iter().map(schedule_remark));
     remarks.extend(jobs.error.iter().map(|it| fault_remark("jobs", it)));
     remarks
+}
+
+pub fn schedule_remark(schedule: &ScheduleStatus) -> String {
+    let ScheduleStatus { job, environment, cron, time_zone, next_run_at, .. } = schedule;
+    let next = next_run_at.map_or("is off here".into(), |at| format!("runs next at {at}"));
+    format!("jobs: {job} in {environment} ({cron}, {time_zone}) {next}")
 }
 
 fn window_remark(lane: &LaneStatus) -> Option<String> {
