@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from testbed import unique
+from testbed import unique, wait_until
 from testbed.brokers.base import Message
 from testbed.feed import consume, deliver, feed, reasons
 from testbed.tables import Table
@@ -189,6 +189,7 @@ def test_a_node_that_stopped_with_a_part_batch_brings_back_no_old_value(new_fore
     keyed.follow(behind, kafka, topic, {"key": "auto"}, ttl="1h")
     running = behind.start()
     behind.wait_for("c", pending=100)
+    wait_until(lambda: kafka.committed(topic.name) == 100)
     running.kill()
 
     kafka.publish(topic, [record(n, {"id": n, "v": "new"} if n % 2 else None) for n in range(100)])

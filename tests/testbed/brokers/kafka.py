@@ -7,6 +7,7 @@ from typing import Any
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
+    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Producer,
@@ -164,6 +165,13 @@ class Kafka(Broker):
             key = text_if_possible(record.key())
             messages.append(Message(record.value(), key, headers, record))
         return messages
+
+    def committed(self, group: str) -> int:
+        """The sum of a group's offsets."""
+        (reply,) = self.admin.list_consumer_group_offsets(
+            [ConsumerGroupTopicPartitions(group)]
+        ).values()
+        return sum(max(it.offset, 0) for it in reply.result().topic_partitions)
 
     def count(self, queue: Queue) -> int:
         return len(self._read(queue))

@@ -277,7 +277,7 @@ impl LaneStatus {
 }
 
 /// The notices that follow from a lane's state, and so end with their cause.
-fn notices_of(state: &LaneState, end_seq: u64, wording: &Wording) -> Vec<Notice> {
+pub(super) fn notices_of(state: &LaneState, end_seq: u64, wording: &Wording) -> Vec<Notice> {
     let mut notices = Vec::new();
     if state.removed_at_seq.is_some() && state.has_leftovers(end_seq) {
         notices.push(Notice::new("removed_target", explain_removed(wording)));

@@ -2,6 +2,7 @@
 
 use super::Lane;
 use crate::engine::state::{self, Confirmed, Gap};
+use crate::engine::status::notices_of;
 use crate::{Fault, LaneContext, Mark, Pending, SpoolId, Writer};
 
 impl Lane {
@@ -94,7 +95,11 @@ impl Lane {
             self.save_soon();
         }
         let gap = self.state.gap.as_ref();
-        self.shared.live.lock().lanes[self.index].wants_from_seq = gap.map(|gap| gap.seqs.start);
+        let notices =
+            notices_of(&self.state, self.shared.messages.end_seq(), self.shared.platform.wording);
+        let live = &mut self.shared.live.lock().lanes[self.index];
+        // A stop clears the error, and goes by the notices to say what is left.
+        (live.wants_from_seq, live.status.notices) = (gap.map(|gap| gap.seqs.start), notices);
         gap.map_or(Ok(()), |gap| Err(Fault::halt(&gap.why)))
     }
 
