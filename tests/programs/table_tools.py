@@ -118,4 +118,5 @@ def serve():
         replies.flush()
 
 
-serve()
+if __name__ == "__main__":
+    serve()

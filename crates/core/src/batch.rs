@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::memory::Turn;
 use crate::offsets::{BatchOffsets, Filter};
 use crate::{
     Backlog, Claim, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId, Preprocessor,
@@ -51,10 +52,12 @@ pub(crate) type Feed = Arc<dyn Fn(Detail) -> Frames + Send + Sync>;
 pub(crate) type BacklogReader = Arc<dyn Fn() -> Result<Option<Backlog>, Fault> + Send + Sync>;
 
 /// How much of each message a reader needs. It may be given more.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) enum Detail {
     Whole,
     Body,
+    /// The whole of the messages with these numbers, which rise, and nothing of the others.
+    Chosen(Arc<[u64]>),
 }
 
 #[derive(Clone)]
@@ -75,6 +78,7 @@ pub struct Batch {
     pub(crate) filter: Option<Arc<Filter>>,
     /// Empty unless it is a [part](Self::part).
     pub(crate) part_name: String,
+    pub(crate) turn: Arc<Turn>,
 }
 
 #[derive(Default)]
@@ -112,6 +116,7 @@ impl Batch {
             offsets: None,
             filter: None,
             part_name: String::new(),
+            turn: Arc::default(),
         }
     }
 
@@ -350,7 +355,9 @@ impl Chunks {
                     if !self.has_all_headers {
                         self.batch.choose_headers(&mut record.message);
                     }
-                    size_bytes += size_of::<Record>() + record.message.size_bytes();
+                    let own_bytes = record.message.size_bytes();
+                    self.batch.turn.cover_now(own_bytes as u64);
+                    size_bytes += size_of::<Record>() + own_bytes;
                     chunk.push(record);
                 }
                 Err(rejection) => {

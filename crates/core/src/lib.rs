@@ -20,6 +20,7 @@ mod link;
 #[cfg(feature = "listener")]
 pub mod listener;
 mod mark;
+pub mod memory;
 mod message;
 pub mod network;
 mod notice;

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use crate::units::ByteSize;
-use crate::{Header, Message, Rejection, Value, blocking};
+use crate::{Header, Message, Rejection, Value, blocking, memory};
 
 pub const DEFAULT_MAX_MESSAGE_BYTES: usize = 32 << 20;
 
@@ -47,6 +47,7 @@ impl Preprocessor {
             size if size > self.max_message_bytes => {
                 Err(self.too_large(&format!("is {size} bytes, which is")))
             }
+            size if size > self.most_bytes() => Err(beyond_memory()),
             _ if self.gunzip => self.gunzip(message, false),
             _ => Ok(()),
         }
@@ -60,6 +61,14 @@ impl Preprocessor {
         if is_gzip { self.inflate(message, may_be_plain) } else { Ok(()) }
     }
 
+    /// One with no limit of its own has messages that have passed it already.
+    fn most_bytes(&self) -> usize {
+        match self.max_message_bytes {
+            usize::MAX => usize::MAX,
+            own => own.min(memory::max_message_bytes()),
+        }
+    }
+
     pub(crate) fn choose_headers(&self, message: &mut Message) {
         if let HeaderFilter::Matching(wanted) = &self.headers {
             message.headers.retain(|header| wanted(&header.name));
@@ -70,7 +79,7 @@ impl Preprocessor {
         const QUICK_BYTES: usize = 16 << 10;
         let (body, mut inflated) = (message.body.as_deref().unwrap_or_default(), Vec::new());
         let mut decoder = flate2::bufread::MultiGzDecoder::new(body)
-            .take((self.max_message_bytes as u64).saturating_add(1));
+            .take((self.most_bytes() as u64).saturating_add(1));
         let mut read = || decoder.read_to_end(&mut inflated);
         let is_labelled = || message.headers.iter().chain(&message.properties).any(announces_gzip);
         match if body.len() > QUICK_BYTES { blocking(read) } else { read() } {
@@ -84,6 +93,7 @@ impl Preprocessor {
             Ok(size) if size > self.max_message_bytes => {
                 return Err(self.too_large("decompresses to"));
             }
+            Ok(size) if size > self.most_bytes() => return Err(beyond_memory()),
             Ok(_) => message.body = Some(inflated.into()),
         }
         // Left in place, the label would make the next reader decompress it again.
@@ -98,6 +108,10 @@ impl Preprocessor {
             ByteSize(self.max_message_bytes as u64)
         ))
     }
+}
+
+fn beyond_memory() -> Rejection {
+    Rejection::new(format!("the body {}", memory::remedy()))
 }
 
 fn announces_gzip(header: &Header) -> bool {

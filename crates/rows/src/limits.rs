@@ -1,6 +1,6 @@
 //! The bounds on what one message, or one schema, may cost.
 
-use forebay_core::Rejection;
+use forebay_core::{Rejection, memory};
 
 /// Objects and arrays inside one another, in a document.
 pub(crate) const MAX_DEPTH: u32 = 128;
@@ -32,7 +32,16 @@ pub(crate) const MAX_ROWS_A_MESSAGE: usize = 1_000_000;
 
 /// What one message's rows may take in memory. Repeated parent fields and the nulls of a wide
 /// schema can make that far more than its body.
-pub(crate) const MAX_DECODED_BYTES: usize = 256 << 20;
+const MAX_DECODED_BYTES: usize = 256 << 20;
+
+pub(crate) fn max_decoded_bytes() -> usize {
+    MAX_DECODED_BYTES.min(memory::max_message_bytes())
+}
+
+/// The same for a document that is held as tokens.
+pub(crate) fn max_tape_bytes() -> usize {
+    MAX_DECODED_BYTES.min(memory::max_document_bytes())
+}
 
 pub(crate) fn too_deep() -> Rejection {
     Rejection::new(format!(
@@ -47,6 +56,9 @@ pub(crate) fn too_many_rows() -> Rejection {
 }
 
 pub(crate) fn too_large() -> Rejection {
+    if max_decoded_bytes() < MAX_DECODED_BYTES {
+        return Rejection::new(format!("what the message decodes to {}", memory::remedy()));
+    }
     Rejection::new(format!(
         "the message's rows would take more than {}MiB; send it in smaller parts, or declare a \
          schema with fewer columns",

@@ -184,6 +184,10 @@ impl SpooledRecords {
     }
 
     fn read_frame(&mut self) -> Result<Option<Vec<Record>>, SpoolError> {
+        if let Detail::Chosen(seqs) = &self.detail {
+            let next = seqs.get(seqs.partition_point(|seq| *seq < self.reader.seq()));
+            self.reader.advance_to(next.map_or(self.end_seq, |seq| *seq));
+        }
         let from_seq = self.reader.seq();
         if from_seq >= self.end_seq {
             return Ok(None);

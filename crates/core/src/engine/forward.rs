@@ -116,6 +116,7 @@ fn letters(
     rejections: &BTreeMap<u64, Rejection>,
 ) -> Batch {
     let (feed, rejections) = (batch.feed.clone(), Arc::new(rejections.clone()));
+    let chosen = Detail::Chosen(rejections.keys().copied().collect());
     let mut digest = crc32fast::Hasher::new_with_initial(batch.mark.tag);
     rejections.keys().for_each(|seq| digest.update(&seq.to_le_bytes()));
     let mark = Mark { lane: LANE, tag: digest.finalize(), ..batch.mark };
@@ -132,7 +133,7 @@ fn letters(
     let feed = move |_| -> Frames {
         let letter = letter.clone();
         Box::new(
-            feed(Detail::Whole).map(move |it| Ok(it?.into_iter().filter_map(&letter).collect())),
+            feed(chosen.clone()).map(move |it| Ok(it?.into_iter().filter_map(&letter).collect())),
         )
     };
     Batch {
@@ -140,6 +141,7 @@ fn letters(
         feed: Arc::new(feed),
         preprocessor: Preprocessor { max_message_bytes: usize::MAX, ..Preprocessor::default() },
         notices: shared.notices.source.clone(),
+        turn: batch.turn.clone(),
         ..Batch::of_records(mark, Vec::new())
     }
 }

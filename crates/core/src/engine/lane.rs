@@ -27,10 +27,12 @@ use super::dead::{self, Letters};
 use super::feed::SpooledRecords;
 use super::letters::LetterLogs;
 use super::planner::Planner;
+use super::read_ahead::ReadAhead;
 use super::shared::{Shared, sleep_until, wait_after, within_grace};
 use super::state::{LaneState, Plan};
 use super::{ErrorStatus, LanePhase, LaneSpec, LaneStatus, retention};
 use crate::batch::{Feed, Frames};
+use crate::memory::{OwnTurn, Turn};
 use crate::offsets::{BatchOffsets, Scope, Verdicts};
 use crate::ranges::RangeSet;
 use crate::{
@@ -143,7 +145,14 @@ impl Lane {
                     self.state.plan.insert(plan?).clone()
                 }
             };
-            match self.prepare(&plan, &mut *writer).await {
+            // Some targets write only as they commit, so the turn lasts until then.
+            let turn = OwnTurn::default();
+            let Some(()) =
+                stop.run_until_cancelled(turn.cover(self.planner.largest_frame_bytes)).await
+            else {
+                break;
+            };
+            match self.prepare(&plan, &mut *writer, turn.clone()).await {
                 Err(fault) if fault.is_too_large && self.shrink(&plan, &fault) => break,
                 prepared => prepared?,
             }
@@ -276,7 +285,12 @@ impl Lane {
     }
 
     /// Has the target prepare the batch, and stores what came of it.
-    async fn prepare(&mut self, plan: &Plan, writer: &mut dyn Writer) -> Result<(), Fault> {
+    async fn prepare(
+        &mut self,
+        plan: &Plan,
+        writer: &mut dyn Writer,
+        turn: Arc<Turn>,
+    ) -> Result<(), Fault> {
         // A stage's results depend on the batch's bounds, and must be the same if sent again.
         let may_have_state = !self.state.stages.is_empty() || self.state.last_mark.is_none();
         if self.guarantee == Guarantee::RepeatsWholeBatches
@@ -301,6 +315,7 @@ impl Lane {
             offsets,
             filter: None,
             part_name: String::new(),
+            turn,
         };
         let outcome = writer.prepare(&batch).await?;
         let prepared = self.settle(plan, &batch, outcome).await?;
@@ -345,7 +360,10 @@ impl Lane {
         if plan.replay.is_empty() {
             let records = SpooledRecords { offsets, ..self.planner.records(plan.mark.next_seq) };
             return Arc::new(move |detail| -> Frames {
-                Box::new(SpooledRecords { detail, ..records.clone() }.map(faulty.clone()))
+                Box::new(
+                    ReadAhead::new(SpooledRecords { detail, ..records.clone() })
+                        .map(faulty.clone()),
+                )
             });
         }
         let letters = Letters::new(self.letters.lock().dead_log(), &plan.replay);

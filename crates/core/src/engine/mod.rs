@@ -29,6 +29,7 @@ mod locked;
 mod notices;
 mod owner;
 mod planner;
+mod read_ahead;
 mod repair;
 mod retention;
 mod session;

@@ -18,6 +18,8 @@ pub(super) struct Planner {
     start: Reader,
     end: Reader,
     size_bytes: u64,
+    /// Of those that it has walked, which a plan from before a restart has none of.
+    pub(super) largest_frame_bytes: u64,
     /// `None` while the batch is empty.
     pub(super) oldest: Option<Oldest>,
     decrypter: Decrypter,
@@ -35,7 +37,16 @@ impl Planner {
     pub(super) fn new(log: &Log, policy: BatchPolicy, start_seq: u64) -> Self {
         let (start, end) = (log.reader(start_seq), log.reader(start_seq));
         let decrypter = Decrypter::default();
-        Self { log: log.clone(), policy, start, end, size_bytes: 0, oldest: None, decrypter }
+        Self {
+            log: log.clone(),
+            policy,
+            start,
+            end,
+            size_bytes: 0,
+            largest_frame_bytes: 0,
+            oldest: None,
+            decrypter,
+        }
     }
 
     /// Begins the next batch at `seq`.
@@ -43,7 +54,7 @@ impl Planner {
         if seq != self.start.seq() {
             self.end.advance_to(seq);
             self.start = self.end.clone();
-            (self.size_bytes, self.oldest) = (0, None);
+            (self.size_bytes, self.largest_frame_bytes, self.oldest) = (0, 0, None);
             self.decrypter.forget_below(seq);
         }
     }
@@ -86,8 +97,10 @@ impl Planner {
         }
         let last_allowed = self.start.seq().saturating_add(self.policy.messages);
         let mut seqs = self.end.seq()..frame.seqs().end.min(last_allowed);
-        let fits_whole =
-            seqs == frame.seqs() && self.size_bytes + frame.payload_bytes() < self.policy.bytes;
+        self.largest_frame_bytes = self.largest_frame_bytes.max(frame.payload_bytes());
+        let fits = self.size_bytes + frame.payload_bytes() < self.policy.bytes;
+        // A batch cannot end within one message.
+        let fits_whole = seqs == frame.seqs() && (fits || seqs.end - seqs.start == 1);
         if fits_whole || frame.is_gap() {
             self.size_bytes += frame.payload_bytes();
         } else {

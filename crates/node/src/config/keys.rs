@@ -23,6 +23,9 @@ pub struct TopKeys {
     /// How long a run goes on delivering what it holds after SIGTERM or SIGINT. Default: `25s`.
     #[schemars(transform = Access::Shown)]
     pub stop_timeout: Option<Span>,
+    /// What large messages are fitted into. Default: the cgroup's limit, or the machine's memory.
+    #[schemars(transform = Access::Shown)]
+    pub memory_limit: Option<ByteSize>,
 }
 
 /// The manager, the API, metrics and inboxes. Without this table nothing listens.

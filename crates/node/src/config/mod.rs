@@ -14,6 +14,7 @@ mod keys;
 mod lane;
 mod layout;
 mod mask;
+mod memory;
 mod reference;
 mod schema;
 mod secrets;
@@ -65,6 +66,14 @@ impl Config {
     pub fn stop_timeout(&self) -> Duration {
         let set = top_keys(&self.document).ok().and_then(|keys| keys.stop_timeout);
         set.map_or(DEFAULT_STOP_TIMEOUT, |span| span.0)
+    }
+
+    /// Makes its `memory_limit` that of this process, unless an earlier config has done so.
+    pub fn limit_memory(&self) {
+        let set = top_keys(&self.document).ok().and_then(|keys| keys.memory_limit);
+        if let Some(limit_bytes) = set.map(|size| size.0).or_else(memory::available_bytes) {
+            forebay_core::memory::set_limit(limit_bytes);
+        }
     }
 
     fn of(mut document: Document) -> Result<Self, Failure> {

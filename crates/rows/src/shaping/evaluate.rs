@@ -18,7 +18,7 @@ use super::documents::{Documents, Found, Row};
 use super::input::{Input, Scope};
 use super::shaper::Failures;
 use crate::infer::{Hold, Shape, ShapeReader, Syntax};
-use crate::limits::{MAX_DECODED_BYTES, too_large};
+use crate::limits::{max_decoded_bytes, too_large};
 use crate::reader::{Kind, Read, Reader, Scalar};
 use crate::spec::Spec;
 use crate::table::{Column, Rules, TEXT, Trail, Writer};
@@ -278,12 +278,12 @@ impl Evaluator {
                     &mut self.writer,
                 )?;
                 size_bytes += self.writer.size_bytes;
-                if size_bytes > MAX_DECODED_BYTES { Err(too_large().into()) } else { Ok(()) }
+                if size_bytes > max_decoded_bytes() { Err(too_large().into()) } else { Ok(()) }
             };
             if !failures.has(row)
                 && let Err(stop) = add()
             {
-                size_bytes %= MAX_DECODED_BYTES;
+                size_bytes %= max_decoded_bytes();
                 failures.add(row, stop);
             }
         }

@@ -20,7 +20,7 @@ use super::source::{Reading, Source};
 use crate::debezium::Fact;
 use crate::envelope::Part;
 use crate::keyed::{Facts, Lineage};
-use crate::limits::{MAX_DECODED_BYTES, too_large};
+use crate::limits::{max_tape_bytes, too_large};
 use crate::reader::{Kind, Read, Stop};
 use crate::spec::Spec;
 use crate::tape::Tape;
@@ -319,7 +319,7 @@ impl Shaper {
                 false => copy(from, row, index, out, shared.as_ref()),
             };
             shared = match copied {
-                Ok(_) if out.tape.size_bytes() > MAX_DECODED_BYTES => Err(Stop::Full),
+                Ok(_) if out.tape.size_bytes() > max_tape_bytes() => Err(Stop::Full),
                 copied => copied,
             }
             .map_err(|stop| {

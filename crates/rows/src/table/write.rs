@@ -16,7 +16,7 @@ use super::rescue::{Rescued, Trail};
 use super::select::{Inherited, Source};
 use super::{Table, VALUE};
 use crate::infer::{Age, Change, Hold, is_plain_numeral};
-use crate::limits::{CHUNK_BYTES, MAX_DECODED_BYTES, MAX_KEY_BYTES, too_large};
+use crate::limits::{CHUNK_BYTES, MAX_KEY_BYTES, max_decoded_bytes, too_large};
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::tape::Tape;
 
@@ -39,6 +39,7 @@ pub(crate) struct Writer {
     pub(super) skips_attributes: bool,
     /// About what the message's rows take so far.
     pub(crate) size_bytes: usize,
+    max_bytes: usize,
     /// What a row takes in the columns that this chunk has used.
     pub(crate) row_bytes: usize,
     /// What the message may spend on padding the rows before it, if there are any.
@@ -64,7 +65,7 @@ enum Placed {
 
 impl Writer {
     pub(crate) fn new(rules: Rules) -> Self {
-        Self { rules, ..Self::default() }
+        Self { rules, max_bytes: max_decoded_bytes(), ..Self::default() }
     }
 
     pub(crate) fn begin_message(&mut self, rows_before: usize) {
@@ -83,7 +84,7 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn spend(&mut self, size_bytes: usize) -> Read {
         self.size_bytes += size_bytes;
-        if self.size_bytes > MAX_DECODED_BYTES { Err(self.overspent()) } else { Ok(()) }
+        if self.size_bytes > self.max_bytes { Err(self.overspent()) } else { Ok(()) }
     }
 
     /// A message is too large only in a chunk of its own, where it pads no column of others.

@@ -16,6 +16,7 @@ mod open;
 mod output;
 mod run;
 mod scalar;
+mod session_list;
 mod sessions;
 mod settings;
 mod stage;

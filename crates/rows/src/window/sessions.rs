@@ -1,4 +1,4 @@
-//! Session windows. A key's sessions are sorted, and neither overlap nor touch.
+//! Session windows.
 //!
 //! Slots and keys are only ever added. Once most are unused, `Stats::is_wasteful` has the
 //! windows loaded again from their stored form.
@@ -6,6 +6,7 @@
 use super::codec::{Input, put_bytes, put_number, put_signed};
 use super::keys::{Key, KeyTable};
 use super::open::{Chunk, Closed, Full, OpenWindows, Stats};
+use super::session_list::{Session, SessionList};
 use super::totals::Totals;
 
 /// Less waste than this is not worth a new reading.
@@ -28,15 +29,8 @@ pub(super) struct Sessions {
 
 #[derive(Default)]
 struct List {
-    sessions: Vec<Session>,
+    sessions: SessionList,
     is_changed: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Session {
-    start: i64,
-    end: i64,
-    slot: u32,
 }
 
 impl Sessions {
@@ -62,25 +56,26 @@ impl Sessions {
         slot
     }
 
-    fn insert(&mut self, number: usize, place: usize, session: Session) {
-        if self.lists[number].sessions.is_empty() {
-            self.key_bytes += self.key_cost(number);
-            // Most keys never have a second.
-            self.lists[number].sessions.reserve_exact(1);
-        }
-        self.lists[number].sessions.insert(place, session);
-        self.open += 1;
-    }
-
     /// Forgets a key's first `count` sessions.
     fn forget(&mut self, number: usize, count: usize) {
         let sessions = &mut self.lists[number].sessions;
-        sessions.drain(..count).for_each(|session| self.totals.release(session.slot as usize));
+        for session in std::iter::from_fn(|| sessions.pop_first()).take(count) {
+            self.totals.release(session.slot as usize);
+        }
         self.open -= count;
-        if count > 0 && sessions.is_empty() {
-            sessions.shrink_to_fit();
+        if count > 0 && sessions.len() == 0 {
             self.key_bytes -= self.key_cost(number);
         }
+    }
+
+    fn open_session(&mut self, number: usize, start: i64, end: i64) -> u32 {
+        if self.lists[number].sessions.len() == 0 {
+            self.key_bytes += self.key_cost(number);
+        }
+        let slot = self.new_slot();
+        self.lists[number].sessions.insert(Session { start, end, slot });
+        self.open += 1;
+        slot
     }
 
     /// The slot of the session that a row of this key and time makes, extends or joins.
@@ -88,22 +83,18 @@ impl Sessions {
         let (number, end) = (self.number(key), time + self.gap_us);
         let List { sessions, is_changed } = &mut self.lists[number];
         *is_changed = true;
-        let place = sessions.partition_point(|session| session.end < time);
-        let Some(mut session) = sessions.get(place).copied().filter(|it| it.start <= end) else {
-            let slot = self.new_slot();
-            self.insert(number, place, Session { start: time, end, slot });
-            return slot;
+        let Some(mut session) = sessions.take_touching(time, end) else {
+            return self.open_session(number, time, end);
         };
         (session.start, session.end) = (session.start.min(time), session.end.max(end));
         // Every session is at least a gap long, so a row reaches no further than the next.
-        if let Some(next) = sessions.get(place + 1).copied().filter(|it| it.start <= session.end) {
-            sessions.remove(place + 1);
+        if let Some(next) = sessions.take_touching(time, end) {
             session.end = next.end;
             self.totals.merge(session.slot as usize, next.slot as usize);
             self.merged_into[next.slot as usize] = session.slot;
             self.open -= 1;
         }
-        sessions[place] = session;
+        sessions.insert(session);
         session.slot
     }
 
@@ -122,7 +113,7 @@ impl Sessions {
 }
 
 fn count_ended(list: &List, watermark: i64) -> usize {
-    list.sessions.partition_point(|session| session.end <= watermark)
+    list.sessions.iter().take_while(|session| session.end <= watermark).count()
 }
 
 impl OpenWindows for Sessions {
@@ -141,7 +132,7 @@ impl OpenWindows for Sessions {
         let mut closed = Vec::new();
         for &(number, count) in &ended {
             let (key, totals) = (self.keys.get(number), &self.totals);
-            closed.extend(self.lists[number].sessions[..count].iter().map(|session| {
+            closed.extend(self.lists[number].sessions.iter().take(count).map(|session| {
                 let Session { start, end, slot } = *session;
                 Closed { start, end, key, totals, slot: slot as usize }
             }));
@@ -156,7 +147,10 @@ impl OpenWindows for Sessions {
         let mut stats =
             Stats { open: self.open, size_bytes: self.size_bytes(), ..Stats::default() };
         for List { sessions, is_changed } in &self.lists {
-            let Some((first, last)) = sessions.first().zip(sessions.last()) else { continue };
+            let Some((first, last)) = sessions.iter().next().zip(sessions.iter().next_back())
+            else {
+                continue;
+            };
             let (earliest, latest) = stats.ends.unwrap_or((first.end, last.end));
             stats.ends = Some((earliest.min(first.end), latest.max(last.end)));
             stats.changed += if *is_changed { sessions.len() } else { 0 };
@@ -178,10 +172,10 @@ impl OpenWindows for Sessions {
 
     fn write_changed(&self, out: &mut Vec<u8>) {
         let lists = self.lists.iter().enumerate();
-        for (number, list) in lists.filter(|(_, it)| it.is_changed && !it.sessions.is_empty()) {
+        for (number, list) in lists.filter(|(_, it)| it.is_changed && it.sessions.len() > 0) {
             put_bytes(out, self.keys.get(number));
             put_number(out, list.sessions.len() as u64);
-            for session in &list.sessions {
+            for session in list.sessions.iter() {
                 put_signed(out, session.start);
                 put_signed(out, session.end - session.start);
                 self.totals.write(session.slot as usize, out);
@@ -194,11 +188,10 @@ impl OpenWindows for Sessions {
             let number = self.number(Key::new(input.bytes()?));
             self.forget(number, self.lists[number].sessions.len());
             self.lists[number].is_changed = is_changed;
-            for place in 0..input.number()? {
-                let (start, slot): (i64, _) = (input.signed()?, self.new_slot());
-                let end = start.checked_add(input.signed()?)?;
+            for _ in 0..input.number::<usize>()? {
+                let start: i64 = input.signed()?;
+                let slot = self.open_session(number, start, start.checked_add(input.signed()?)?);
                 self.totals.read(slot as usize, &mut input)?;
-                self.insert(number, place, Session { start, end, slot });
             }
             self.forget(number, count_ended(&self.lists[number], watermark));
         }

@@ -153,7 +153,8 @@ fn windows_agree_with_a_plain_model_through_restarts_and_repeated_batches() {
     let aggregate = "n = 'count(*)', sum = 'sum(v)', min = 'min(v)', max = 'max(s)'";
     // Long keys make the state large enough to need a base.
     let padding = "x".repeat(1500);
-    for (seed, shape) in [(40, 40), (50, 20), (15, 0), (90, 0)].into_iter().enumerate() {
+    let shapes = [(40, 40), (50, 20), (15, 0), (90, 0), (47, 9), (60, 10)];
+    for (seed, shape) in shapes.into_iter().enumerate() {
         let spans = match shape {
             (gap, 0) => format!("gap = '{gap}ms'"),
             (size, slide) => format!("size = '{size}ms', slide = '{slide}ms'"),

@@ -103,6 +103,33 @@ impl Totals {
         }
     }
 
+    /// Adds the slot `from` of totals with the same layout to `into`.
+    pub(super) fn add_slot(&mut self, into: usize, other: &Self, from: usize) {
+        for (Total { counts, values }, other) in self.0.iter_mut().zip(&other.0) {
+            let (was_empty, added) = (counts[into] == 0, other.counts[from]);
+            counts[into] += added;
+            match (values, &other.values) {
+                _ if added == 0 => {}
+                (Values::ExactSum(sums), Values::ExactSum(more)) => {
+                    sums[into] = sums[into].wrapping_add(more[from]);
+                }
+                (Values::FloatSum(sums), Values::FloatSum(more)) => sums[into] += more[from],
+                (Values::Extreme(wins, held), Values::Extreme(_, more))
+                    if was_empty || more[from].cmp(&held[into]) == *wins =>
+                {
+                    held[into] = more[from];
+                }
+                (
+                    Values::ExtremeBytes { wins, held, size_bytes },
+                    Values::ExtremeBytes { held: more, .. },
+                ) if was_empty || more[from].cmp(&held[into]) == *wins => {
+                    replace(&mut held[into], &more[from], size_bytes);
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// Frees what a slot that is no longer used holds beyond its fixed size.
     pub(super) fn release(&mut self, slot: usize) {
         for total in &mut self.0 {

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use forebay_core::Rejection;
+use forebay_core::{Rejection, memory};
 use quick_xml::XmlVersion;
 use quick_xml::events::attributes::{Attribute, Attributes};
 
@@ -20,6 +20,9 @@ use crate::tape::Tape;
 
 /// Elements and attributes. A document is held as tokens, which can take many times its size.
 const MAX_NODES: usize = 4_000_000;
+
+/// What those tokens may take. A long namespace is written out for each of its strangers.
+const MAX_TAPE_BYTES: usize = 384 << 20;
 
 /// The text of mixed content, which each element around it has again.
 const MAX_MIXED_BYTES: usize = 256 << 20;
@@ -61,6 +64,7 @@ pub struct Document<'a> {
     attribute_names: Vec<Sibling<'a>>,
     node_count: usize,
     mixed_bytes: usize,
+    max_tape_bytes: usize,
 }
 
 impl<'a> Document<'a> {
@@ -84,6 +88,7 @@ impl<'a> Document<'a> {
             attribute_names: Vec::new(),
             node_count: 0,
             mixed_bytes: 0,
+            max_tape_bytes: MAX_TAPE_BYTES.min(memory::max_document_bytes()),
         }
     }
 
@@ -157,6 +162,7 @@ impl<'a> Document<'a> {
                 "it has more than {MAX_NODES} elements and attributes; send it in smaller parts"
             )));
         }
+        self.check_size()?;
         let text_start = self.buffers.text.len();
         let mut element = Element {
             written_name,
@@ -178,6 +184,18 @@ impl<'a> Document<'a> {
             self.open.push(element);
         }
         Ok(())
+    }
+
+    #[inline]
+    fn check_size(&self) -> Result<(), Rejection> {
+        match self.tape.size_bytes() {
+            size if size <= self.max_tape_bytes => Ok(()),
+            ..=MAX_TAPE_BYTES => Err(Rejection::new(format!("the document {}", memory::remedy()))),
+            _ => Err(Rejection::new(format!(
+                "its names and text would take more than {}MiB; send it in smaller parts",
+                MAX_TAPE_BYTES >> 20
+            ))),
+        }
     }
 
     fn begin_child(&mut self, child: Sibling<'a>) -> Result<(), Rejection> {
@@ -310,7 +328,7 @@ impl<'a> Document<'a> {
         }
         self.children.truncate(element.children_start);
         self.scope.unbind_to(element.bindings_start);
-        Ok(())
+        self.check_size()
     }
 }
 

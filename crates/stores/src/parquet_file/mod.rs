@@ -34,6 +34,9 @@ const PAGE_BYTES: usize = 256 << 10;
 /// Past this a column is written plain. A larger dictionary misses the CPU's cache at every value.
 const DICTIONARY_BYTES: usize = 64 << 10;
 
+/// How far decoding may run ahead of encoding, so that neither waits for the other's slow chunks.
+const QUEUED_BYTES: usize = 6 << 20;
+
 type Encoder = Box<ArrowWriter<Vec<u8>>>;
 
 pub(crate) struct ParquetFile {
@@ -41,6 +44,8 @@ pub(crate) struct ParquetFile {
     encoder: Option<Encoder>,
     /// One chunk is encoded on another thread while the next is decoded.
     encoding: Option<JoinHandle<parquet::errors::Result<Encoder>>>,
+    /// Those that came meanwhile, and their size.
+    queued: (Vec<RecordBatch>, usize),
     encryptor: Option<Encryptor>,
     upload: Box<dyn Upload>,
     size_bytes: u64,
@@ -87,6 +92,7 @@ impl ParquetFile {
         Ok(Self {
             encoder: Some(Box::new(encoder)),
             encoding: None,
+            queued: Default::default(),
             encryptor: recipients.map(Encryptor::new).transpose().map_err(cannot_encrypt)?,
             upload,
             size_bytes: 0,
@@ -109,13 +115,31 @@ impl ParquetFile {
             json.map_or(Ok(()), |json| self.originals.add(row, json)).map_err(cannot_encode)?;
         }
         self.row_count += rows.num_rows() as u64;
-        if self.encoder().await?.in_progress_size() >= ROW_GROUP_BYTES {
-            self.end_row_group().await?;
+        self.queued.0.push(rows.clone());
+        self.queued.1 += rows.get_array_memory_size();
+        let is_busy = self.encoding.as_ref().is_some_and(|it| !it.is_finished());
+        if is_busy && self.queued.1 < QUEUED_BYTES { Ok(()) } else { self.encode_queued().await }
+    }
+
+    /// Waits for the encoder, sets it to work, and sends the row groups that it had finished.
+    async fn encode_queued(&mut self) -> Result<(), Fault> {
+        if self.queued.0.is_empty() {
+            return Ok(());
         }
-        let (mut encoder, rows) = (self.encoder.take().expect("it is idle"), rows.clone());
-        let encode = move || encoder.write(&rows).map(|()| encoder);
-        self.encoding = Some(tokio::task::spawn_blocking(encode));
-        Ok(())
+        let finished = std::mem::take(self.encoder().await?.inner_mut());
+        let mut encoder = self.encoder.take().expect("it is idle");
+        let (chunks, _) = std::mem::take(&mut self.queued);
+        self.encoding = Some(tokio::task::spawn_blocking(move || {
+            for rows in chunks {
+                encoder.write(&rows)?;
+                drop(rows);
+                if encoder.in_progress_size() >= ROW_GROUP_BYTES {
+                    encoder.flush()?;
+                }
+            }
+            Ok(encoder)
+        }));
+        if finished.is_empty() { Ok(()) } else { self.send(finished).await }
     }
 
     async fn encoder(&mut self) -> Result<&mut Encoder, Fault> {
@@ -127,14 +151,15 @@ impl ParquetFile {
 
     /// Sends what it holds, and frees its encoders' memory.
     pub(crate) async fn end_row_group(&mut self) -> Result<(), Fault> {
+        self.encode_queued().await?;
         let encoder = self.encoder().await?;
         blocking(|| encoder.flush()).map_err(cannot_encode)?;
-        self.send().await
+        let finished = std::mem::take(encoder.inner_mut());
+        self.send(finished).await
     }
 
-    async fn send(&mut self) -> Result<(), Fault> {
-        // The encoder tracks its file offset itself, so its output buffer can be emptied.
-        let mut bytes = std::mem::take(self.encoder().await?.inner_mut());
+    /// The encoder tracks its file offset itself, so its output buffer can be emptied for this.
+    async fn send(&mut self, mut bytes: Vec<u8>) -> Result<(), Fault> {
         if let Some(encryptor) = &mut self.encryptor {
             bytes = blocking(|| encryptor.encrypt(&bytes)).map_err(cannot_encrypt)?;
         }
@@ -145,11 +170,13 @@ impl ParquetFile {
     /// Gives its footer and its size before encryption.
     pub(crate) async fn finish(mut self) -> Result<(ParquetMetaData, u64), Fault> {
         let originals = std::mem::take(&mut self.originals).finish().map_err(cannot_encode)?;
+        self.encode_queued().await?;
         let encoder = self.encoder().await?;
         originals.into_iter().for_each(|entry| encoder.append_key_value_metadata(entry));
         let footer = blocking(|| encoder.finish()).map_err(cannot_encode)?;
-        let size_bytes = encoder.bytes_written() as u64;
-        self.send().await?;
+        let (size_bytes, rest) =
+            (encoder.bytes_written() as u64, std::mem::take(encoder.inner_mut()));
+        self.send(rest).await?;
         if let Some(encryptor) = self.encryptor {
             self.upload.write(blocking(|| encryptor.finish()).map_err(cannot_encrypt)?).await?;
         }

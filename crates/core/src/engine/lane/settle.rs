@@ -203,7 +203,7 @@ fn write_dead_letters(
 ) -> Result<Range<u64>, Fault> {
     let end_id = || writer.logs.lock().dead_log().end_seq();
     let first_id = end_id();
-    for records in (batch.feed)(Detail::Whole) {
+    for records in (batch.feed)(Detail::Chosen(rejections.keys().copied().collect())) {
         let records = records?;
         let letters = records.iter().filter_map(|it| Some((it, rejections.get(&it.seq)?)));
         writer.append(|logs| &mut logs.dead, Encoded::of(letters))?;

@@ -37,7 +37,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    allocator::limit_arenas();
+    allocator::tune();
     let Cli { config, log_format, command } = Cli::parse();
     logging::start(command.log_level(), log_format);
     let runtime = match tokio::runtime::Runtime::new() {

@@ -112,7 +112,7 @@ impl Command {
     }
 
     pub async fn run(self, config_path: &Path) -> Result<(), Failure> {
-        let config = || Config::load(config_path);
+        let config = || Config::load(config_path).inspect(Config::limit_memory);
         match self {
             Self::Demo(args) => demo::run(args).await,
             Self::Init => init::run(config_path),

@@ -55,6 +55,7 @@ pub enum Until {
 pub async fn run(args: Args, config_path: &Path) -> Result<(), Failure> {
     let stop = StopSignal::listen()?;
     let config = Config::load(config_path)?;
+    config.limit_memory();
     let until = args.until_idle.map_or(Until::Stopped, |span| Until::Idle(span.0));
     let (status, ended) =
         listen(&config, &args.consumers, (until, !args.no_schedules), &stop).await?;

@@ -1,0 +1,164 @@
+//! The process's one memory budget, `memory_limit`.
+//!
+//! Ordinary work takes little, since a batch is read in small chunks. A large message is held
+//! whole, and takes many times its size on its way to a target. So the budget bounds what one
+//! message may become, and makes lanes take turns with large ones.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::blocking;
+use crate::units::ByteSize;
+
+/// Below this, a message or a frame is part of ordinary work.
+const LARGE_BYTES: u64 = 6 << 20;
+/// How many times its size a message may take while it is decoded and encoded.
+const GROWTH: u64 = 12;
+/// A target that hangs in its turn holds up the others for this long, and no longer.
+const LONGEST_TURN: Duration = Duration::from_secs(120);
+
+static BUDGET: OnceLock<Budget> = OnceLock::new();
+
+struct Budget {
+    limit_bytes: u64,
+    /// Half of the limit, in MiB.
+    for_large: Semaphore,
+    turns_ended: AtomicU64,
+}
+
+/// The first call counts. Without one there is no limit.
+pub fn set_limit(limit_bytes: u64) {
+    BUDGET.get_or_init(|| Budget::new(limit_bytes));
+}
+
+/// The most that a message's body may take, or its rows.
+pub fn max_message_bytes() -> usize {
+    share(8)
+}
+
+/// The most that a document may take as tokens, which are not copied on their way.
+pub fn max_document_bytes() -> usize {
+    share(3)
+}
+
+fn share(parts: u64) -> usize {
+    BUDGET.get().and_then(|it| (it.limit_bytes / parts).try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Ends the reason of a message that is over one of those bounds.
+pub fn remedy() -> String {
+    let limit = ByteSize(BUDGET.get().map_or(0, |it| it.limit_bytes));
+    format!("does not fit the `memory_limit` of {limit}; raise that and replay it")
+}
+
+impl Budget {
+    fn new(limit_bytes: u64) -> Self {
+        let for_large = Semaphore::new(Self::half_in_mib(limit_bytes) as usize);
+        Self { limit_bytes, for_large, turns_ended: 0.into() }
+    }
+
+    fn half_in_mib(limit_bytes: u64) -> u32 {
+        (limit_bytes >> 21).clamp(1, 1 << 24) as u32
+    }
+
+    async fn turn(&self, size_bytes: u64) -> Option<Permit<'_>> {
+        let wanted = (size_bytes.saturating_mul(GROWTH) >> 20).try_into().unwrap_or(u32::MAX);
+        let mut waiting =
+            pin!(self.for_large.acquire_many(wanted.min(Self::half_in_mib(self.limit_bytes))));
+        loop {
+            let ended = self.turns_ended.load(Relaxed);
+            match tokio::time::timeout(LONGEST_TURN, &mut waiting).await {
+                Ok(permit) => return Some(Permit { budget: self, _held: permit.ok()? }),
+                Err(_) if self.turns_ended.load(Relaxed) == ended => return None,
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+struct Permit<'a> {
+    budget: &'a Budget,
+    _held: SemaphorePermit<'a>,
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        self.budget.turns_ended.fetch_add(1, Relaxed);
+    }
+}
+
+/// One batch's turn with large messages. It is taken once at most, so no lane waits while it holds
+/// one.
+#[derive(Default)]
+pub(crate) struct Turn {
+    is_taken: AtomicBool,
+    permit: Mutex<Option<Permit<'static>>>,
+}
+
+/// Ends a turn when it is dropped, although a target may have kept the batch.
+#[derive(Default, derive_more::Deref)]
+pub(crate) struct OwnTurn(Arc<Turn>);
+
+impl Drop for OwnTurn {
+    fn drop(&mut self) {
+        self.0.is_taken.store(true, Relaxed);
+        self.0.permit.lock().take();
+    }
+}
+
+impl Turn {
+    /// Waits until there is memory for a message of this size.
+    pub(crate) async fn cover(&self, size_bytes: u64) {
+        if let Some(budget) = BUDGET.get()
+            && size_bytes >= LARGE_BYTES
+            && !self.is_taken.swap(true, Relaxed)
+        {
+            let permit = budget.turn(size_bytes).await;
+            *self.permit.lock() = permit;
+        }
+    }
+
+    /// The same for a size that shows only in reading, as that of a compressed body does.
+    #[inline]
+    pub(crate) fn cover_now(&self, size_bytes: u64) {
+        if size_bytes >= LARGE_BYTES
+            && let Ok(runtime) = Handle::try_current()
+            && runtime.runtime_flavor() == RuntimeFlavor::MultiThread
+        {
+            blocking(|| runtime.block_on(self.cover(size_bytes)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn large_messages_share_half_of_the_limit() {
+        let budget = Budget::new(512 << 20);
+        let (first, second) = (budget.turn(10 << 20).await, budget.turn(10 << 20).await);
+        assert!(first.is_some() && second.is_some());
+        let mut huge = pin!(budget.turn(60 << 20));
+        drop(first);
+        assert!((&mut huge).now_or_never().is_none());
+        drop(second);
+        assert!(huge.await.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_turn_that_never_ends_holds_up_others_for_a_while() {
+        let (budget, began) = (Budget::new(512 << 20), tokio::time::Instant::now());
+        let _stuck = budget.turn(30 << 20).await;
+        assert!(budget.turn(30 << 20).await.is_none());
+        assert_eq!(began.elapsed(), LONGEST_TURN);
+    }
+}
