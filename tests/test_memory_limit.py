@@ -36,7 +36,7 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     limit(forebay, "1GiB")
     forebay.cli("dead-letters", "replay", "c")
     assert deliver(forebay)["delivered"] == 2
-    assert forebay.rows("lake", "id::INT AS id") == [{"id": 2}, {"id": 1}]
+    assert forebay.rows("lake", "id::INT AS id") == [{"id": 1}, {"id": 2}]
 
 
 def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):

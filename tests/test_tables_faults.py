@@ -90,7 +90,7 @@ def test_kills_lost_replies_and_a_second_node_lose_and_double_nothing(
     assert {*lost} == {b"PUT ", b"POST"}
     for table, _ in remote_tables:
         assert table.ids() == list(range(KILLS * MESSAGES_A_KILL))
-        assert len(table.live_files()) < 60
+        wait_until(lambda: len(table.live_files()) < 60, interval=1)  # noqa: B023
 
 
 def test_a_store_or_catalog_that_is_down_pauses_its_lane(forebay, remote_tables):

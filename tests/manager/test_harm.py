@@ -129,6 +129,7 @@ def test_a_consumer_under_a_deleted_ones_name_can_start_afresh(manager):
     create("files/second")
     manager.sees("It was deleted after 2 messages")
     manager.press("Start afresh")
+    manager.sees("2 delivered")
     manager.forebay.wait_for("in.jsonl", delivered=2)
     assert manager.forebay.rows("files/second", "n") == [{"n": 1}, {"n": 2}]
 

@@ -22,6 +22,8 @@ pub(super) const COMMITS_TO_MERGE: u64 = 16;
 const COMMITS_TO_EXPIRE: u64 = 64;
 /// A table that gets few commits or none has its upkeep this often.
 const LONGEST_PAUSE: Duration = Duration::from_hours(1);
+/// After a round that failed. It doubles with each further one.
+const FIRST_RETRY: Duration = Duration::from_secs(2);
 /// No commit and no reader is taken to last this long.
 const ABANDONED: Duration = Duration::from_hours(24);
 /// Snapshots are never thinned out among so few of the latest batches.
@@ -81,9 +83,11 @@ async fn run(
     notices: Notices,
 ) {
     let (mut merge_at, mut expire_at, mut swept) = (1, 1, None::<Instant>);
+    let mut retry = None::<Duration>;
     loop {
         let is_due = |it: &Progress| it.commits >= merge_at || it.is_stopping;
-        let has_paused = timeout(LONGEST_PAUSE, progress.wait_for(is_due)).await.is_err();
+        let pause = retry.unwrap_or(LONGEST_PAUSE);
+        let has_paused = timeout(pause, progress.wait_for(is_due)).await.is_err();
         let Progress { commits, is_stopping } = *progress.borrow();
         if is_stopping && commits < merge_at {
             return;
@@ -106,6 +110,7 @@ async fn run(
             merged.map(|()| table.note_upkeep())
         };
         let fault: Option<Fault> = round.await.err();
+        retry = fault.as_ref().map(|_| retry.map_or(FIRST_RETRY, |it| LONGEST_PAUSE.min(it * 2)));
         notices.set(
             "upkeep",
             fault.map(|it| format!("the table's upkeep has failed, and is tried again: {it}")),
