@@ -130,7 +130,7 @@ class Trial:
         for _ in range(MOST_STARTS):
             total = total.then(self.measure([self.binary, "run", "--until-idle", idle, "--json"]))
             (consumer,) = check_counts(json.loads(self.stdout))["consumers"].values()
-            (lane,) = consumer["targets"]
+            lane = min(consumer["targets"], key=lambda it: it["delivered"])
             if lane["delivered"] >= messages:
                 return total
             check_equal(lane["dead_letters"], 0, "forebay's dead letters")

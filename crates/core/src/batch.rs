@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use crate::memory::Turn;
 use crate::offsets::{BatchOffsets, Filter};
 use crate::{
-    Backlog, Claim, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId, Preprocessor,
-    Rejection, SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
+    Backlog, Claim, Commons, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId,
+    Preprocessor, Rejection, SetAsideRow, SetAsideWriter, StageState, Timestamp, blocking,
 };
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -79,6 +79,7 @@ pub struct Batch {
     /// Empty unless it is a [part](Self::part).
     pub(crate) part_name: String,
     pub(crate) turn: Arc<Turn>,
+    pub(crate) commons: Option<Arc<Commons>>,
 }
 
 #[derive(Default)]
@@ -117,6 +118,7 @@ impl Batch {
             filter: None,
             part_name: String::new(),
             turn: Arc::default(),
+            commons: None,
         }
     }
 
@@ -145,6 +147,17 @@ impl Batch {
     #[must_use]
     pub fn with_source(self, backlog: Option<Backlog>, source_quiet_for: Duration) -> Self {
         Self { backlog: Arc::new(move || Ok(backlog.clone())), source_quiet_for, ..self }
+    }
+
+    /// Stands in for a consumer with several lanes.
+    #[must_use]
+    pub fn with_commons(self, commons: Arc<Commons>) -> Self {
+        Self { commons: Some(commons), ..self }
+    }
+
+    /// `None` if no other lane reads these messages.
+    pub fn commons(&self) -> Option<&Commons> {
+        self.commons.as_deref()
     }
 
     /// The partitions with messages after this batch, in the spool or still at the source. `None`
@@ -263,6 +276,7 @@ impl Batch {
             read_progress: Arc::default(),
             notices: self.notices.about(name),
             part_name: name.to_owned(),
+            commons: None,
             ..self.clone()
         }
     }
@@ -332,7 +346,15 @@ impl Chunks {
     fn fill(&mut self) -> Result<Vec<Record>, Fault> {
         let (mut chunk, mut size_bytes) = (Vec::with_capacity(self.capacity), 0);
         self.originals.iter_mut().for_each(Vec::clear);
+        let mut stride = None;
         while size_bytes < CHUNK_BYTES {
+            // Lanes whose batches began apart come to have the same chunks, and can share their work.
+            if self.batch.commons.is_some() && size_bytes >= CHUNK_BYTES / 2 {
+                let stride = *stride.get_or_insert(chunk.len().next_power_of_two() as u64);
+                if chunk.last().is_some_and(|it: &Record| (it.seq + 1).is_multiple_of(stride)) {
+                    break;
+                }
+            }
             let Some(mut record) = self.unread.pop_front() else {
                 let Some(frame) = self.frames.next() else {
                     self.batch.read_progress.lock().stored_count = Some(self.stored_count);
@@ -378,5 +400,25 @@ impl Iterator for Chunks {
         let chunk =
             if self.batch.preprocessor.gunzip { blocking(|| self.fill()) } else { self.fill() };
         if chunk.as_ref().is_ok_and(Vec::is_empty) { None } else { Some(chunk) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lanes_that_begin_apart_soon_end_their_chunks_together() {
+        for body_bytes in [20, 470, 700, 9000] {
+            let last_ends = |first_seq: u64| {
+                let mark = Mark { next_seq: 60_000, ..Mark::default() };
+                let message = Message::new(vec![0; body_bytes]);
+                let batch = Batch::in_memory(mark, vec![message; (60_000 - first_seq) as usize]);
+                let chunks = batch.with_commons(Arc::default()).read();
+                let ends = chunks.map(|chunk| chunk.unwrap().last().unwrap().seq);
+                ends.filter(|seq| *seq > 30_000).collect::<Vec<_>>()
+            };
+            assert_eq!(last_ends(0), last_ends(777), "{body_bytes}");
+        }
     }
 }

@@ -7,6 +7,7 @@
 pub mod access;
 mod backlog;
 mod batch;
+mod commons;
 mod connection;
 pub mod connector;
 pub mod document;
@@ -44,6 +45,7 @@ mod value;
 
 pub use backlog::{Backlog, PartitionId};
 pub use batch::{Batch, Chunks, Record};
+pub use commons::{Commons, Recent, Vacancy};
 pub use connection::{Connection, Database, Listing, Made, SchemaRevision, SchemaRevisions};
 pub use fault::{Cause, Fault, FaultKind, Rejection};
 pub use form::{MessageForm, MessageStream, Passthrough};

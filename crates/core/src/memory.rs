@@ -47,6 +47,11 @@ pub fn max_document_bytes() -> usize {
     share(3)
 }
 
+/// The most that lanes may keep for each other, of one kind of work.
+pub(crate) fn max_shared_bytes() -> usize {
+    share(16)
+}
+
 fn share(parts: u64) -> usize {
     BUDGET.get().and_then(|it| (it.limit_bytes / parts).try_into().ok()).unwrap_or(usize::MAX)
 }

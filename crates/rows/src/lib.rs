@@ -36,6 +36,7 @@ mod replay;
 mod scalars;
 mod schema;
 mod shaping;
+mod sharing;
 mod spec;
 mod table;
 mod tape;

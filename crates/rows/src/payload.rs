@@ -35,7 +35,7 @@ pub(crate) struct Written {
 }
 
 /// A chunk's columns.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Finished {
     pub(crate) arrays: Vec<ArrayRef>,
     pub(crate) rescued: Option<ArrayRef>,
@@ -171,6 +171,17 @@ impl Payload {
     pub(crate) fn count(&mut self) {
         if let Columns { learner: Some(learner), table, len: 1.., .. } = &mut self.columns {
             learner.count(table);
+        }
+    }
+
+    /// Takes the counts of a lane that had the same schema, and has written the next rows for both.
+    /// The columns must be empty.
+    pub(crate) fn follow(&mut self, counted: &TableSchema) {
+        if let Columns { learner: Some(learner), writer, table, .. } = &mut self.columns
+            && learner.schema != *counted
+        {
+            learner.schema = counted.clone();
+            *table = learner.build(writer, false);
         }
     }
 

@@ -12,6 +12,7 @@ use crate::reader::{
     KeyKind, Kind, KnownKey, Read, ReadPosition, Reader, Scalar, each_field, each_item,
 };
 
+#[derive(Clone)]
 enum Token {
     /// `after` is the index that follows the matching `End`.
     Begin {
@@ -26,7 +27,7 @@ enum Token {
     Fixed(Scalar<'static>),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Tape {
     tokens: Vec<Token>,
     text: String,
@@ -40,6 +41,16 @@ impl Tape {
         self.text.clear();
         self.bytes.clear();
         self.unclosed.clear();
+    }
+
+    /// An empty one with room for as much.
+    pub(crate) fn sized_like(other: &Self) -> Self {
+        let room = |len: usize| len + len / 8;
+        Self {
+            tokens: Vec::with_capacity(room(other.tokens.len())),
+            text: String::with_capacity(room(other.text.len())),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn of(value: Scalar<'_>) -> Self {

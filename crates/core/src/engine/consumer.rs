@@ -74,6 +74,7 @@ impl Consumer {
             work: Default::default(),
             progress: Default::default(),
             forwarder: Default::default(),
+            commons: (lanes.len() > 1).then(Arc::default),
             stop_acks: Default::default(),
             stop_intake: Default::default(),
             stop_lanes: Default::default(),

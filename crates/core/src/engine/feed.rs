@@ -16,7 +16,7 @@ use super::dedup::Id;
 use super::spans;
 use crate::batch::Detail;
 use crate::offsets::{BatchOffsets, Span, checksum};
-use crate::{Backlog, Record, Timestamp, blocking};
+use crate::{Backlog, Commons, Recent, Record, Timestamp, blocking};
 
 /// A frame this small is read sooner than a task changes threads.
 const INLINE_READ_BYTES: u64 = 64 << 10;
@@ -97,7 +97,11 @@ pub(super) fn parse<T>(
 
 /// Decrypts frames, and keeps those that a batch starts and ends in, which are read again.
 #[derive(Clone, Default)]
-pub(super) struct Decrypter(Arc<Mutex<VecDeque<Decrypted>>>);
+pub(super) struct Decrypter {
+    kept: Arc<Mutex<VecDeque<Decrypted>>>,
+    /// What the consumer's other lanes have just decrypted.
+    recent: Option<Arc<Recent<Range<u64>, Bytes>>>,
+}
 
 /// A frame's sequence numbers and payload.
 type Decrypted = (Range<u64>, Bytes);
@@ -106,7 +110,22 @@ impl Decrypter {
     const KEPT_FRAMES: usize = 2;
 
     pub(super) fn forget_below(&self, seq: u64) {
-        self.0.lock().retain(|(seqs, _)| seqs.end > seq);
+        self.kept.lock().retain(|(seqs, _)| seqs.end > seq);
+    }
+
+    pub(super) fn share_through(&mut self, commons: &Commons) {
+        self.recent = Some(Arc::new(commons.join("")));
+    }
+
+    fn payload(&self, frame: &Frame) -> Result<Bytes, SpoolError> {
+        let size_bytes = frame.payload_bytes();
+        // A small frame is read where nothing may block.
+        let Some(recent) = self.recent.as_ref().filter(|_| size_bytes > INLINE_READ_BYTES) else {
+            return frame.payload();
+        };
+        recent
+            .look_up(size_bytes as usize, || frame.seqs())
+            .or_else(|vacancy| frame.payload().inspect(|payload| vacancy.fill(|| payload.clone())))
     }
 
     /// Calls `each` on the stored messages `seqs` of a frame until it returns `false`, and gives
@@ -118,9 +137,9 @@ impl Decrypter {
         mut each: impl FnMut(u64, Input, &Notes) -> Option<bool>,
     ) -> Result<Notes, SpoolError> {
         let mut read = || {
-            let kept = self.0.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
+            let kept = self.kept.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
             let was_kept = kept.is_some();
-            let payload = kept.map_or_else(|| frame.payload(), |(_, payload)| Ok(payload))?;
+            let payload = kept.map_or_else(|| self.payload(frame), |(_, payload)| Ok(payload))?;
             let mut notes = Notes::default();
             let stopped_short = parse(frame, &payload, |input| {
                 let entry = input.entry()?;
@@ -136,7 +155,7 @@ impl Decrypter {
                 Some(seqs.end < frame.seqs().end)
             })?;
             if stopped_short && !was_kept {
-                let mut kept = self.0.lock();
+                let mut kept = self.kept.lock();
                 if kept.len() == Self::KEPT_FRAMES {
                     kept.pop_front();
                 }

@@ -316,6 +316,7 @@ impl Lane {
             filter: None,
             part_name: String::new(),
             turn,
+            commons: self.shared.commons.clone(),
         };
         let outcome = writer.prepare(&batch).await?;
         let prepared = self.settle(plan, &batch, outcome).await?;
@@ -358,7 +359,9 @@ impl Lane {
         let faulty =
             move |read: Result<Vec<Record>, SpoolError>| read.map_err(|it| shared.fault_of(it));
         if plan.replay.is_empty() {
-            let records = SpooledRecords { offsets, ..self.planner.records(plan.mark.next_seq) };
+            let mut records =
+                SpooledRecords { offsets, ..self.planner.records(plan.mark.next_seq) };
+            self.shared.commons.iter().for_each(|it| records.decrypter.share_through(it));
             return Arc::new(move |detail| -> Frames {
                 Box::new(
                     ReadAhead::new(SpooledRecords { detail, ..records.clone() })

@@ -14,7 +14,7 @@ use super::forward::Forwarder;
 use super::notices::ConsumerNotices;
 use super::state::{Action, Held, LaneState};
 use super::{ConsumerSpec, ErrorStatus, LanePhase, LaneStatus, Platform, SourcePhase, Wording};
-use crate::{Backoff, Fault, FaultKind, SpoolId};
+use crate::{Backoff, Commons, Fault, FaultKind, SpoolId};
 
 /// How long work that is under way may go on after a stop.
 pub(super) const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -38,6 +38,8 @@ pub(super) struct Shared {
     /// A lane has moved, or space may be free.
     pub(super) progress: Notify,
     pub(super) forwarder: Forwarder,
+    /// `None` with one lane.
+    pub(super) commons: Option<Arc<Commons>>,
     /// After `stop_intake`: the lanes get no more time to deliver what is not acknowledged.
     pub(super) stop_acks: CancellationToken,
     pub(super) stop_intake: CancellationToken,

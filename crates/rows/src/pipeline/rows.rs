@@ -28,7 +28,7 @@ pub struct Rows {
 }
 
 /// What the messages had that the columns do not show. Columns go by their places.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Presence {
     /// The rows that had the column's field, with no value.
     pub(crate) explicit_nulls: BTreeMap<usize, BooleanBuffer>,

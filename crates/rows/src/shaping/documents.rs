@@ -7,6 +7,7 @@ use forebay_core::Rejection;
 use forebay_sql::{Reference, Step};
 use serde_json::value::RawValue;
 
+use super::shared::LentTape;
 use crate::embedded::{ENTER_STRING, is_meant_as_rows};
 use crate::format::Visitor;
 use crate::keyed::{Facts, Op};
@@ -15,9 +16,9 @@ use crate::table::{Inherited, Source};
 use crate::tape::Tape;
 use crate::types::Type;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Documents {
-    pub(super) tape: Tape,
+    pub(super) tape: LentTape,
     pub(super) rows: Vec<Row>,
     /// The values around the rows. The rows of one object share them.
     pub(super) outer: Vec<Inherited>,

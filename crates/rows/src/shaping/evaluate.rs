@@ -274,7 +274,7 @@ impl Evaluator {
                 groups[latest].add(
                     index,
                     &places,
-                    (&chunk.documents.tape, &self.scratch),
+                    (&*chunk.documents.tape, &self.scratch),
                     &mut self.writer,
                 )?;
                 size_bytes += self.writer.size_bytes;
@@ -309,7 +309,7 @@ impl Evaluator {
                     .map(|()| Place::InScratch(start))?,
                 None => self.place_of(input.find(documents, row)?, documents)?,
             };
-            signature.push(match (&input.kind, place.reader((&documents.tape, &self.scratch))) {
+            signature.push(match (&input.kind, place.reader((&*documents.tape, &self.scratch))) {
                 (None, Some(mut reader)) => type_of(&mut reader, syntax)?,
                 (kind, _) => kind.clone(),
             });

@@ -21,6 +21,7 @@ mod route;
 mod select;
 mod settings;
 mod shaper;
+mod shared;
 mod source;
 #[cfg(all(test, feature = "sql"))]
 mod tests;

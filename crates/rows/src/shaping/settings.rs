@@ -57,7 +57,7 @@ pub(crate) struct Shaping {
     /// Set for a keyed target, and for Debezium's events.
     pub(super) changes: Option<ChangeRules>,
     /// The fields of the body that are read, unless all are.
-    needed: Option<Vec<String>>,
+    pub(super) needed: Option<Vec<String>>,
     zone: String,
 }
 

@@ -16,6 +16,7 @@ use super::input::Input;
 use super::route::{Route, put_input, route_text};
 use super::select::{Column, Value};
 use super::settings::Shaping;
+use super::shared::SharedDocuments;
 use super::source::{Reading, Source};
 use crate::debezium::Fact;
 use crate::envelope::Part;
@@ -27,7 +28,7 @@ use crate::tape::Tape;
 use crate::{RowSpec, StoredSchema, TableSchema};
 
 /// The first reason of each message that has failed, by its place in the chunk.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Failures(BTreeMap<usize, Rejection>);
 
 impl Failures {
@@ -82,6 +83,7 @@ pub(crate) struct Shaper {
     route: Option<Route>,
     batch: Batch,
     source: Source,
+    shared: Option<SharedDocuments>,
     evaluator: Evaluator,
     work: Work,
     /// Each step writes here, and then swaps it with the work's documents.
@@ -104,11 +106,13 @@ impl Shaper {
         let is_xml = shaping.payload().is_some_and(|it| it.rules.xml() && it.declared.is_none());
         let [documents, next] = [(); 2].map(|()| Documents { is_xml, ..Documents::default() });
         let (filler, messages, routes, row_routes, has_had_rows) = Default::default();
+        let source = Source::new(shaping.unshaped.as_ref());
         Some(Self {
             spec: spec.decoding.clone(),
             route: spec.route.clone(),
             batch: batch.clone(),
-            source: Source::new(shaping.unshaped.as_ref()),
+            shared: SharedDocuments::join(&spec.decoding, &shaping, &source, batch),
+            source,
             evaluator: Evaluator::new(shaping.context(batch.planned_at())),
             shaping,
             work: Work { documents, ..Work::default() },
@@ -247,7 +251,11 @@ impl Shaper {
         if self.shaping.changes.is_some() {
             self.work.facts.resize_with(records.len(), Facts::default);
         }
-        self.source.read(&mut self.work.reading(&self.spec, &self.shaping, records));
+        let reading = &mut self.work.reading(&self.spec, &self.shaping, records);
+        match &self.shared {
+            Some(shared) => shared.take_or_read(&mut self.source, reading),
+            None => self.source.read(reading),
+        }
         let is_read = |fact: &Fact| {
             let part = Part::Change(*fact);
             self.shaping.reads(part) || self.spec.parts.iter().any(|it| it.1 == part)

@@ -24,6 +24,7 @@ use crate::keyed::{Key, KeyedKeys, Keying};
 use crate::pipeline::{Pipeline, Stage, StageKind};
 use crate::schema::{Admit, Conflict, Declared, SchemaSettings, Schemas, TableSchema};
 use crate::shaping::{Filtered, Route, Router, Shaping, ShapingKeys};
+use crate::sharing::reading_settings;
 use crate::types::{Field, Type};
 use crate::unwrap::{Unwrapper, Wrapper};
 use crate::window::{WindowStage, Windowing};
@@ -59,6 +60,8 @@ pub(crate) struct Spec {
     /// Whether messages may be a change log's rows, which bring their types.
     pub(crate) reads_types: bool,
     pub(crate) advice: Advice,
+    /// Equal for lanes that read a body alike, before any shaping.
+    pub(crate) reading_settings: String,
 }
 
 impl RowSpec {
@@ -86,6 +89,7 @@ impl RowSpec {
         let payload = Arc::new(PayloadSpec::new(&keys, body_keying, table, schemas)?);
         changes::check(&keys, keying.as_ref(), &payload)?;
         let mut decoding = Spec::new(&keys, keys.mode, keying.clone(), &payload, source);
+        decoding.reading_settings = reading_settings(table);
         decoding.check_part_names()?;
         if is_payload && payload.has_changes
             || !(keys.shaping.is_empty() && route_columns.is_empty())
@@ -419,6 +423,7 @@ impl Spec {
             reads_after: keys.rows.as_ref().is_some_and(|it| it.ends_with("after")),
             reads_types: false,
             advice: Advice::default(),
+            reading_settings: String::new(),
         }
     }
 

@@ -7,4 +7,5 @@ mod joins;
 mod json;
 mod modes;
 mod properties;
+mod sharing;
 mod widening;

@@ -6,12 +6,15 @@
 //! and the pipeline is told to start over, once. Either way the schema, and each message's fate, are
 //! those that batches of one message would have given.
 
+mod shared;
+
 use std::collections::BTreeMap;
 
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
 
+use self::shared::SharedChunks;
 use crate::Rows;
 use crate::advice::Findings;
 use crate::columns::Columns;
@@ -19,7 +22,7 @@ use crate::envelope::reserved_names;
 use crate::infer::{Hold, Learner, Role, Seen, Shape, Terms};
 use crate::keyed::{BrokerPosition, Draft, Lineage, broker_position};
 use crate::limits::CHUNK_BYTES;
-use crate::payload::Payload;
+use crate::payload::{Finished, Payload};
 use crate::reader::Stop;
 use crate::schema::TableSchema;
 use crate::shaping::{ShapedRows, Shaper, Verdict};
@@ -27,7 +30,7 @@ use crate::spec::RowSpec;
 use crate::types::{Field, schema_of};
 
 /// The methods of [`Pipeline`](crate::Pipeline) set and explain these.
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
     pub(crate) settles_first: bool,
     pub(crate) is_pinned: bool,
@@ -59,6 +62,7 @@ pub(crate) struct Decoder {
     /// The messages that were rejected while the schema was learnt.
     refused: BTreeMap<u64, Rejection>,
     reading: Reading,
+    shared: Option<SharedChunks>,
 }
 
 /// One reading of the batch.
@@ -80,7 +84,7 @@ struct Reading {
 }
 
 /// What the leading records of a reading gave.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Chunk {
     records: usize,
     seqs: Vec<u64>,
@@ -90,6 +94,8 @@ struct Chunk {
     no_rows: u64,
     filtered: u64,
     rejections: Vec<(u64, Rejection)>,
+    /// `None` while the rows are still in the columns.
+    finished: Option<Finished>,
 }
 
 impl Decoder {
@@ -116,7 +122,8 @@ impl Decoder {
         let (refused, reading) = Default::default();
         let shaper =
             Shaper::of(&spec, &batch).map(|it| it.for_table(&found, options.is_first_in_table));
-        Self { spec, batch, options, found, shaper, columns, is_settled, refused, reading }
+        let shared = shared::join(&spec, &batch, &columns, &options, &found);
+        Self { spec, batch, options, found, shaper, columns, is_settled, refused, reading, shared }
     }
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
@@ -128,7 +135,8 @@ impl Decoder {
                 self.settle().await?;
                 continue;
             }
-            let mut chunk = blocking(|| self.write(!(self.is_settled || self.reading.is_learnt)));
+            let growing = !(self.is_settled || self.reading.is_learnt);
+            let mut chunk = blocking(|| self.take_or_write(growing));
             // Under `settles_first` only the key's type is left to change, which is not worth a
             // reading of its own.
             if chunk.is_none() && (self.reading.schema.is_none() || self.options.settles_first) {
@@ -288,12 +296,11 @@ impl Decoder {
     }
 
     fn hand_over(&mut self, chunk: Chunk) -> Option<Decoded> {
-        let Chunk { records, seqs, indexes, drafts, rescued, no_rows, filtered, rejections } =
-            chunk;
+        let Chunk { records, seqs, indexes, drafts, rescued, no_rows, filtered, .. } = chunk;
         let rest = self.reading.records.split_off(records);
         let records = std::mem::replace(&mut self.reading.records, rest);
         let (outcome, filled) = (&mut self.reading.outcome, &mut self.reading.filled);
-        outcome.rejections.extend(rejections);
+        outcome.rejections.extend(chunk.rejections);
         outcome.rows += seqs.len() as u64;
         outcome.rescued += rescued as u64;
         outcome.no_rows += no_rows;
@@ -308,7 +315,7 @@ impl Decoder {
                 (self.reading.schema.insert(schema_of(&fields)).clone(), Some(fields))
             }
         };
-        let finished = self.columns.finish(seqs.len(), &schema);
+        let finished = chunk.finished.unwrap_or_else(|| self.columns.finish(seqs.len(), &schema));
         filled.resize(self.spec.declared_schema().map_or(0, |it| it.columns.len()), (0, false));
         for (place, (array, (values, has_null))) in finished.arrays.iter().zip(filled).enumerate() {
             *values += (array.len() - array.null_count()) as u64;
