@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from threading import Barrier
 
 import pytest
 
@@ -179,3 +180,39 @@ def test_a_failed_request_leaves_no_gap_in_a_key_and_an_invalid_message_is_set_a
     for key, expected in [("a", bodies[:700] + bodies[701:]), ("b", bodies)]:
         arrived = [each.data for each in server.published if each.ordering_key == key]
         assert list(dict.fromkeys(arrived)) == expected
+
+
+def test_a_busy_stream_gets_company_and_all_is_acknowledged(forebay, server):
+    capture(forebay, server)
+    forebay.start()
+    offered = 0
+
+    def has_two_streams():
+        nonlocal offered
+        if offered - len(server.acked) < 100:
+            server.offer([b"%d" % n + b"." * 200_000 for n in range(offered, offered + 50)])
+            offered += 50
+        return len({it.client_id for it in server.streams}) > 1
+
+    wait_until(has_two_streams, interval=0.05)
+    forebay.wait_for("c", delivered=offered)
+    wait_until(lambda: len(server.acked) == offered)
+    first, second, *_ = server.streams
+    assert second.max_outstanding_bytes * 4 == first.max_outstanding_bytes
+
+
+def test_many_keys_are_published_side_by_side(forebay, pubsub, server):
+    """One connection carries 64 requests, and the server answers none until it has 70."""
+    queue, all_there = pubsub.create(enable_message_ordering=True), Barrier(70, timeout=60)
+    pubsub.publish(queue, [Message(b"x", f"key {number}") for number in range(70)])
+
+    def on_publish(_):
+        all_there.wait()
+
+    server.on_publish = on_publish
+    consumer = {"from": queue.source, "to": [server.target], "batch": {"messages": 70, "ttl": "1h"}}
+    connections = {"pubsub": pubsub.connection(), "gcp": server.connection()}
+    forebay.config(connections=connections, consumers={"c": consumer})
+    forebay.start()
+    forebay.wait_for("c", delivered=70)
+    assert len({it.ordering_key for it in server.published}) == 70

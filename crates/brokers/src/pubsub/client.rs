@@ -26,6 +26,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 /// What a stream may have on its way that has not been read, and so has no lease renewed.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+pub(super) const MAX_STREAMS: u32 = 5;
 /// The emulator's responses are not held to the service's 10 MB.
 const MAX_RESPONSE_BYTES: usize = 1 << 30;
 
@@ -57,7 +58,8 @@ impl Client {
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
+            // Streams that are not being read must leave room for the answers to other calls.
+            .initial_connection_window_size((MAX_STREAMS + 1) * STREAM_WINDOW_BYTES)
             .max_frame_size(1 << 20)
             .connect_with_connector(connector)
             .await

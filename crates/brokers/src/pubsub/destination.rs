@@ -1,9 +1,10 @@
 //! Publishing to a topic.
 //!
-//! A request holds one ordering key. It starts only when the key's previous request has
-//! succeeded, so a failure leaves no gap in the key's order. Other requests run side by side.
+//! The service takes one ordering key a request. That starts only when the key's previous request
+//! has succeeded, so a failure leaves no gap in the key's order. Other requests run side by side,
+//! on further connections when there are many keys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -11,7 +12,7 @@ use forebay_core::{
     Assurance, Confirmation, Destination, Fault, Limits, Link, Outgoing, Rejection, SendError,
 };
 use futures::FutureExt;
-use futures::future::Shared;
+use futures::future::{OptionFuture, Shared};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
@@ -23,7 +24,9 @@ use super::settings::Project;
 use crate::requests;
 
 const MAX_MESSAGES_A_REQUEST: usize = 1000;
-const MAX_OPEN_REQUESTS: usize = 64;
+/// Google's front ends take 100 calls at once on a connection.
+const REQUESTS_A_CONNECTION: usize = 64;
+const MAX_CONNECTIONS: usize = 8;
 
 pub(super) struct PubSubDestination {
     pub project: Arc<Project>,
@@ -47,8 +50,8 @@ impl Destination for PubSubDestination {
 
     /// Pub/Sub answers every request, so a direct link is a persistent one.
     async fn open(&self, _: Assurance) -> Result<Box<dyn Link>, Fault> {
-        let client = self.connect().await?;
-        Ok(Box::new(TopicLink { client, requests: JoinSet::new(), last_of_key: HashMap::new() }))
+        let clients = [self.connect().await?].into();
+        Ok(Box::new(TopicLink { clients, requests: JoinSet::new(), last_of_key: HashMap::new() }))
     }
 
     async fn test(&self) -> Result<(), Fault> {
@@ -61,24 +64,38 @@ type Results = Arc<[Result<(), SendError>]>;
 type Answer = Shared<oneshot::Receiver<Results>>;
 
 struct TopicLink {
-    client: Client,
+    /// They take turns.
+    clients: VecDeque<Client>,
     requests: JoinSet<()>,
     /// Each key's newest request, until it has succeeded.
     last_of_key: HashMap<String, Answer>,
 }
 
 impl TopicLink {
-    async fn start(&mut self, key: &str, messages: Vec<PubsubMessage>) -> Answer {
+    /// Waits until there is room for one more request.
+    async fn next_client(&mut self) -> Client {
         while self.requests.try_join_next().is_some() {}
-        if self.requests.len() >= MAX_OPEN_REQUESTS {
-            self.requests.join_next().await;
+        if self.requests.len() >= self.clients.len() * REQUESTS_A_CONNECTION {
+            let Client { project, resource, .. } = &self.clients[0];
+            let wanted = self.clients.len() < MAX_CONNECTIONS;
+            let further = wanted.then(|| Client::connect(project, "topic", resource));
+            match OptionFuture::from(further).await {
+                Some(Ok(client)) => self.clients.push_back(client),
+                // If the service is down, the requests say so.
+                _ => _ = self.requests.join_next().await,
+            }
         }
+        self.clients.rotate_right(1);
+        self.clients[0].clone()
+    }
+
+    async fn start(&mut self, key: &str, messages: Vec<PubsubMessage>) -> Answer {
+        let client = self.next_client().await;
         let (sender, answer) = oneshot::channel();
         let answer = answer.shared();
         let ordered = !key.is_empty();
         let previous =
             ordered.then(|| self.last_of_key.insert(key.to_owned(), answer.clone())).flatten();
-        let client = self.client.clone();
         self.requests.spawn(async move {
             let earlier_fault = match previous {
                 Some(previous) => first_fault(&previous.await),

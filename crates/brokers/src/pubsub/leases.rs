@@ -84,8 +84,12 @@ impl Leases {
             state.held.len() + state.to_acknowledge.len() >= max_messages
                 || state.held_bytes >= max_bytes
         };
-        while is_full(&self.state.lock()) {
-            self.freed.notified().await;
+        loop {
+            let freed = self.freed.notified();
+            if !is_full(&self.state.lock()) {
+                return;
+            }
+            freed.await;
         }
     }
 
@@ -111,7 +115,7 @@ impl Leases {
                 let mut state = self.state.lock();
                 (std::mem::take(&mut state.to_acknowledge), state.closing)
             };
-            self.freed.notify_one();
+            self.freed.notify_waiters();
             self.settle(Settlement::Acknowledge, ack_ids).await?;
             if closing {
                 return Ok(());
