@@ -201,6 +201,25 @@ def test_s3_holds_a_partitioned_log_that_replays(forebay, new_forebay, s3, tmp_p
     assert ids(replay(new_forebay(), "s3:lake", connections=connections)) == list(range(120))
 
 
+def test_a_follower_does_not_list_the_bucket_at_each_commit(forebay, new_forebay, s3):
+    target = {"address": "s3:lake", "partition_by": ["group"]}
+    consume(forebay, target, connections={"s3": s3.connection()})
+    follower, proxy, sent = new_forebay(), s3.proxy(), []
+    proxy.loses_reply = lambda request: bool(sent.append(request))
+    consumer = {"from": "s3:lake", "to": ["file:out.jsonl"]}
+    follower.config(connections={"s3": s3.connection(proxy)}, consumers={"c": consumer})
+    deliver(forebay, numbered(range(10)))
+    follower.start()
+    for start in range(10, 80, 10):
+        follower.wait_for("c", delivered=start)
+        deliver(forebay, numbered(range(start, start + 10)))
+    follower.wait_for("c", delivered=80)
+    lines = (follower.dir / "out.jsonl").read_text().splitlines()
+    assert ids(map(json.loads, lines)) == list(range(80))
+    # One as it starts, one or two as it first reads the heads, and one a minute.
+    assert 1 <= sum(b"list-type" in it and b"_forebay" not in it for it in sent) <= 4
+
+
 def test_a_missing_bucket_pauses_the_lane_until_it_exists(forebay, s3):
     late = f"{s3.bucket}-late"
     connection = s3.connection() | {"url": f"s3://{late}"}

@@ -201,8 +201,20 @@ impl Head {
     }
 }
 
+/// How far a lane has written.
+pub(super) struct Reached {
+    /// The first batch whose files may not all be in place.
+    pub(super) unsettled: u64,
+    /// The files of the batch before that one, if the head names them.
+    pub(super) last_files: Vec<String>,
+}
+
 /// For each lane that has a head, the first batch whose files may not all be in place.
 pub(super) async fn unsettled_batches(folder: &dyn Folder) -> Result<BTreeMap<String, u64>, Fault> {
+    Ok(heads(folder).await?.into_iter().map(|(stream, it)| (stream, it.unsettled)).collect())
+}
+
+pub(super) async fn heads(folder: &dyn Folder) -> Result<BTreeMap<String, Reached>, Fault> {
     let mut records = Vec::new();
     for entry in folder.list(HIDDEN).await? {
         if let Some(home) = entry.name.strip_suffix("/head")
@@ -215,7 +227,9 @@ pub(super) async fn unsettled_batches(folder: &dyn Folder) -> Result<BTreeMap<St
     let staged: HashSet<_> = folder.list(HIDDEN).await?.into_iter().map(|it| it.name).collect();
     let bounds = records.into_iter().map(|(stream, record)| {
         let settled = !record.files.iter().any(|file| staged.contains(&file.staged));
-        (stream, record.mark().map_or(0, |mark| mark.batch + u64::from(settled)))
+        let unsettled = record.mark().map_or(0, |mark| mark.batch + u64::from(settled));
+        let last_files = record.files.into_iter().filter(|_| settled).map(|it| it.name).collect();
+        (stream, Reached { unsettled, last_files })
     });
     Ok(bounds.collect())
 }

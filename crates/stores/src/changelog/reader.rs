@@ -51,6 +51,10 @@ impl LogBatch {
     pub(super) fn stream(&self) -> String {
         stream_of(self.mark.spool, self.mark.lane)
     }
+
+    pub(super) fn file_names(&self) -> Vec<String> {
+        self.files.iter().map(|it| it.name.clone()).collect()
+    }
 }
 
 /// Where reading starts.
@@ -217,9 +221,14 @@ impl ChangeLog {
     }
 
     pub async fn read(&self, batch: &LogBatch) -> Result<BatchReader, Fault> {
+        self.read_files(&batch.file_names()).await
+    }
+
+    /// Reads all the files of one batch.
+    pub(super) async fn read_files(&self, names: &[String]) -> Result<BatchReader, Fault> {
         let mut reader = BatchReader { files: Vec::new(), next_rows: BinaryHeap::new() };
-        for entry in &batch.files {
-            let mut file = self.open(&entry.name, batch.files.len()).await?;
+        for name in names {
+            let mut file = self.open(name, names.len()).await?;
             blocking(|| file.load())?;
             reader.next_rows.extend(file.key()?.map(|key| Reverse((key, reader.files.len()))));
             reader.files.push(file);

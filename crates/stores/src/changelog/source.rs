@@ -21,13 +21,16 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::head::unsettled_batches;
-use super::{BatchReader, ChangeLog, LogBatch, PrivateKey, Since};
+use super::head::{Reached, heads};
+use super::{BatchReader, ChangeLog, FileName, PrivateKey, Since};
 use crate::{Folder, Request};
 
 const POLL: Duration = Duration::from_secs(1);
 /// Files that were copied in move no head, and only a full listing finds them.
 const FULL_LISTING: Duration = Duration::from_secs(60);
+/// A large log is listed less often: for moved heads, and for copied files, only after so many
+/// times what the last listing took.
+const RESTS_AFTER_LISTING: (u32, u32) = (4, 200);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -89,6 +92,7 @@ impl LogSource {
             reading: None,
             heads: BTreeMap::new(),
             listed_at: Instant::now(),
+            listing_took: Duration::ZERO,
         };
         cursor.list().await?;
         Ok(cursor)
@@ -129,12 +133,26 @@ struct Cursor {
     source: LogSource,
     /// For each stream, the last position that has been given.
     positions: BTreeMap<String, u64>,
-    batches: VecDeque<LogBatch>,
+    batches: VecDeque<Unread>,
     /// For each stream of `batches`, where its last one ends.
     last_positions: BTreeMap<String, u64>,
     reading: Option<OpenBatch>,
+    /// For each stream, a batch below which all have been found.
     heads: BTreeMap<String, u64>,
     listed_at: Instant,
+    listing_took: Duration,
+}
+
+struct Unread {
+    stream: String,
+    batch: u64,
+    files: Vec<String>,
+}
+
+impl Unread {
+    fn last_position(&self) -> u64 {
+        self.batch << 32 | u64::from(u32::MAX)
+    }
 }
 
 struct OpenBatch {
@@ -142,10 +160,6 @@ struct OpenBatch {
     rows: BatchReader,
     /// The position of the next row.
     position: u64,
-}
-
-fn last_position(batch: &LogBatch) -> u64 {
-    batch.mark.batch << 32 | u64::from(u32::MAX)
 }
 
 impl Cursor {
@@ -161,13 +175,54 @@ impl Cursor {
 
     async fn list(&mut self) -> Result<(), Fault> {
         let unread = self.positions.iter().map(|(it, at)| (it.clone(), at.saturating_add(1) >> 32));
-        let LogSource { log, since, .. } = &self.source;
-        self.batches = log.replayable_batches(*since, &unread.collect()).await?.into();
-        self.batches
-            .retain(|batch| Some(&last_position(batch)) > self.positions.get(&batch.stream()));
-        self.listed_at = Instant::now();
+        let (LogSource { log, since, .. }, began) = (&self.source, Instant::now());
+        let listed = log.replayable_batches(*since, &unread.collect()).await?;
+        (self.listed_at, self.listing_took) = (Instant::now(), began.elapsed());
+        self.queue(listed.iter().map(|it| Unread {
+            stream: it.stream(),
+            batch: it.mark.batch,
+            files: it.file_names(),
+        }));
+        Ok(())
+    }
+
+    fn queue(&mut self, found: impl IntoIterator<Item = Unread>) {
+        let is_new = |it: &Unread| Some(&it.last_position()) > self.positions.get(&it.stream);
+        self.batches = found.into_iter().filter(is_new).collect();
         self.last_positions =
-            self.batches.iter().map(|it| (it.stream(), last_position(it))).collect();
+            self.batches.iter().map(|it| (it.stream.clone(), it.last_position())).collect();
+    }
+
+    /// The new batches in their order, if the heads name them all.
+    fn named_by(&self, heads: &BTreeMap<String, Reached>) -> Option<Vec<Unread>> {
+        let mut named = Vec::new();
+        for (stream, head) in heads {
+            let batch = *self.heads.get(stream)?;
+            if head.unsettled == batch {
+                continue;
+            }
+            // Only a listing applies `since`, which a stream that has been read is past.
+            if head.unsettled != batch + 1 || !self.positions.contains_key(stream) {
+                return None;
+            }
+            let mut files = head.last_files.clone();
+            files.sort();
+            let time = FileName::parse(files.first()?)?.time;
+            named.push((time, Unread { stream: stream.clone(), batch, files }));
+        }
+        named.sort_by_key(|(time, _)| *time);
+        Some(named.into_iter().map(|(_, unread)| unread).collect())
+    }
+
+    async fn follow(&mut self) -> Result<(), Fault> {
+        let heads = heads(&*self.source.log.folder).await?;
+        let (rested, (short, long)) = (self.listed_at.elapsed(), RESTS_AFTER_LISTING);
+        match self.named_by(&heads) {
+            Some(named) if rested < FULL_LISTING.max(self.listing_took * long) => self.queue(named),
+            _ if rested < self.listing_took * short => return Ok(()),
+            _ => self.list().await?,
+        }
+        self.heads = heads.into_iter().map(|(stream, it)| (stream, it.unsettled)).collect();
         Ok(())
     }
 
@@ -176,23 +231,17 @@ impl Cursor {
         if self.reading.is_some() {
             return self.read_chunk();
         }
-        if let Some(batch) = self.batches.pop_front() {
-            let mark = batch.mark;
-            if mark.batch > u32::MAX.into() {
-                return Err(Fault::halt(format!("batch {mark} is beyond what can be replayed")));
+        if let Some(Unread { stream, batch, files }) = self.batches.pop_front() {
+            if batch > u32::MAX.into() {
+                let message = format!("batch {batch} of {stream} is beyond what can be replayed");
+                return Err(Fault::halt(message));
             }
-            let rows = self.source.log.read(&batch).await?;
-            let (stream, position) = (batch.stream().into(), mark.batch << 32);
-            self.reading = Some(OpenBatch { stream, rows, position });
+            let rows = self.source.log.read_files(&files).await?;
+            self.reading = Some(OpenBatch { stream: stream.into(), rows, position: batch << 32 });
             return Ok(Vec::new());
         }
         tokio::time::sleep(POLL).await;
-        let heads = unsettled_batches(&*self.source.log.folder).await?;
-        if heads != self.heads || self.listed_at.elapsed() >= FULL_LISTING {
-            self.heads = heads;
-            self.list().await?;
-        }
-        Ok(Vec::new())
+        self.follow().await.map(|()| Vec::new())
     }
 
     fn read_chunk(&mut self) -> Result<Vec<Incoming>, Fault> {
