@@ -19,7 +19,16 @@ LOSSLESS = {
     "value.converter.replace.null.with.default": "false",
 }
 
+MAIN = "org.apache.kafka.connect.cli.ConnectStandalone"
+
 Properties = Mapping[str, object]
+
+
+def connect_standalone() -> list[str]:
+    """The command of a worker that has the connector. It takes the files of their properties."""
+    connector = f"io.debezium:debezium-connector-postgres:{VERSION}"
+    jars = libraries("debezium", *CONNECT, connector, LOGGER)
+    return [*java("512m"), "-cp", f"{jars}/*", MAIN]
 
 
 def postgres_connector(url: str, prefix: str) -> Properties:
@@ -49,8 +58,7 @@ class Debezium(Service):
         self.brokers, self.connector = brokers, connector
 
     def prepare(self) -> dict[str, str]:
-        connector = f"io.debezium:debezium-connector-postgres:{VERSION}"
-        self.jars = libraries("debezium", *CONNECT, connector, LOGGER)
+        self.command = connect_standalone()
         url = f"http://{LOOPBACK}:{free_port()}"
         worker = {
             "bootstrap.servers": self.brokers,
@@ -71,8 +79,7 @@ class Debezium(Service):
     def launch(self) -> None:
         self.log.touch()
         self.log_start = self.log.stat().st_size
-        main = "org.apache.kafka.connect.cli.ConnectStandalone"
-        self.spawn([*java("512m"), "-cp", f"{self.jars}/*", main, *self.files])
+        self.spawn([*self.command, *self.files])
 
     def is_ready(self) -> bool:
         """Whether the connector has taken its snapshot and follows the log."""
