@@ -62,7 +62,8 @@ def test_mirror(forebay, tools, kafka, private_postgres):
     database, prefix = urlsplit(private_postgres.url), unique("shop")
     own = {
         "=5432": f"={database.port}",
-        "=postgres": f"={database.username}",
+        "=postgres ": f"={database.username} ",
+        "=postgres\n": f"={database.username}\n",
         "=secret": f"={database.password}",
         "127.0.0.1:9092": kafka.connection()["brokers"],
         ":8083": f":{free_port()}",
