@@ -68,7 +68,9 @@ pub async fn read_up_to(reply: &mut Response, max_bytes: usize) -> reqwest::Resu
 pub fn may_be_key(part: &str) -> bool {
     const LONGEST_WORD_BYTES: usize = 11;
     let is_in_no_word = |it: char| it.is_ascii_digit() || it.is_uppercase();
-    part.len() > LONGEST_WORD_BYTES || part.chars().skip(1).any(is_in_no_word)
+    // A word may start with a capital, and a lone digit would be hidden all over an answer.
+    let starts_with_digit = part.len() > 1 && part.as_bytes()[0].is_ascii_digit();
+    part.len() > LONGEST_WORD_BYTES || starts_with_digit || part.chars().skip(1).any(is_in_no_word)
 }
 
 /// What a server might echo of a request to `url`, and an error must not show.
@@ -89,4 +91,19 @@ pub fn secrets_of<'a>(url: &'a Url, header_values: impl Iterator<Item = &'a str>
         .chain(keys.chain(in_headers).map(str::to_owned))
         .chain([BASE64_STANDARD.encode(format!("{}:{}", decoded(user), decoded(password)))])
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_digit_anywhere_marks_a_key_and_a_plain_word_is_none() {
+        for key in ["7qzx", "q7zx", "qzX", "averylongpassword"] {
+            assert!(may_be_key(key), "{key}");
+        }
+        for word in ["orders", "Orders", "7", ""] {
+            assert!(!may_be_key(word), "{word}");
+        }
+    }
 }
