@@ -1,5 +1,6 @@
 """The consumers of a soak, and the verdict on what their targets hold at the end."""
 
+import hmac
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from soak import lanes, sources
 from soak.lanes import Lane, Rows
 from soak.rig import Rig
-from soak.sources import Source, is_bad, text_of
+from soak.sources import Source, body_of, is_bad, text_of
 from testbed import wait_until
 from testbed.forebay import Json
 
@@ -103,6 +104,62 @@ class Windows(Flow):
         return compare(name, exactly_once, expected, found)
 
 
+class Shaped(Flow):
+    """Leaves out every third row, and hashes the text."""
+
+    KEY = "soak-mask-key"
+
+    def consumer(self) -> dict[str, Any]:
+        masks = {"mask": {"text": "hash"}, "mask_key": self.KEY}
+        return (
+            super().consumer() | masks | {"where": "id % 3 > 0", "select": ["*", "id % 3 as part"]}
+        )
+
+    def compare(self, name: str, exactly_once: bool, rows: Rows) -> Verdict:
+        numbers = (n for n in range(self.source.sent) if n % 3 and not is_bad(n))
+        key = self.KEY.encode()
+        expected = {n: hmac.digest(key, text_of(n).encode(), "sha256").hex() for n in numbers}
+        return compare(name, exactly_once, expected, [(row["id"], row["text"]) for row in rows])
+
+
+class Keyed(Flow):
+    """Keeps the newest message of each key."""
+
+    KEYS = 500
+
+    def consumer(self) -> dict[str, Any]:
+        return super().consumer() | {"select": ["*", f"id % {self.KEYS} as k"], "key": ["k"]}
+
+    def compare(self, name: str, exactly_once: bool, rows: Rows) -> Verdict:
+        numbers = (n for n in range(self.source.sent) if not is_bad(n))
+        expected = {n % self.KEYS: (n, text_of(n)) for n in numbers}
+        found = [(row["k"], (row["id"], row["text"])) for row in rows]
+        return compare(name, exactly_once, expected, found)
+
+
+@dataclass
+class Forwarding(Flow):
+    """Acknowledges only what is delivered, and sends its dead letters on."""
+
+    dead: Lane
+
+    def consumer(self) -> dict[str, Any]:
+        return super().consumer() | {"ack": "delivered", "dead_letters_to": self.dead.target}
+
+    def is_drained(self, status: Json) -> bool:
+        last = max(n for n in range(self.source.sent) if not is_bad(n))
+        lag = status["consumers"][self.name]["source"]["lag"]
+        has_last = (any(row["id"] == last for row in lane.read()) for lane in self.lanes)
+        return lag == 0 and super().is_drained(status) and all(has_last)
+
+    def judge(self, status: Json) -> list[Verdict]:
+        """A crash has a message stored again, so status counts more than was sent."""
+        bad = {n: body_of(n) for n in range(self.source.sent) if is_bad(n)}
+        found = [(json.loads(row["body"] + b"}")["id"], row["body"]) for row in self.dead.read()]
+        verdicts = [self.compare(f"{self.name} to {it.kind}", True, it.read()) for it in self.lanes]
+        return [*verdicts, compare(f"{self.name}, dead letters", False, bad, found)]
+
+
 def flows(rig: Rig) -> list[Flow]:
     def flow(name: str, source: Source, *kinds: Any) -> Flow:
         return Flow(name, source, [kind(rig) for kind in kinds])
@@ -111,6 +168,7 @@ def flows(rig: Rig) -> list[Flow]:
     patient = {"x-delivery-limit": -1}
     rabbit, plain = (rig.rabbitmq.create(quorum=True, arguments=patient) for _ in range(2))
     once = [lanes.changelog, lanes.postgres, lanes.kafka]
+    tables = [lanes.postgres, lanes.delta, lanes.iceberg]
     as_amqp = {"from": f"amqp:/queues/{plain.name}"}
     return [
         flow(
@@ -136,6 +194,16 @@ def flows(rig: Rig) -> list[Flow]:
         flow("file", sources.from_file(rig, "in.jsonl"), lanes.changelog, lanes.postgres),
         flow("inbox", sources.from_inbox(rig), lanes.changelog),
         Windows("windows", sources.from_file(rig, "times.jsonl"), [kind(rig) for kind in once]),
+        Shaped(
+            "shaped", sources.from_file(rig, "shaped.jsonl"), [lanes.routes(rig), lanes.delta(rig)]
+        ),
+        Keyed("keyed", sources.from_file(rig, "keyed.jsonl"), [kind(rig) for kind in tables]),
+        Forwarding(
+            "forwarding",
+            sources.from_broker(rig, rig.kafka, rig.kafka.create(partitions=3)),
+            [kind(rig) for kind in tables],
+            dead=lanes.changelog(rig),
+        ),
     ]
 
 

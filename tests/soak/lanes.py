@@ -41,6 +41,12 @@ def changelog(rig: Rig) -> Lane:
     return Lane("change log", f"changelog:{name}", True, lambda: read_changelog(folder))
 
 
+def routes(rig: Rig) -> Lane:
+    name = unique("lake")
+    folder = rig.forebay.dir / name
+    return Lane("routes", f"changelog:{name}/{{part}}", True, lambda: read_changelog(folder))
+
+
 def delta(rig: Rig) -> Lane:
     table = Table.delta(rig.tools, rig.forebay.dir / unique("table"))
     return Lane("Delta", table.address, True, table.rows)
