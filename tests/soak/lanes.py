@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain
 from typing import Any
@@ -42,9 +42,8 @@ def changelog(rig: Rig) -> Lane:
 
 
 def routes(rig: Rig) -> Lane:
-    name = unique("lake")
-    folder = rig.forebay.dir / name
-    return Lane("routes", f"changelog:{name}/{{part}}", True, lambda: read_changelog(folder))
+    whole = changelog(rig)
+    return replace(whole, kind="routes", target=f"{whole.target}/{{part}}")
 
 
 def delta(rig: Rig) -> Lane:
