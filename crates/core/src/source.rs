@@ -27,6 +27,11 @@ pub trait Source: Any + Send + Sync {
     /// A source that must ask its broker says no until it has been [tested](Self::test).
     fn identifies_messages(&self) -> bool;
 
+    /// The default of `max_in_flight`.
+    fn max_in_flight(&self) -> usize {
+        SourceContext::DEFAULT_MAX_IN_FLIGHT
+    }
+
     /// Connects. It returns once messages could flow; the engine gives up on it after a minute.
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault>;
 
@@ -191,6 +196,9 @@ pub trait Ack: Send {
     /// Called in the order of the deliveries, one at a time, and never after an earlier one was
     /// dropped, so cumulative acknowledgement is safe. It should queue a slow call, not await it.
     async fn ack(self: Box<Self>, proof: Durable) -> Result<(), Fault>;
+
+    /// Gets the delivery's messages back once they are stored, so that their memory can serve again.
+    fn recycle(&self, _stored: Vec<Incoming>) {}
 }
 
 /// An [`Ack`] that runs a closure once its delivery is durable.

@@ -135,7 +135,7 @@ impl HeldRows {
             state = State { spool: lane.spool, mark: None, checkpoint: None, ..state };
         }
         let segment_bytes = (max_bytes / 8).clamp(1 << 10, 16 << 20);
-        let options = LogOptions { segment_bytes, preallocate: false };
+        let options = LogOptions::new(segment_bytes, false);
         Ok(Self {
             node: format!("{}-{}", lane.spool, lane.lane),
             appender: Mutex::new(Appender::recover(&log, &tail, options)?),

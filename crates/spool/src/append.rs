@@ -17,12 +17,24 @@ use crate::segment::{
 };
 use crate::{DiskFile, Log, SpoolError, Tail};
 
+/// A segment is busy for this long after it was begun.
+const BUSY_MICROS: i64 = 1_000_000;
+
 #[derive(Debug, Clone, Copy)]
 pub struct LogOptions {
     /// A segment is left once it is this large. Space comes back a segment at a time.
     pub segment_bytes: u64,
+    /// One that has filled within moments goes on to this size, since each costs several syncs.
+    pub busy_segment_bytes: u64,
     /// Makes syncs faster, at the price of a segment's worth of disk.
     pub preallocate: bool,
+}
+
+impl LogOptions {
+    /// For a log that is never busy.
+    pub const fn new(segment_bytes: u64, preallocate: bool) -> Self {
+        Self { segment_bytes, busy_segment_bytes: segment_bytes, preallocate }
+    }
 }
 
 /// A frame being filled: push the payload onto it. It is encrypted where it stands.
@@ -60,6 +72,7 @@ struct Active {
     file: Arc<dyn DiskFile>,
     segment: NewSegment,
     offset: u64,
+    begun_micros: i64,
 }
 
 impl Appender {
@@ -95,7 +108,7 @@ impl Appender {
     ) -> Result<Range<u64>, SpoolError> {
         assert!(count > 0 && frame.payload_bytes() > 0, "an empty frame reads as a gap");
         let mut active = match self.active.take() {
-            Some(active) if active.offset < self.options.segment_bytes => active,
+            Some(active) if active.has_room(&self.options, now_micros) => active,
             left => {
                 left.iter().for_each(Active::give_back_room);
                 self.start_segment(now_micros, self.options.preallocate)?
@@ -174,13 +187,52 @@ impl Appender {
         if let Some(empty) = previous.filter(|previous| previous.first_seq == first_seq) {
             log.drop_segment(empty)?;
         }
-        Ok(Active { name, path, file, segment, offset: SEGMENT_HEADER_BYTES })
+        Ok(Active {
+            name,
+            path,
+            file,
+            segment,
+            offset: SEGMENT_HEADER_BYTES,
+            begun_micros: now_micros,
+        })
     }
 }
 
 impl Active {
+    fn has_room(&self, options: &LogOptions, now_micros: i64) -> bool {
+        let is_busy = now_micros.saturating_sub(self.begun_micros) < BUSY_MICROS;
+        self.offset < if is_busy { options.busy_segment_bytes } else { options.segment_bytes }
+    }
+
     /// Frees what was preallocated. Nothing depends on it: readers stop at the last frame.
     fn give_back_room(&self) {
         let _ = self.file.truncate(self.offset);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Env, Keyring, MasterKey, Vault};
+
+    #[test]
+    fn a_segment_outgrows_its_size_only_while_the_log_is_busy() {
+        let (dir, env) = (tempfile::tempdir().unwrap(), Env::system());
+        let keys = Keyring::new(MasterKey::generate(&env));
+        let vault = Vault::open_or_create(&env, dir.path(), &keys).unwrap();
+        let (log, tail) = Log::open(&vault, "log").unwrap();
+        let options = LogOptions { busy_segment_bytes: 4000, ..LogOptions::new(2000, true) };
+        let mut appender = Appender::recover(&log, &tail, options).unwrap();
+        let mut append = |second: i64| {
+            appender.append(FrameBuffer::holding(&[7; 1000]), 1, second * 1_000_000).unwrap();
+            log.sealed_seq()
+        };
+        assert_eq!([0, 0, 0, 0, 0].map(&mut append), [0, 0, 0, 0, 4]);
+        assert_eq!([2, 4, 6, 8].map(&mut append), [4, 6, 6, 8]);
+
+        append(8);
+        append(8);
+        let (reopened, tail) = Log::open(&vault, "log").unwrap();
+        assert_eq!((reopened.end_seq(), reopened.sealed_seq(), tail.torn_bytes()), (11, 8, 0));
     }
 }

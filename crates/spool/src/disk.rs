@@ -135,7 +135,8 @@ struct System;
 
 impl Entropy for System {
     fn fill(&self, bytes: &mut [u8]) {
-        aws_lc_rs::rand::fill(bytes).expect("the library aborts rather than return no randomness");
+        // The cipher library's own generator takes tens of milliseconds to seed itself.
+        getrandom::fill(bytes).expect("the system gives random bytes");
     }
 }
 

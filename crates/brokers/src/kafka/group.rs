@@ -27,7 +27,7 @@ use super::cluster::{Topic, poll_events};
 use super::faults::{ErrorRecorder, is_timeout_or_transport};
 use super::native;
 use super::progress::{Divergence, Progress};
-use super::record::{Fetched, RecordReader};
+use super::record::{Fetched, RecordReader, SpareLabels};
 use super::source::KafkaSource;
 use super::start::list_offsets;
 use super::streams::Streams;
@@ -52,6 +52,7 @@ pub(super) struct Shared {
     pub changed: Arc<Notify>,
     /// Tells the thread of room in the buffer, or that it should end.
     pub room: Condvar,
+    pub labels: SpareLabels,
 }
 
 #[derive(Default)]
@@ -277,6 +278,7 @@ impl Member {
     /// Buffers a chunk of records. A poll that serves a rebalance ends the chunk.
     fn fetch(&self, client: &Client, poll_state: &mut PollState) -> Result<(), Fault> {
         let (mut wait, mut chunk_bytes, mut error) = (POLL, 0, None);
+        poll_state.records.restock(&self.shared.labels);
         while chunk_bytes < CHUNK_BYTES && error.is_none() {
             let polled = client.poll(std::mem::take(&mut wait));
             let new_topic_id = self.new_topic_id.lock().take();
@@ -298,6 +300,9 @@ impl Member {
                     poll_state.chunk.push(fetched);
                 }
             }
+        }
+        if chunk_bytes == 0 {
+            self.shared.labels.clear();
         }
         let divergences = self.buffer(client, poll_state);
         error.map_or(Ok(()), |error| self.handle_error(client, &error, poll_state))?;

@@ -3,12 +3,16 @@
 
 use bytes::{Bytes, BytesMut};
 use forebay_core::{Header, Identity, Incoming, Message, Timestamp, Value};
+use parking_lot::Mutex;
 use rdkafka::Message as _;
 use rdkafka::message::{BorrowedMessage, OwnedHeaders};
 use rdkafka::producer::BaseRecord;
 
 use super::native;
 use super::retention::TIME_HEADER;
+
+const PARTITION: &str = "partition";
+const OFFSET: &str = "offset";
 
 pub(super) struct Fetched {
     pub incoming: Incoming,
@@ -18,17 +22,53 @@ pub(super) struct Fetched {
     pub size_bytes: usize,
 }
 
+/// A record's id and properties, which take four allocations.
+type Label = (String, Vec<Header>);
+
+/// The labels of messages that are stored. Writing over one costs much less than to allocate it on
+/// one thread and free it on another.
+#[derive(Default)]
+pub(super) struct SpareLabels(Mutex<Vec<Label>>);
+
+impl SpareLabels {
+    pub fn keep(&self, stored: Vec<Incoming>) {
+        // A note from another Forebay replaces them with those of its own source.
+        let label = |Incoming { message, .. }| match &message.properties[..] {
+            [first, second] if first.name == PARTITION && second.name == OFFSET => {
+                Some((message.id?, message.properties))
+            }
+            _ => None,
+        };
+        let mut labels = Vec::with_capacity(stored.len());
+        labels.extend(stored.into_iter().filter_map(label));
+        self.0.lock().append(&mut labels);
+    }
+
+    pub fn clear(&self) {
+        *self.0.lock() = Vec::new();
+    }
+}
+
 /// Copies records out of librdkafka's buffers, many to an allocation.
 pub(super) struct RecordReader {
     topic: String,
     block: BytesMut,
+    labels: Vec<Label>,
 }
 
 impl RecordReader {
     const BLOCK_BYTES: usize = 64 << 10;
 
     pub fn new(topic: &str) -> Self {
-        Self { topic: topic.to_owned(), block: BytesMut::new() }
+        Self { topic: topic.to_owned(), block: BytesMut::new(), labels: Vec::new() }
+    }
+
+    /// Takes enough labels for the next few records, if there are any.
+    pub fn restock(&mut self, spare: &SpareLabels) {
+        const STOCK: usize = 1024;
+        let mut spare = spare.0.lock();
+        let from = spare.len().saturating_sub(STOCK.saturating_sub(self.labels.len()));
+        self.labels.extend(spare.drain(from..));
     }
 
     pub fn read(&mut self, record: &BorrowedMessage<'_>, identity: Identity) -> Incoming {
@@ -36,11 +76,10 @@ impl RecordReader {
         let mut message = Message::default();
         message.body = record.payload().map(|body| self.copy(body));
         message.key = record.key().map(|key| self.copy(key));
-        message.id = Some(self.id(partition, offset));
+        let (id, properties) = self.label(partition, offset);
+        (message.id, message.properties) = (Some(id), properties);
         let micros = record.timestamp().to_millis().and_then(|millis| millis.checked_mul(1000));
         message.published_at = micros.map(Timestamp::from_micros);
-        message.properties =
-            vec![Header::new("partition", partition), Header::new("offset", offset)];
 
         let mut defect = None;
         let parsed = native::each_header(record, |name, value| {
@@ -66,9 +105,16 @@ impl RecordReader {
         self.block.split().freeze()
     }
 
-    fn id(&self, partition: i32, offset: i64) -> String {
+    fn label(&mut self, partition: i32, offset: i64) -> Label {
+        let (mut id, mut properties) = self.labels.pop().unwrap_or_else(|| {
+            let properties = [PARTITION, OFFSET].map(|name| Header::new(name, Value::Null));
+            (String::with_capacity(self.topic.len() + 16), properties.into())
+        });
         let (mut first, mut second) = (itoa::Buffer::new(), itoa::Buffer::new());
-        [&self.topic, ":", first.format(partition), ":", second.format(offset)].concat()
+        id.clear();
+        id.extend([&self.topic, ":", first.format(partition), ":", second.format(offset)]);
+        (properties[0].value, properties[1].value) = (partition.into(), offset.into());
+        (id, properties)
     }
 }
 

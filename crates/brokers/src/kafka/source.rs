@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use forebay_core::access::plain_keys;
 use forebay_core::settings::{SettingError, Settings};
 use forebay_core::{
-    Backlog, Delivery, Fault, Identity, Lag, Made, Message, OnAck, Probe, Receiver, Room, Source,
-    SourceContext, Timestamp,
+    Ack, Backlog, Delivery, Durable, Fault, Identity, Incoming, Lag, Made, Message, Probe,
+    Receiver, Room, Source, SourceContext, Timestamp,
 };
 use parking_lot::Mutex;
 use rdkafka::Offset;
@@ -24,6 +24,7 @@ use super::cluster::{REQUEST_TIMEOUT, Topic};
 use super::faults::is_timeout_or_transport;
 use super::group::{self, Shared, State};
 use super::native::Access;
+use super::progress::DeliveredOffsets;
 use super::record::RecordReader;
 use super::streams::Streams;
 use super::topics::{Choice, KafkaTopics};
@@ -31,6 +32,8 @@ use super::{on_thread, reread, spawn, thread_ended};
 use crate::gap::OnGap;
 
 const GROUP_PREFIX: &str = "forebay-";
+/// The broker holds nothing for a record in flight. This lets a whole frame fill while one syncs.
+pub(super) const MAX_IN_FLIGHT: usize = 20_000;
 /// A group that takes longer to form is waited for in `receive`.
 pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(45);
 
@@ -140,6 +143,10 @@ impl KafkaSource {
 impl Source for KafkaSource {
     fn identifies_messages(&self) -> bool {
         true
+    }
+
+    fn max_in_flight(&self) -> usize {
+        MAX_IN_FLIGHT
     }
 
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {
@@ -282,17 +289,30 @@ impl KafkaReceiver {
         if messages.is_empty() {
             return Ok(Some(Delivery::unacknowledged(messages).with_backlog(self.told.clone())));
         }
-        let shared = Arc::clone(&self.shared);
-        let ack = OnAck(move || {
-            shared.state.lock().progress.acknowledge(&delivered);
-            Ok(())
-        });
+        let ack = OffsetsAck { shared: Arc::clone(&self.shared), delivered };
         Ok(Some(Delivery::new(messages, ack).with_backlog(self.told.clone())))
     }
 
     fn stop(&self) {
         self.shared.state.lock().closing = true;
         self.shared.room.notify_one();
+    }
+}
+
+struct OffsetsAck {
+    shared: Arc<Shared>,
+    delivered: DeliveredOffsets,
+}
+
+#[async_trait]
+impl Ack for OffsetsAck {
+    async fn ack(self: Box<Self>, _: Durable) -> Result<(), Fault> {
+        self.shared.state.lock().progress.acknowledge(&self.delivered);
+        Ok(())
+    }
+
+    fn recycle(&self, stored: Vec<Incoming>) {
+        self.shared.labels.keep(stored);
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::cluster::{Cluster, Topic};
 use super::on_thread;
-use super::source::{GroupLag, JOIN_TIMEOUT, KafkaReceiver, KafkaSource};
+use super::source::{GroupLag, JOIN_TIMEOUT, KafkaReceiver, KafkaSource, MAX_IN_FLIGHT};
 
 /// Each takes threads and connections of its own.
 const MAX_TOPICS: usize = 500;
@@ -107,6 +107,10 @@ impl KafkaTopics {
 impl Source for KafkaTopics {
     fn identifies_messages(&self) -> bool {
         true
+    }
+
+    fn max_in_flight(&self) -> usize {
+        MAX_IN_FLIGHT
     }
 
     async fn open(&self, context: SourceContext) -> Result<Box<dyn Receiver>, Fault> {

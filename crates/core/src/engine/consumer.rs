@@ -39,7 +39,11 @@ impl Consumer {
         spool.assign_lanes(&spec.lanes)?;
         let LockedSpool { lock, platform, vault, manifest, intake, mut messages, ids, lanes } =
             spool;
-        messages.set_options(LogOptions { segment_bytes: spec.segment_bytes(), preallocate: true });
+        messages.set_options(LogOptions {
+            segment_bytes: spec.segment_bytes(),
+            busy_segment_bytes: spec.busy_segment_bytes(),
+            preallocate: true,
+        });
         let end_seq = messages.log().end_seq();
         let live = lanes
             .iter()

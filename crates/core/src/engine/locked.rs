@@ -14,7 +14,7 @@ use super::{Platform, Snapshot};
 use crate::SpoolId;
 
 /// For the ids and dead letters, which are written seldom.
-const SIDE_LOG: LogOptions = LogOptions { segment_bytes: 4 << 20, preallocate: false };
+const SIDE_LOG: LogOptions = LogOptions::new(4 << 20, false);
 
 pub struct LockedSpool {
     pub(super) lock: Lock,

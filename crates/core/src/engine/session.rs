@@ -221,6 +221,9 @@ impl Session {
         for (delivery, load) in group.into_iter().zip(loads) {
             self.in_flight.lock().unspooled_bytes -= load.bytes;
             self.shared.live.lock().unspooled -= 1;
+            if let Some(ack) = &delivery.ack {
+                ack.recycle(delivery.messages);
+            }
             let _ = to_ack.send(Stored { ack: delivery.ack, load, end_seq });
         }
         self.acked.notify_waiters();

@@ -6,8 +6,7 @@ use std::time::Duration;
 use forebay_spool::Env;
 
 use crate::{
-    Backoff, BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, Preprocessor, Source, SourceContext, Target,
-    Timestamp,
+    Backoff, BatchPolicy, DEFAULT_MAX_MESSAGE_BYTES, Preprocessor, Source, Target, Timestamp,
 };
 
 /// The disk, randomness and wall clock. Time spans come from Tokio's clock.
@@ -69,7 +68,7 @@ pub struct ConsumerSpec {
     /// Caps each delivery, and each batch of each lane.
     pub max_messages: Option<usize>,
     pub max_message_bytes: usize,
-    /// See [`SourceContext::needs_even_partitions`].
+    /// See [`crate::SourceContext::needs_even_partitions`].
     pub needs_even_partitions: bool,
     /// The quota for messages and dead letters together.
     pub spool_max_bytes: u64,
@@ -93,13 +92,13 @@ impl ConsumerSpec {
             name: name.to_owned(),
             first_name: name.to_owned(),
             source_address: source_address.to_owned(),
+            max_in_flight: source.max_in_flight(),
             source,
             lanes: Vec::new(),
             dead_letters_to: None,
             takes_messages: true,
             ack: AckMode::Spooled,
             dedup: Dedup::default(),
-            max_in_flight: SourceContext::DEFAULT_MAX_IN_FLIGHT,
             max_messages: None,
             needs_even_partitions: false,
             max_message_bytes: DEFAULT_MAX_MESSAGE_BYTES,
@@ -116,6 +115,10 @@ impl ConsumerSpec {
     /// Small enough that a full spool frees room in steps.
     pub(super) fn segment_bytes(&self) -> u64 {
         (self.spool_max_bytes / 8).clamp(256, 16 << 20)
+    }
+
+    pub(super) fn busy_segment_bytes(&self) -> u64 {
+        (self.spool_max_bytes / 64).clamp(self.segment_bytes(), 64 << 20)
     }
 
     /// Enough for lanes' checkpoints and some dead letters on a full disk.

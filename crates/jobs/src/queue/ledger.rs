@@ -20,7 +20,7 @@ use crate::Run;
 const VERSION: Version<1> = Version(2);
 const LOG: &str = "runs";
 const CHECKPOINT: &str = "runs.state";
-const OPTIONS: LogOptions = LogOptions { segment_bytes: 4 << 20, preallocate: true };
+const OPTIONS: LogOptions = LogOptions::new(4 << 20, true);
 
 /// Every run that was queued before `first_frame` has been reported.
 #[derive(Default, PartialEq, Serialize, Deserialize)]

@@ -154,7 +154,7 @@ pub struct DedupKeys {
 pub struct SourceKeys {
     /// The most messages in a micro-batch.
     pub max_messages: Option<NonZeroUsize>,
-    /// The most messages not yet acknowledged. Default: 10,000.
+    /// The most messages not yet acknowledged. Default: 10,000, and 20,000 from Kafka.
     pub max_in_flight: Option<NonZeroUsize>,
 }
 
