@@ -1,5 +1,6 @@
 //! Streams one Parquet file to a folder, holding at most a row group in memory.
 
+mod encoder;
 mod footer;
 mod originals;
 mod waiting;
@@ -10,12 +11,12 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 use forebay_core::{Fault, blocking};
-use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tokio::task::JoinHandle;
 
+use self::encoder::{Cores, Encoder};
 pub(crate) use self::footer::Footer;
 #[cfg(feature = "lake")]
 pub(crate) use self::footer::Tail;
@@ -28,22 +29,20 @@ use crate::pgp::{Encryptor, Recipients};
 /// Of the files' metadata.
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const VERSION_KEY: &str = "forebay.format";
-/// The compressed size at which a row group ends. Until then it is held in memory.
-const ROW_GROUP_BYTES: usize = 8 << 20;
 const PAGE_BYTES: usize = 256 << 10;
 /// Past this a column is written plain. A larger dictionary misses the CPU's cache at every value.
 const DICTIONARY_BYTES: usize = 64 << 10;
 
 /// How far decoding may run ahead of encoding, so that neither waits for the other's slow chunks.
 const QUEUED_BYTES: usize = 6 << 20;
-
-type Encoder = Box<ArrowWriter<Vec<u8>>>;
+/// With this much queued, the encoder is behind.
+const BEHIND_BYTES: usize = QUEUED_BYTES / 2;
 
 pub(crate) struct ParquetFile {
     /// `None` while it is `encoding`.
-    encoder: Option<Encoder>,
+    encoder: Option<Box<Encoder>>,
     /// One chunk is encoded on another thread while the next is decoded.
-    encoding: Option<JoinHandle<parquet::errors::Result<Encoder>>>,
+    encoding: Option<JoinHandle<parquet::errors::Result<Box<Encoder>>>>,
     /// Those that came meanwhile, and their size.
     queued: (Vec<RecordBatch>, usize),
     encryptor: Option<Encryptor>,
@@ -86,9 +85,8 @@ impl ParquetFile {
         schema: SchemaRef,
         recipients: Option<Arc<Recipients>>,
     ) -> Result<Self, Fault> {
-        let properties = Some(properties(&schema));
-        let encoder =
-            ArrowWriter::try_new(Vec::new(), schema, properties).map_err(cannot_encode)?;
+        let properties = properties(&schema);
+        let encoder = Encoder::new(schema, properties).map_err(cannot_encode)?;
         Ok(Self {
             encoder: Some(Box::new(encoder)),
             encoding: None,
@@ -126,19 +124,14 @@ impl ParquetFile {
         if self.queued.0.is_empty() {
             return Ok(());
         }
-        let finished = std::mem::take(self.encoder().await?.inner_mut());
+        let finished = std::mem::take(self.encoder().await?.file.inner_mut());
         let mut encoder = self.encoder.take().expect("it is idle");
-        let (chunks, _) = std::mem::take(&mut self.queued);
-        self.encoding = Some(tokio::task::spawn_blocking(move || {
-            for rows in chunks {
-                encoder.write(&rows)?;
-                drop(rows);
-                if encoder.in_progress_size() >= ROW_GROUP_BYTES {
-                    encoder.flush()?;
-                }
-            }
-            Ok(encoder)
-        }));
+        let (chunks, size_bytes) = std::mem::take(&mut self.queued);
+        // Large messages stay on one core, since each column takes its own copies.
+        let is_behind = (BEHIND_BYTES..4 * QUEUED_BYTES).contains(&size_bytes);
+        let cores = if is_behind { Cores::All } else { Cores::One };
+        let encode = move || encoder.write(chunks, cores).map(|()| encoder);
+        self.encoding = Some(tokio::task::spawn_blocking(encode));
         if finished.is_empty() { Ok(()) } else { self.send(finished).await }
     }
 
@@ -146,15 +139,15 @@ impl ParquetFile {
         if let Some(encoding) = self.encoding.take() {
             self.encoder = Some(encoding.await.map_err(cannot_encode)?.map_err(cannot_encode)?);
         }
-        self.encoder.as_mut().ok_or_else(|| cannot_encode("an earlier chunk has failed"))
+        self.encoder.as_deref_mut().ok_or_else(|| cannot_encode("an earlier chunk has failed"))
     }
 
     /// Sends what it holds, and frees its encoders' memory.
     pub(crate) async fn end_row_group(&mut self) -> Result<(), Fault> {
         self.encode_queued().await?;
         let encoder = self.encoder().await?;
-        blocking(|| encoder.flush()).map_err(cannot_encode)?;
-        let finished = std::mem::take(encoder.inner_mut());
+        blocking(|| encoder.end_row_group()).map_err(cannot_encode)?;
+        let finished = std::mem::take(encoder.file.inner_mut());
         self.send(finished).await
     }
 
@@ -172,10 +165,10 @@ impl ParquetFile {
         let originals = std::mem::take(&mut self.originals).finish().map_err(cannot_encode)?;
         self.encode_queued().await?;
         let encoder = self.encoder().await?;
-        originals.into_iter().for_each(|entry| encoder.append_key_value_metadata(entry));
-        let footer = blocking(|| encoder.finish()).map_err(cannot_encode)?;
-        let (size_bytes, rest) =
-            (encoder.bytes_written() as u64, std::mem::take(encoder.inner_mut()));
+        originals.into_iter().for_each(|entry| encoder.file.append_key_value_metadata(entry));
+        let footer = blocking(|| encoder.end_row_group().and_then(|()| encoder.file.finish()));
+        let (footer, file) = (footer.map_err(cannot_encode)?, &mut encoder.file);
+        let (size_bytes, rest) = (file.bytes_written() as u64, std::mem::take(file.inner_mut()));
         self.send(rest).await?;
         if let Some(encryptor) = self.encryptor {
             self.upload.write(blocking(|| encryptor.finish()).map_err(cannot_encrypt)?).await?;
