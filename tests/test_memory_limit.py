@@ -1,8 +1,10 @@
 """A message that cannot fit `memory_limit` is a dead letter, and large ones that can all arrive."""
 
 import gzip
+import io
 import json
 
+import fastavro
 import pytest
 
 from testbed.feed import consume, deliver, feed, reasons
@@ -37,6 +39,43 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     forebay.cli("dead-letters", "replay", "c")
     assert deliver(forebay)["delivered"] == 2
     assert forebay.rows("lake", "id::INT AS id") == [{"id": 1}, {"id": 2}]
+
+
+def avro_list(count):
+    items = {"type": "array", "items": "int"}
+    schema = {"type": "record", "name": "M", "fields": [{"name": "items", "type": items}]}
+    container = io.BytesIO()
+    fastavro.writer(container, schema, [{"items": [1] * count}])
+    return container.getvalue()
+
+
+def protobuf_list(count):
+    # A packed field of 100 ones, again and again.
+    return (b"\x0a\x64" + b"\x01" * 100) * (count // 100)
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (avro_list, {"format": "avro"}),
+        (protobuf_list, {"format": "protobuf", "protobuf": {"schema_file": "m.proto"}}),
+    ],
+    ids=["avro", "protobuf"],
+)
+def test_a_binary_record_counts_as_what_it_decodes_to(forebay, body, options):
+    forebay.write("m.proto", 'syntax = "proto3"; message M { repeated int32 items = 1; }')
+    forebay.write("in/1", body(600_000))
+    forebay.write("in/2", body(100))
+    consume(forebay, "changelog:lake", **{"from": "file:in"} | options)
+    limit(forebay, "64MiB")
+    lane = deliver(forebay)
+    assert (lane["delivered"], lane["dead_letters"]) == (1, 1)
+    assert "does not fit the `memory_limit` of 64MiB" in reasons(forebay)[0]
+
+    limit(forebay, "1GiB")
+    forebay.cli("dead-letters", "replay", "c")
+    assert deliver(forebay)["delivered"] == 2
+    assert sorted(it["n"] for it in forebay.rows("lake", "len(items) AS n")) == [100, 600_000]
 
 
 def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):

@@ -144,11 +144,34 @@ impl Columns {
         }
     }
 
-    /// Tells the schema of the values in the columns.
-    pub(crate) fn count(&mut self) {
-        self.payload.iter_mut().for_each(Payload::count);
+    /// Tells the schema of the values in the columns. Says whether later values may be taken
+    /// otherwise.
+    pub(crate) fn count(&mut self) -> bool {
+        let mut has_changed = self.payload.as_mut().is_some_and(Payload::count);
         if let Some((place, shape)) = &mut self.key {
-            self.parts[*place].2.report(shape, Syntax::Typed, false);
+            has_changed |= self.parts[*place].2.report(shape, Syntax::Typed, false);
+        }
+        has_changed
+    }
+
+    /// Empty columns that take a message as these would now.
+    pub(crate) fn twin(&self) -> Self {
+        let part = |(field, part, _): &(Field, Part, Column)| {
+            (field.clone(), *part, Column::new(&field.kind, None))
+        };
+        Self {
+            spec: self.spec.clone(),
+            payload: self.payload.as_ref().map(Payload::twin),
+            parts: self.parts.iter().map(part).collect(),
+            key: self.key.clone(),
+        }
+    }
+
+    /// Takes the rows of a [`twin`](Self::twin) as its own. Its columns must be empty.
+    pub(crate) fn take_rows_of(&mut self, twin: &mut Self) {
+        std::mem::swap(&mut self.parts, &mut twin.parts);
+        if let (Some(own), Some(other)) = (&mut self.payload, &mut twin.payload) {
+            own.take_rows_of(other);
         }
     }
 

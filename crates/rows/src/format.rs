@@ -119,6 +119,16 @@ impl Parser {
         Self { format: format.clone(), tape: Tape::default(), enters_strings: false }
     }
 
+    /// Another that knows the schemas which this one has met.
+    pub(crate) fn twin(&self) -> Self {
+        Self::new(&self.format)
+    }
+
+    /// Takes over what a twin has [prepared](Self::prepare).
+    pub(crate) fn take_prepared(&mut self, twin: &mut Self) {
+        std::mem::swap(&mut self.format.writers, &mut twin.format.writers);
+    }
+
     /// Fetches what these messages need before they can be parsed. With `reads_keys`, a key that is
     /// framed or wrapped as bodies are becomes its text.
     pub(crate) async fn prepare(

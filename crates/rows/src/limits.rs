@@ -1,5 +1,7 @@
 //! The bounds on what one message, or one schema, may cost.
 
+use std::cell::Cell;
+
 use forebay_core::{Rejection, memory};
 
 /// Objects and arrays inside one another, in a document.
@@ -35,12 +37,41 @@ pub(crate) const MAX_ROWS_A_MESSAGE: usize = 1_000_000;
 const MAX_DECODED_BYTES: usize = 256 << 20;
 
 pub(crate) fn max_decoded_bytes() -> usize {
-    MAX_DECODED_BYTES.min(memory::max_message_bytes())
+    lowered(MAX_DECODED_BYTES.min(memory::max_message_bytes()))
 }
 
 /// The same for a document that is held as tokens.
 pub(crate) fn max_tape_bytes() -> usize {
-    MAX_DECODED_BYTES.min(memory::max_document_bytes())
+    lowered(MAX_DECODED_BYTES.min(memory::max_document_bytes()))
+}
+
+/// Whether it is `memory_limit` that sets [`max_tape_bytes`].
+pub(crate) fn is_tape_within_budget() -> bool {
+    memory::max_document_bytes() < MAX_DECODED_BYTES
+}
+
+thread_local! {
+    static IS_FRUGAL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Does work that runs beside more of its kind, and so may give no message more than a chunk's
+/// memory. A message that it rejects may be sound.
+pub(crate) fn frugally<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_FRUGAL.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_FRUGAL.replace(true));
+    work()
+}
+
+/// A limit on a message's memory, as it applies to the work at hand.
+pub(crate) fn lowered(limit_bytes: usize) -> usize {
+    if IS_FRUGAL.get() { limit_bytes.min(CHUNK_BYTES) } else { limit_bytes }
 }
 
 pub(crate) fn too_deep() -> Rejection {

@@ -6,10 +6,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use forebay_core::Rejection;
+use forebay_core::{Rejection, memory};
 
 use crate::avro::TAG;
 use crate::format::Visitor;
+use crate::limits::{is_tape_within_budget, max_tape_bytes};
 use crate::reader::{KeyKind, Kind, Read, Scalar};
 use crate::table::VALUE;
 use crate::tape::Tape;
@@ -19,7 +20,6 @@ use crate::types::Type;
 const VALUE_BYTES: usize = 48;
 const FREE_BYTES: usize = 1 << 20;
 const MAX_EXPANSION: usize = 512;
-const MAX_RECORD_BYTES: usize = 256 << 20;
 const MAX_MESSAGE_BYTES: usize = 2 << 30;
 
 pub struct Output<'a> {
@@ -44,7 +44,7 @@ impl<'a> Output<'a> {
 
     pub fn begin_record(&mut self) {
         self.tape.clear();
-        self.limit_bytes = self.allowed_bytes.min(self.written_bytes + MAX_RECORD_BYTES);
+        self.limit_bytes = self.allowed_bytes.min(self.written_bytes + max_tape_bytes());
     }
 
     pub fn end_record(&self, kind: &Arc<Type>, visitor: &mut impl Visitor) -> Read {
@@ -65,7 +65,18 @@ impl<'a> Output<'a> {
     #[inline]
     pub fn count(&mut self, size_bytes: usize) -> Result<(), Rejection> {
         self.written_bytes += size_bytes;
-        if self.is_full() { Err(too_much()) } else { Ok(()) }
+        if self.is_full() { Err(self.too_much()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn too_much(&self) -> Rejection {
+        if self.limit_bytes < self.allowed_bytes && is_tape_within_budget() {
+            return Rejection::new(format!("what the message decodes to {}", memory::remedy()));
+        }
+        Rejection::new(
+            "its values expand to hundreds of times its size, or to more than 256 MiB in one record; \
+             if it is not damaged, send it in smaller messages",
+        )
     }
 
     #[inline]
@@ -146,12 +157,4 @@ impl<'a> Output<'a> {
         self.end();
         Ok(())
     }
-}
-
-#[cold]
-fn too_much() -> Rejection {
-    Rejection::new(
-        "its values expand to hundreds of times its size, or to more than 256 MiB in one record; if \
-         it is not damaged, send it in smaller messages",
-    )
 }

@@ -4,6 +4,7 @@
 //! are empty.
 
 use std::collections::HashMap;
+use std::mem::swap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -167,11 +168,31 @@ impl Payload {
         !learner.take_split()
     }
 
-    /// Tells the schema of the values in the columns. Call it once for each chunk.
-    pub(crate) fn count(&mut self) {
-        if let Columns { learner: Some(learner), table, len: 1.., .. } = &mut self.columns {
-            learner.count(table);
+    /// Tells the schema of the values in the columns. Call it once for each chunk. Says whether
+    /// later values may be taken otherwise.
+    pub(crate) fn count(&mut self) -> bool {
+        match &mut self.columns {
+            Columns { learner: Some(learner), table, len: 1.., .. } => learner.count(table),
+            _ => false,
         }
+    }
+
+    /// Empty columns that take a message as these would now.
+    pub(crate) fn twin(&self) -> Self {
+        let twin = Self::new(self.columns.spec.clone(), self.columns.learner.clone());
+        Self { parser: self.parser.twin(), ..twin }
+    }
+
+    /// Takes the rows of a [`twin`](Self::twin) as its own. Its columns must be empty.
+    pub(crate) fn take_rows_of(&mut self, twin: &mut Self) {
+        let (own, other) = (&mut self.columns, &mut twin.columns);
+        swap(&mut own.table, &mut other.table);
+        swap(&mut own.rescued, &mut other.rescued);
+        swap(&mut own.originals, &mut other.originals);
+        swap(&mut own.len, &mut other.len);
+        own.writer.row_bytes = other.writer.row_bytes;
+        own.writer.rescued_paths.extend(other.writer.rescued_paths.iter().cloned());
+        own.writer.ignored_paths.extend(other.writer.ignored_paths.iter().cloned());
     }
 
     /// Takes the counts of a lane that had the same schema, and has written the next rows for both.

@@ -6,6 +6,7 @@
 //! and the pipeline is told to start over, once. Either way the schema, and each message's fate, are
 //! those that batches of one message would have given.
 
+mod ahead;
 mod shared;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
 
+use self::ahead::Ahead;
 use self::shared::SharedChunks;
 use crate::Rows;
 use crate::advice::Findings;
@@ -74,6 +76,8 @@ struct Reading {
     records: Vec<Record>,
     /// For a keyed target, where the broker had each of the last chunk's records.
     positions: Vec<Option<BrokerPosition>>,
+    /// The chunks that follow the records.
+    ahead: Ahead,
     /// Whether the schema covers the records.
     is_learnt: bool,
     /// Set once rows have been given.
@@ -81,6 +85,12 @@ struct Reading {
     /// For each declared column, how many values it has had, and whether it has had a null.
     filled: Vec<(u64, bool)>,
     outcome: Outcome,
+}
+
+/// A chunk as it was read.
+struct Input {
+    records: Vec<Record>,
+    positions: Vec<Option<BrokerPosition>>,
 }
 
 /// What the leading records of a reading gave.
@@ -128,8 +138,11 @@ impl Decoder {
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
         loop {
-            if self.reading.records.is_empty() && !self.read_more().await? {
-                return Ok(Decoded::Done(self.outcome()));
+            if self.reading.records.is_empty() {
+                self.write_ahead().await?;
+                if !self.read_more().await? {
+                    return Ok(Decoded::Done(self.outcome()));
+                }
             }
             if self.options.settles_first && !self.is_settled && self.spec.is_inferred() {
                 self.settle().await?;
@@ -159,6 +172,18 @@ impl Decoder {
     }
 
     async fn read_more(&mut self) -> Result<bool, Fault> {
+        let read = match self.reading.ahead.next(&mut self.columns) {
+            None => self.read_chunk(None).await?,
+            read => read,
+        };
+        let Some(Input { records, positions }) = read else { return Ok(false) };
+        let reading = &mut self.reading;
+        (reading.records, reading.positions, reading.is_learnt) = (records, positions, false);
+        Ok(true)
+    }
+
+    /// Reads the batch's next chunk for its own columns, or for a `twin` of them.
+    async fn read_chunk(&mut self, twin: Option<&mut Columns>) -> Result<Option<Input>, Fault> {
         let (decoding, batch) = (&self.spec.decoding, &self.batch);
         let sees_headers =
             decoding.reads_whole() || self.shaper.as_ref().is_some_and(Shaper::reads_whole);
@@ -169,22 +194,21 @@ impl Decoder {
                 false => batch.read_bodies(),
             })
         });
-        let Some(mut records) = chunks.next().transpose()? else { return Ok(false) };
+        let Some(mut records) = chunks.next().transpose()? else { return Ok(None) };
+        let mut positions = Vec::new();
         if decoding.keying.is_some() {
-            let positions = records.iter().map(|it| broker_position(it, &decoding.source));
-            self.reading.positions = positions.collect();
+            positions.extend(records.iter().map(|it| broker_position(it, &decoding.source)));
         }
         if let Some(shaper) = &mut self.shaper {
             shaper.shape(&mut records).await?;
             chunks.restore(&mut records);
-        } else if let Some(payload) = &mut self.columns.payload {
+        } else if let Some(payload) = &mut twin.unwrap_or(&mut self.columns).payload {
             payload.parser.prepare(&mut records, decoding.reads_keys(), batch.notices()).await?;
         }
         if sees_headers || self.shaper.is_some() {
             records.iter_mut().for_each(|record| batch.choose_headers(&mut record.message));
         }
-        (self.reading.records, self.reading.is_learnt) = (records, false);
-        Ok(true)
+        Ok(Some(Input { records, positions }))
     }
 
     /// Learns from the rest of the batch, and goes back to its start. The messages before
@@ -204,6 +228,7 @@ impl Decoder {
 
     /// Writes the records only to see what they need, and keeps no row.
     fn learn(&mut self) {
+        self.reading.ahead.forget_rows();
         let (columns, mut size_bytes) = (&mut self.columns, 0);
         let discard = |columns: &mut Columns| {
             columns.count();
@@ -242,11 +267,15 @@ impl Decoder {
     fn write(&mut self, growing: bool) -> Option<Chunk> {
         let (mut chunk, mut size_bytes) = (Chunk::default(), 0);
         let has_refused = !self.refused.is_empty();
+        let mut ahead = self.reading.ahead.give_rows(&mut self.columns).into_iter();
         for (record, verdict) in verdicts(&self.reading.records, self.shaper.as_ref()) {
             let written =
                 match (has_refused.then(|| self.refused.remove(&record.seq)).flatten(), verdict) {
                     (Some(rejection), _) => Err(rejection.into()),
-                    (None, Ok(shaped)) => self.columns.write(record, shaped, growing),
+                    (None, Ok(shaped)) => match ahead.next() {
+                        Some(written) => Ok(written),
+                        None => self.columns.write(record, shaped, growing),
+                    },
                     (None, Err(Some(rejection))) => Err(rejection.clone().into()),
                     (None, Err(None)) => {
                         (chunk.records, chunk.filtered) = (chunk.records + 1, chunk.filtered + 1);
@@ -282,8 +311,8 @@ impl Decoder {
                 break;
             }
         }
-        if growing {
-            self.columns.count();
+        if growing && self.columns.count() {
+            self.reading.ahead.forget_rows();
         }
         Some(chunk)
     }

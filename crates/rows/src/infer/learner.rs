@@ -14,6 +14,7 @@ use crate::types::{Field, Type};
 const RARE_VALUES: u64 = 100;
 const REMEMBERED_WRITER_TYPES: usize = 16;
 
+#[derive(Clone)]
 pub(crate) struct Learner {
     pub(crate) schema: TableSchema,
     joiner: Joiner,
@@ -114,15 +115,14 @@ impl Learner {
         self.built().map(Shape::field).collect()
     }
 
-    /// Counts the values in the columns.
-    pub(crate) fn count(&mut self, table: &mut Table) {
+    /// Counts the values in the columns. Says whether a column's rule has changed by that.
+    pub(crate) fn count(&mut self, table: &mut Table) -> bool {
+        let mut has_changed = false;
         for (column, place) in table.columns().zip(&self.places) {
-            column.report(
-                &mut self.schema.columns_mut()[*place],
-                self.syntax,
-                self.keeps_originals,
-            );
+            let shape = &mut self.schema.columns_mut()[*place];
+            has_changed |= column.report(shape, self.syntax, self.keeps_originals);
         }
+        has_changed
     }
 
     /// The places of the rare columns that have no value, if they are too many to carry along.

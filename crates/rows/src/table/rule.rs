@@ -67,14 +67,18 @@ impl Column {
     }
 
     /// Adds what its values show to its shape, and takes the shape's new age. The shape may have
-    /// gained fields since the column was made.
-    pub(crate) fn report(&mut self, shape: &mut Shape, syntax: Syntax, keeps_originals: bool) {
-        if self.len() > 0
-            && self.tell(shape, syntax)
-            && let Some(name) = self.rule.column.clone()
-        {
+    /// gained fields since the column was made. Says whether the shape has learnt anything.
+    pub(crate) fn report(
+        &mut self,
+        shape: &mut Shape,
+        syntax: Syntax,
+        keeps_originals: bool,
+    ) -> bool {
+        let has_learnt = self.len() > 0 && self.tell(shape, syntax);
+        if has_learnt && let Some(name) = self.rule.column.clone() {
             self.adopt(shape, &name, keeps_originals);
         }
+        has_learnt
     }
 
     /// Says whether the shape has learnt anything.

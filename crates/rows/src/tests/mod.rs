@@ -1,5 +1,6 @@
 //! The rules for rows, tested from a consumer's keys to the rows that a target gets.
 
+mod ahead;
 mod declared;
 mod embedded;
 mod inferred;
