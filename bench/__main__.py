@@ -74,7 +74,7 @@ def with_slow_fsync(comparison: Comparison) -> Comparison:
     return replace(
         comparison,
         contenders={**comparison.contenders, SLOW_FOREBAY: slow},
-        goals=[*comparison.goals, Goal("rate", FOREBAY, 0.8, SLOW_FOREBAY)],
+        goals=[*comparison.goals, Goal("rate", FOREBAY, 0.9, SLOW_FOREBAY)],
     )
 
 

@@ -13,7 +13,7 @@ def compare(bench: Bench) -> Comparison:
         FOREBAY: lambda trial: trial.forebay_until_idle(count, consumers=consumers),
         "DuckDB": lambda trial: trial.peer("duckdb_json", source, OUTPUT),
     }
-    goals = [Goal("cpu", "DuckDB", 1), Goal("memory", None, 200)]
+    goals = [Goal("cpu", "DuckDB", 0.65), Goal("rate", "DuckDB", 1.33), Goal("memory", None, 200)]
     return Comparison(
         f"{count:,} orders, JSON to Parquet", count, checked(count, contenders), goals
     )

@@ -9,7 +9,7 @@ from testbed import maven
 
 CONNECT, OUTPUT = "Kafka Connect", "out.jsonl"
 ARTIFACTS = [f"org.apache.kafka:connect-{name}:4.3.0" for name in ["runtime", "file"]]
-GOALS = [Goal("rate", CONNECT, 2), Goal("cpu", CONNECT, 0.33)]
+GOALS = [Goal("rate", CONNECT, 3), Goal("cpu", CONNECT, 0.33)]
 
 
 def compare(bench: Bench) -> Comparison:

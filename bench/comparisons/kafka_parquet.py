@@ -5,7 +5,7 @@ from bench.harness import FOREBAY, Bench, Comparison, Goal, Measurement, Trial
 from bench.to_parquet import OUTPUT, checked, consumer
 
 SPARK = "Spark"
-GOALS = [Goal("rate", SPARK, 3), Goal("cpu", SPARK, 0.2), Goal("memory", SPARK, 0.1)]
+GOALS = [Goal("rate", SPARK, 6), Goal("cpu", SPARK, 0.2), Goal("memory", SPARK, 0.1)]
 
 
 def compare(bench: Bench) -> Comparison:

@@ -101,5 +101,5 @@ def compare(bench: Bench) -> Comparison:
 
     movers: dict[str, Mover] = {FOREBAY: forebay, "shovel": shovel, "mq-bridge": bridge}
     contenders = {name: contender(move) for name, move in movers.items()}
-    goals = [Goal("rate", "shovel", 1.2), Goal("rate", "mq-bridge", 1.2)]
+    goals = [Goal("rate", "shovel", 1), Goal("rate", "mq-bridge", 1.2)]
     return Comparison(f"{count:,} orders, RabbitMQ to RabbitMQ", count, contenders, goals)

@@ -56,10 +56,22 @@ fn share(parts: u64) -> usize {
     BUDGET.get().and_then(|it| (it.limit_bytes / parts).try_into().ok()).unwrap_or(usize::MAX)
 }
 
-/// Ends the reason of a message that is over one of those bounds.
-pub fn remedy() -> String {
+/// Ends the reason of a message that is over [`max_message_bytes`].
+pub fn message_remedy() -> String {
+    remedy("an eighth")
+}
+
+/// The same for [`max_document_bytes`].
+pub fn document_remedy() -> String {
+    remedy("a third")
+}
+
+fn remedy(share: &str) -> String {
     let limit = ByteSize(BUDGET.get().map_or(0, |it| it.limit_bytes));
-    format!("does not fit the `memory_limit` of {limit}; raise that and replay it")
+    format!(
+        "does not fit the `memory_limit` of {limit}, of which it may take {share}; raise that, \
+         restart Forebay and replay it"
+    )
 }
 
 impl Budget {

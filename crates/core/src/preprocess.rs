@@ -111,7 +111,7 @@ impl Preprocessor {
 }
 
 fn beyond_memory() -> Rejection {
-    Rejection::new(format!("the body {}", memory::remedy()))
+    Rejection::new(format!("the body {}", memory::message_remedy()))
 }
 
 fn announces_gzip(header: &Header) -> bool {

@@ -79,8 +79,8 @@ impl Advice {
             let causes = if paths.contains("['#") {
                 "a number after `#` is a field that the Protobuf schema lacks, so update the schema"
             } else {
-                "placeholders such as \"n/a\", digits that a column rounds, or fields that can have \
-                 no column"
+                "placeholders such as \"n/a\", digits that a column rounds, repeated keys, or \
+                 fields that can have no column"
             };
             notices.raise("rescued", format!("`_rescued` has values from {paths}: {causes}"));
         }

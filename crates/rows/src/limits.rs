@@ -88,7 +88,7 @@ pub(crate) fn too_many_rows() -> Rejection {
 
 pub(crate) fn too_large() -> Rejection {
     if max_decoded_bytes() < MAX_DECODED_BYTES {
-        return Rejection::new(format!("what the message decodes to {}", memory::remedy()));
+        return Rejection::new(format!("what the message decodes to {}", memory::message_remedy()));
     }
     Rejection::new(format!(
         "the message's rows would take more than {}MiB; send it in smaller parts, or declare a \

@@ -71,7 +71,10 @@ impl<'a> Output<'a> {
     #[cold]
     fn too_much(&self) -> Rejection {
         if self.limit_bytes < self.allowed_bytes && is_tape_within_budget() {
-            return Rejection::new(format!("what the message decodes to {}", memory::remedy()));
+            return Rejection::new(format!(
+                "what the message decodes to {}",
+                memory::document_remedy()
+            ));
         }
         Rejection::new(
             "its values expand to hundreds of times its size, or to more than 256 MiB in one record; \

@@ -52,7 +52,9 @@ impl Widening {
     pub fn record(&self, notices: &Notices) {
         if !self.was_empty {
             let key = format!("widened:{} {}", self.path, self.to.brief());
-            notices.record(&key, format!("the data widens the column {self}"));
+            let rounds = matches!((&self.from, &self.to), (Type::Double, Type::Decimal { .. }));
+            let kept = if rounds { "; `_rescued` keeps each value that this rounds" } else { "" };
+            notices.record(&key, format!("the data widens the column {self}{kept}"));
         }
     }
 }

@@ -59,7 +59,9 @@ pub(super) fn misfit(reader: &mut impl Reader, column: &Column, trail: &Trail<'_
     let rejection = match column.data {
         _ if column.rule.column.is_some() => held(&column.rule, &problem),
         _ if NULL_WORDS.iter().any(|it| it.eq_ignore_ascii_case(value.trim_matches('"'))) => {
-            Rejection::new(format!("{problem}; in CSV, add it to `csv.nulls` if it means null"))
+            Rejection::new(format!(
+                "{problem}; check its `type`, or in CSV add it to `csv.nulls` if it means null"
+            ))
         }
         Data::Date(_) | Data::Timestamp(_) | Data::TimestampNtz(_) => {
             Rejection::new(format!("{problem}; check its `type` or `pattern`"))

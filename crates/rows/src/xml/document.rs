@@ -191,7 +191,9 @@ impl<'a> Document<'a> {
     fn check_size(&self) -> Result<(), Rejection> {
         match self.tape.size_bytes() {
             size if size <= self.max_tape_bytes => Ok(()),
-            ..=MAX_TAPE_BYTES => Err(Rejection::new(format!("the document {}", memory::remedy()))),
+            ..=MAX_TAPE_BYTES => {
+                Err(Rejection::new(format!("the document {}", memory::document_remedy())))
+            }
             _ => Err(Rejection::new(format!(
                 "its names and text would take more than {}MiB; send it in smaller parts",
                 MAX_TAPE_BYTES >> 20
