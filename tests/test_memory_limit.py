@@ -23,14 +23,15 @@ def limit(forebay, size):
     [
         ({"id": 1, "text": "x" * (9 * MIB)}, {}),
         ({"id": 1, "list": [1] * (3 * MIB // 2)}, {}),
+        ({"id": 1, "list": [1] * (MIB // 2)}, {"where": "id > 0"}),
         (f"<r><id>1</id>{'<e/>' * 500_000}</r>", {"format": "xml"}),
     ],
-    ids=["body", "rows", "document"],
+    ids=["body", "rows", "shaped", "document"],
 )
 def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, message, options):
     consume(forebay, "changelog:lake", **options)
     limit(forebay, "64MiB")
-    after = "<r><id>2</id></r>" if options else {"id": 2}
+    after = "<r><id>2</id></r>" if "format" in options else {"id": 2}
     lane = deliver(forebay, [message, after])
     assert (lane["delivered"], lane["dead_letters"]) == (1, 1)
     assert "does not fit the `memory_limit` of 64MiB" in reasons(forebay)[0]
@@ -86,6 +87,17 @@ def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):
     lanes = forebay.run_until_idle()["consumers"]["c"]["targets"]
     assert [(lane["delivered"], lane["forwarded"]) for lane in lanes] == [(2, 1)] * 3
     assert forebay.rows("lake2", "length(text) AS n") == [{"n": 7 * MIB}] * 2
+
+
+def test_lanes_take_turns_with_small_messages_that_grow(forebay):
+    for number in range(3):
+        forebay.write(f"in/{number}", avro_list(200_000))
+    targets = [f"changelog:lake{number}" for number in range(4)]
+    consume(forebay, *targets, **{"from": "file:in"}, format="avro")
+    limit(forebay, "64MiB")
+    assert deliver(forebay)["delivered"] == 3
+    for number in range(4):
+        assert forebay.rows(f"lake{number}", "len(items) AS n") == [{"n": 200_000}] * 3
 
 
 def test_a_compressed_body_counts_as_what_it_becomes(forebay, rabbitmq):

@@ -155,6 +155,11 @@ impl Batch {
         Self { commons: Some(commons), ..self }
     }
 
+    /// [`blocking`], for work that may find a message large and [`take_turn`](crate::memory::take_turn).
+    pub fn decoding<T>(&self, work: impl FnOnce() -> T) -> T {
+        blocking(|| self.turn.during(work))
+    }
+
     /// `None` if no other lane reads these messages.
     pub fn commons(&self) -> Option<&Commons> {
         self.commons.as_deref()

@@ -61,7 +61,9 @@ impl<K: PartialEq, V: Clone> Recent<K, V> {
         let mut entries = self.0.lock();
         if let Some(value) = entries.iter().find(|it| it.key == key).map(|it| it.value.clone()) {
             drop(entries);
-            return value.wait().clone().ok_or(Vacancy(None));
+            // The lane that is at the work may be waiting for this one's turn to end.
+            let done = if memory::has_turn() { value.get() } else { Some(value.wait()) };
+            return done.cloned().flatten().ok_or(Vacancy(None));
         }
         if lanes == 1 {
             return Err(Vacancy(None));

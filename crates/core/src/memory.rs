@@ -4,6 +4,7 @@
 //! whole, and takes many times its size on its way to a target. So the budget bounds what one
 //! message may become, and makes lanes take turns with large ones.
 
+use std::cell::RefCell;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -20,10 +21,17 @@ use crate::units::ByteSize;
 const LARGE_BYTES: u64 = 6 << 20;
 /// How many times its size a message may take while it is decoded and encoded.
 const GROWTH: u64 = 12;
+/// What a message counts as once it has grown in decoding, and nothing tells where that will end.
+const UNKNOWN_BYTES: u64 = 64 << 20;
 /// A target that hangs in its turn holds up the others for this long, and no longer.
 const LONGEST_TURN: Duration = Duration::from_secs(120);
 
 static BUDGET: OnceLock<Budget> = OnceLock::new();
+
+thread_local! {
+    /// That of the batch which this thread is decoding.
+    static PRESENT_TURN: RefCell<Option<Arc<Turn>>> = const { RefCell::new(None) };
+}
 
 struct Budget {
     limit_bytes: u64,
@@ -72,6 +80,19 @@ fn remedy(share: &str) -> String {
         "does not fit the `memory_limit` of {limit}, of which it may take {share}; raise that, \
          restart Forebay and replay it"
     )
+}
+
+/// For a message that grows large only as it is [decoded](crate::Batch::decoding). Waits for its
+/// batch's turn, unless it has that already.
+pub fn take_turn() {
+    if !has_turn() {
+        PRESENT_TURN.with_borrow(Clone::clone).iter().for_each(|it| it.cover_now(UNKNOWN_BYTES));
+    }
+}
+
+/// Whether other lanes may be waiting for the batch that this thread is decoding.
+pub(crate) fn has_turn() -> bool {
+    PRESENT_TURN.with_borrow(|turn| turn.as_ref().is_some_and(|it| it.is_taken.load(Relaxed)))
 }
 
 impl Budget {
@@ -130,6 +151,20 @@ impl Drop for OwnTurn {
 }
 
 impl Turn {
+    /// Does work in which [`take_turn`] means this one.
+    pub(crate) fn during<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Arc<Turn>>);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                PRESENT_TURN.set(self.0.take());
+            }
+        }
+
+        let _restore = Restore(PRESENT_TURN.replace(Some(self.clone())));
+        work()
+    }
+
     /// Waits until there is memory for a message of this size.
     pub(crate) async fn cover(&self, size_bytes: u64) {
         if let Some(budget) = BUDGET.get()

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use crate::format::Visitor;
 use crate::json::JsonReader;
-use crate::limits::{max_tape_bytes, too_large};
+use crate::limits::{fits, max_tape_bytes, too_large};
 use crate::reader::{Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::schema::PathStep;
 use crate::tape::Tape;
@@ -88,7 +88,7 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn copy(&mut self, reader: &mut impl Reader, ways: &[Way<'_>], is_json: bool) -> Read {
-        if self.tape.size_bytes() > max_tape_bytes() {
+        if !fits(self.tape.size_bytes(), max_tape_bytes()) {
             return Err(too_large().into());
         }
         let kind = reader.peek()?;

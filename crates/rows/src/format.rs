@@ -174,9 +174,13 @@ impl Parser {
     /// Shows every document of a body. It may be called several times for one message.
     #[inline]
     pub(crate) fn read(&mut self, body: Body<'_>, visitor: &mut impl Visitor) -> Read {
-        if !self.enters_strings {
-            return self.parse(body, visitor);
-        }
+        let read =
+            if self.enters_strings { self.enter(body, visitor) } else { self.parse(body, visitor) };
+        self.tape.release_if_large();
+        read
+    }
+
+    fn enter(&mut self, body: Body<'_>, visitor: &mut impl Visitor) -> Read {
         let reach = self.format.reach.clone();
         self.parse(body, &mut Entering { reach: &reach, visitor }).map_err(|stop| match stop {
             Stop::Embedded(rejection) => Stop::Reject(rejection),

@@ -37,12 +37,12 @@ pub(crate) const MAX_ROWS_A_MESSAGE: usize = 1_000_000;
 const MAX_DECODED_BYTES: usize = 256 << 20;
 
 pub(crate) fn max_decoded_bytes() -> usize {
-    lowered(MAX_DECODED_BYTES.min(memory::max_message_bytes()))
+    MAX_DECODED_BYTES.min(memory::max_message_bytes())
 }
 
 /// The same for a document that is held as tokens.
 pub(crate) fn max_tape_bytes() -> usize {
-    lowered(MAX_DECODED_BYTES.min(memory::max_document_bytes()))
+    MAX_DECODED_BYTES.min(memory::max_document_bytes())
 }
 
 /// Whether it is `memory_limit` that sets [`max_tape_bytes`].
@@ -69,9 +69,25 @@ pub(crate) fn frugally<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// A limit on a message's memory, as it applies to the work at hand.
-pub(crate) fn lowered(limit_bytes: usize) -> usize {
-    if IS_FRUGAL.get() { limit_bytes.min(CHUNK_BYTES) } else { limit_bytes }
+/// Whether a message may go on now that it takes this much. Past a chunk's size it first waits for
+/// its lane's turn.
+#[inline(always)]
+pub(crate) fn fits(size_bytes: usize, limit_bytes: usize) -> bool {
+    size_bytes <= limit_bytes && (size_bytes <= CHUNK_BYTES || may_be_large())
+}
+
+#[cold]
+pub(crate) fn may_be_large() -> bool {
+    if IS_FRUGAL.get() {
+        return false;
+    }
+    memory::take_turn();
+    true
+}
+
+/// For a document that does not fit `memory_limit` as tokens.
+pub(crate) fn document_too_large() -> Rejection {
+    Rejection::new(format!("what the message decodes to {}", memory::document_remedy()))
 }
 
 pub(crate) fn too_deep() -> Rejection {

@@ -6,11 +6,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use forebay_core::{Rejection, memory};
+use forebay_core::Rejection;
 
 use crate::avro::TAG;
 use crate::format::Visitor;
-use crate::limits::{is_tape_within_budget, max_tape_bytes};
+use crate::limits::{document_too_large, fits, is_tape_within_budget, max_tape_bytes};
 use crate::reader::{KeyKind, Kind, Read, Scalar};
 use crate::table::VALUE;
 use crate::tape::Tape;
@@ -29,11 +29,20 @@ pub struct Output<'a> {
     allowed_bytes: usize,
     /// What `written_bytes` may reach within the present record.
     limit_bytes: usize,
+    /// What it was when that record began.
+    earlier_bytes: usize,
 }
 
 impl<'a> Output<'a> {
     pub fn new(tape: &'a mut Tape, scratch: &'a mut String) -> Self {
-        Self { tape, scratch, written_bytes: 0, allowed_bytes: FREE_BYTES, limit_bytes: 0 }
+        Self {
+            tape,
+            scratch,
+            written_bytes: 0,
+            allowed_bytes: FREE_BYTES,
+            limit_bytes: 0,
+            earlier_bytes: 0,
+        }
     }
 
     /// Raises the limit for this much more input.
@@ -44,6 +53,7 @@ impl<'a> Output<'a> {
 
     pub fn begin_record(&mut self) {
         self.tape.clear();
+        self.earlier_bytes = self.written_bytes;
         self.limit_bytes = self.allowed_bytes.min(self.written_bytes + max_tape_bytes());
     }
 
@@ -54,7 +64,8 @@ impl<'a> Output<'a> {
 
     /// Whether the message has passed its limit.
     pub fn is_full(&self) -> bool {
-        self.written_bytes > self.limit_bytes
+        let record_bytes = self.written_bytes - self.earlier_bytes;
+        self.written_bytes > self.limit_bytes || !fits(record_bytes, usize::MAX)
     }
 
     /// For a writer that minds the tape's size itself.
@@ -71,10 +82,7 @@ impl<'a> Output<'a> {
     #[cold]
     fn too_much(&self) -> Rejection {
         if self.limit_bytes < self.allowed_bytes && is_tape_within_budget() {
-            return Rejection::new(format!(
-                "what the message decodes to {}",
-                memory::document_remedy()
-            ));
+            return document_too_large();
         }
         Rejection::new(
             "its values expand to hundreds of times its size, or to more than 256 MiB in one record; \

@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use forebay_core::Rejection;
+use forebay_core::{Rejection, memory};
 use indexmap::IndexMap;
 
 use crate::json::{write_scalar, write_text};
-use crate::limits::{MAX_DEPTH, too_deep};
+use crate::limits::{CHUNK_BYTES, MAX_DEPTH, document_too_large, fits, too_deep};
 use crate::reader::{
     KeyKind, Kind, KnownKey, Read, ReadPosition, Reader, Scalar, each_field, each_item,
 };
@@ -43,6 +43,14 @@ impl Tape {
         self.unclosed.clear();
     }
 
+    /// Forgets a large document together with its room, since several tapes may each have had one.
+    #[inline]
+    pub(crate) fn release_if_large(&mut self) {
+        if self.tokens.capacity() * size_of::<Token>() > 4 * CHUNK_BYTES {
+            *self = Self::default();
+        }
+    }
+
     /// An empty one with room for as much.
     pub(crate) fn sized_like(other: &Self) -> Self {
         let room = |len: usize| len + len / 8;
@@ -73,8 +81,12 @@ impl Tape {
     fn copy_nested(&mut self, reader: &mut impl Reader, kind: Kind) -> Read {
         self.begin(kind)?;
         match kind {
-            Kind::Array => each_item(reader, |reader, _| self.copy_from(reader))?,
+            Kind::Array => each_item(reader, |reader, _| {
+                self.check_size()?;
+                self.copy_from(reader)
+            })?,
             _ => each_field(reader, |reader| {
+                self.check_size()?;
                 let (key, kind) = reader.key()?;
                 self.key(key, kind);
                 self.copy_from(reader)
@@ -82,6 +94,16 @@ impl Tape {
         }
         self.end();
         Ok(())
+    }
+
+    /// Only tokens can take many times what is copied.
+    #[inline(always)]
+    fn check_size(&self) -> Read {
+        let is_ordinary = size_of_val(&self.tokens[..]) <= CHUNK_BYTES;
+        if is_ordinary || fits(self.size_bytes(), memory::max_document_bytes()) {
+            return Ok(());
+        }
+        Err(document_too_large().into())
     }
 
     /// Replaces the document with one that is only this value.

@@ -8,7 +8,7 @@ use super::binary::Skipper;
 use super::cursor::{Cursor, Malformed, write_length};
 use super::plan::{Plan, Reading};
 use super::schema;
-use crate::limits::lowered;
+use crate::limits::{CHUNK_BYTES, fits, may_be_large};
 
 pub const MAGIC: &[u8] = b"Obj\x01";
 /// For a block, both as it is stored and decompressed. Writers make them of about 64 KiB.
@@ -108,10 +108,13 @@ impl Codec {
 
     fn decompress<'a>(self, stored: &'a [u8], out: &'a mut Vec<u8>) -> Result<&'a [u8], Rejection> {
         const XZ_MEMORY_BYTES: u64 = 128 << 20;
-        let max_bytes = lowered(MAX_BLOCK_BYTES);
         out.clear();
         let mut drain = |mut reader: Box<dyn Read + 'a>| {
-            (&mut reader).take(max_bytes as u64 + 1).read_to_end(out)
+            (&mut reader).take(CHUNK_BYTES as u64 + 1).read_to_end(out)?;
+            if out.len() > CHUNK_BYTES && may_be_large() {
+                reader.take((MAX_BLOCK_BYTES - CHUNK_BYTES) as u64).read_to_end(out)?;
+            }
+            Ok(out.len())
         };
         let size_bytes = match self {
             Self::Null => return Ok(stored),
@@ -128,7 +131,7 @@ impl Codec {
             Self::Snappy => unsnap(stored, out),
         };
         match size_bytes {
-            Ok(size_bytes) if size_bytes <= max_bytes => Ok(out),
+            Ok(size_bytes) if fits(size_bytes, MAX_BLOCK_BYTES) => Ok(out),
             Ok(_) => Err(Rejection::new(
                 "a block of the Avro container decompresses to more than 64 MiB; write it with a \
                  smaller sync interval",
@@ -147,7 +150,7 @@ fn unsnap(stored: &[u8], out: &mut Vec<u8>) -> std::io::Result<usize> {
     let (compressed, checksum) =
         stored.split_last_chunk().ok_or(std::io::ErrorKind::UnexpectedEof)?;
     let size_bytes = snap::raw::decompress_len(compressed)?;
-    if size_bytes <= lowered(MAX_BLOCK_BYTES) {
+    if fits(size_bytes, MAX_BLOCK_BYTES) {
         out.resize(size_bytes.min(compressed.len() * MAX_RATIO), 0);
         snap::raw::Decoder::new().decompress(compressed, out)?;
         if crc32fast::hash(out) != u32::from_be_bytes(*checksum) {

@@ -102,7 +102,7 @@ impl Decoder {
             && sizes.iter().sum::<usize>() < AHEAD_BYTES
         {
             let spare = self.reading.ahead.spare.pop();
-            let mut columns = spare.unwrap_or_else(|| frugally(|| self.columns.twin()));
+            let mut columns = spare.unwrap_or_else(|| self.columns.twin());
             let Some(input) = self.read_chunk(Some(&mut columns)).await? else { break };
             let bodies = input.records.iter().flat_map(|it| &it.message.body);
             sizes.push(bodies.map(|body| body.len()).sum());

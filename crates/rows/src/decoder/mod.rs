@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
-use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection, blocking};
+use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection};
 
 use self::ahead::Ahead;
 use self::shared::SharedChunks;
@@ -137,6 +137,7 @@ impl Decoder {
     }
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
+        let batch = self.batch.clone();
         loop {
             if self.reading.records.is_empty() {
                 self.write_ahead().await?;
@@ -149,11 +150,11 @@ impl Decoder {
                 continue;
             }
             let growing = !(self.is_settled || self.reading.is_learnt);
-            let mut chunk = blocking(|| self.take_or_write(growing));
+            let mut chunk = batch.decoding(|| self.take_or_write(growing));
             // Under `settles_first` only the key's type is left to change, which is not worth a
             // reading of its own.
             if chunk.is_none() && (self.reading.schema.is_none() || self.options.settles_first) {
-                chunk = blocking(|| {
+                chunk = batch.decoding(|| {
                     self.learn();
                     while !self.end_learning() {
                         self.learn();
@@ -215,7 +216,7 @@ impl Decoder {
     /// had nothing new.
     async fn settle(&mut self) -> Result<(), Fault> {
         loop {
-            blocking(|| self.learn());
+            self.batch.clone().decoding(|| self.learn());
             if !self.read_more().await? {
                 break;
             }

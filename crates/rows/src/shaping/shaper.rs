@@ -5,7 +5,7 @@ use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forebay_core::{Batch, Fault, Outcome, Record, Rejection, blocking};
+use forebay_core::{Batch, Fault, Outcome, Record, Rejection};
 use indexmap::IndexSet;
 
 use super::cells::{Manner, put_field};
@@ -164,7 +164,7 @@ impl Shaper {
             }
             parser.prepare(records, self.spec.reads_keys(), self.batch.notices()).await?;
         }
-        blocking(|| self.run(records));
+        self.batch.clone().decoding(|| self.run(records));
         Ok(())
     }
 
@@ -338,6 +338,7 @@ impl Shaper {
             out.rows.push(shared.clone().unwrap_or(Row { message: row.message, ..Row::default() }));
         }
         swap(&mut self.work.documents, &mut self.next);
+        self.next.clear();
     }
 
     /// For each row, the place of its route. `values` are those of the selected columns.

@@ -75,6 +75,7 @@ impl LentTape {
 
     pub(super) fn clear(&mut self) {
         self.lent = None;
+        self.own.release_if_large();
         self.own.clear();
     }
 

@@ -16,7 +16,7 @@ use super::rescue::{Rescued, Trail};
 use super::select::{Inherited, Source};
 use super::{Table, VALUE};
 use crate::infer::{Age, Change, Hold, is_plain_numeral};
-use crate::limits::{CHUNK_BYTES, MAX_KEY_BYTES, max_decoded_bytes, too_large};
+use crate::limits::{CHUNK_BYTES, MAX_KEY_BYTES, fits, max_decoded_bytes, too_large};
 use crate::reader::{KeyKind, Kind, Read, Reader, Scalar, Stop, each_field, each_item};
 use crate::tape::Tape;
 
@@ -84,7 +84,7 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn spend(&mut self, size_bytes: usize) -> Read {
         self.size_bytes += size_bytes;
-        if self.size_bytes > self.max_bytes { Err(self.overspent()) } else { Ok(()) }
+        if fits(self.size_bytes, self.max_bytes) { Ok(()) } else { Err(self.overspent()) }
     }
 
     /// A message is too large only in a chunk of its own, where it pads no column of others.

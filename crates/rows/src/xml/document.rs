@@ -15,7 +15,7 @@ use super::namespaces::{
     MAX_BINDINGS, NO_NAMESPACE, Namespace, SCHEMA_INSTANCE, Scope, Sibling, find_strangers,
 };
 use super::tokens::{self, Name, Tag, Token, ill_formed, refused, whole_name};
-use crate::limits::lowered;
+use crate::limits::fits;
 use crate::reader::{KeyKind, Kind, Scalar};
 use crate::tape::Tape;
 
@@ -89,7 +89,7 @@ impl<'a> Document<'a> {
             attribute_names: Vec::new(),
             node_count: 0,
             mixed_bytes: 0,
-            max_tape_bytes: lowered(MAX_TAPE_BYTES.min(memory::max_document_bytes())),
+            max_tape_bytes: MAX_TAPE_BYTES.min(memory::max_document_bytes()),
         }
     }
 
@@ -190,7 +190,7 @@ impl<'a> Document<'a> {
     #[inline]
     fn check_size(&self) -> Result<(), Rejection> {
         match self.tape.size_bytes() {
-            size if size <= self.max_tape_bytes => Ok(()),
+            size if fits(size, self.max_tape_bytes) => Ok(()),
             ..=MAX_TAPE_BYTES => {
                 Err(Rejection::new(format!("the document {}", memory::document_remedy())))
             }
