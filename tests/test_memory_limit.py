@@ -23,7 +23,7 @@ def limit(forebay, size):
     [
         ({"id": 1, "text": "x" * (9 * MIB)}, {}),
         ({"id": 1, "list": [1] * (3 * MIB // 2)}, {}),
-        ({"id": 1, "list": [1] * (MIB // 2)}, {"where": "id > 0"}),
+        ({"id": 1, "list": [1] * (3 * MIB // 4)}, {"where": "id > 0"}),
         (f"<r><id>1</id>{'<e/>' * 500_000}</r>", {"format": "xml"}),
     ],
     ids=["body", "rows", "shaped", "document"],
