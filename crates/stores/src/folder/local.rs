@@ -342,7 +342,7 @@ struct LocalUpload {
 #[async_trait]
 impl Upload for LocalUpload {
     async fn write(&mut self, bytes: Vec<u8>) -> Result<(), Fault> {
-        blocking(|| self.file.write_all(&bytes).map(|()| begin_writeback(&self.file)))
+        blocking(|| self.file.write_all(&bytes))
             .map_err(|error| staging_fault("write", &self.path, &error))
     }
 
@@ -359,15 +359,6 @@ impl Upload for LocalUpload {
         blocking(finish).map_err(|error| staging_fault("write", &self.path, &error))
     }
 }
-
-/// Has the disk take a file's bytes now, so that the sync at its end has less to wait for.
-#[cfg(target_os = "linux")]
-fn begin_writeback(file: &File) {
-    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
-}
-
-#[cfg(not(target_os = "linux"))]
-fn begin_writeback(_: &File) {}
 
 #[cfg(test)]
 mod tests {

@@ -1,5 +1,7 @@
 //! Encodes rows as Parquet, on several cores when one cannot keep pace.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use parquet::arrow::ArrowWriter;
@@ -28,6 +30,29 @@ pub(super) struct Encoder {
 pub(super) enum Cores {
     One,
     All,
+}
+
+static AT_WORK: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts an encoder as at work, for as long as it lives.
+pub(super) struct Work(());
+
+impl Work {
+    pub(super) fn begin() -> Self {
+        AT_WORK.fetch_add(1, Relaxed);
+        Self(())
+    }
+
+    /// Where encoders fill the cores between them, splitting their work only costs time.
+    pub(super) fn has_cores_to_spare(&self) -> bool {
+        AT_WORK.load(Relaxed) < rayon::current_num_threads()
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        AT_WORK.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Cores {

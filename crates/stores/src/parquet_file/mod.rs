@@ -16,7 +16,7 @@ use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tokio::task::JoinHandle;
 
-use self::encoder::{Cores, Encoder};
+use self::encoder::{Cores, Encoder, Work};
 pub(crate) use self::footer::Footer;
 #[cfg(feature = "lake")]
 pub(crate) use self::footer::Tail;
@@ -129,8 +129,12 @@ impl ParquetFile {
         let (chunks, size_bytes) = std::mem::take(&mut self.queued);
         // Large messages stay on one core, since each column takes its own copies.
         let is_behind = (BEHIND_BYTES..4 * QUEUED_BYTES).contains(&size_bytes);
-        let cores = if is_behind { Cores::All } else { Cores::One };
-        let encode = move || encoder.write(chunks, cores).map(|()| encoder);
+        let work = Work::begin();
+        let cores = if is_behind && work.has_cores_to_spare() { Cores::All } else { Cores::One };
+        let encode = move || {
+            let _work = work;
+            encoder.write(chunks, cores).map(|()| encoder)
+        };
         self.encoding = Some(tokio::task::spawn_blocking(encode));
         if finished.is_empty() { Ok(()) } else { self.send(finished).await }
     }
