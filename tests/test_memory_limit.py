@@ -42,6 +42,35 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     assert forebay.rows("lake", "id::INT AS id") == [{"id": 1}, {"id": 2}]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"where": "len(items) > 0"},
+        {"select": ["items", "items AS again"]},
+        {"where": "len(items) > 0", "schema": {"columns": [{"name": "items", "type": "array<int>"}]}},
+    ],
+    ids=["where", "select", "declared"],
+)
+def test_a_shaped_message_is_not_charged_for_those_before_it(forebay, options):
+    counts = range(50_000, 50_020)
+    for count in counts:
+        forebay.write(f"in/{count}", avro_list(count))
+    consume(forebay, "changelog:lake", **{"from": "file:in"} | options, format="avro")
+    limit(forebay, "64MiB")
+    lane = deliver(forebay)
+    assert (lane["delivered"], lane["dead_letters"]) == (20, 0)
+    assert [it["n"] for it in forebay.rows("lake", "len(items) AS n")] == list(counts)
+
+
+def test_a_reload_says_that_a_new_limit_needs_a_restart(forebay):
+    consume(forebay, "changelog:lake")
+    limit(forebay, "64MiB")
+    forebay.start()
+    assert "memory_limit" not in forebay.cli("reload").stderr
+    limit(forebay, "1GiB")
+    assert "the old one holds until Forebay restarts" in forebay.cli("reload").stderr
+
+
 def avro_list(count):
     items = {"type": "array", "items": "int"}
     schema = {"type": "record", "name": "M", "fields": [{"name": "items", "type": items}]}
@@ -89,7 +118,7 @@ def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):
     assert forebay.rows("lake2", "length(text) AS n") == [{"n": 7 * MIB}] * 2
 
 
-def test_lanes_take_turns_with_small_messages_that_grow(forebay):
+def test_no_lane_hangs_in_waiting_for_small_messages_that_grow(forebay):
     for number in range(3):
         forebay.write(f"in/{number}", avro_list(200_000))
     targets = [f"changelog:lake{number}" for number in range(4)]

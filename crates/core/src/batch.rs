@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::memory::Turn;
+use crate::memory::{Decoding, Turn};
 use crate::offsets::{BatchOffsets, Filter};
 use crate::{
     Backlog, Claim, Commons, Fault, Mark, Message, Notices, Offsets, Opener, PartitionId,
@@ -155,9 +155,9 @@ impl Batch {
         Self { commons: Some(commons), ..self }
     }
 
-    /// [`blocking`], for work that may find a message large and [`take_turn`](crate::memory::take_turn).
-    pub fn decoding<T>(&self, work: impl FnOnce() -> T) -> T {
-        blocking(|| self.turn.during(work))
+    /// For work that may find one of its messages large.
+    pub fn decoding(&self) -> Decoding {
+        Decoding::in_turn(self.turn.clone())
     }
 
     /// `None` if no other lane reads these messages.
@@ -334,9 +334,11 @@ impl Chunks {
         Self { originals: Some(Vec::new()), ..self }
     }
 
-    /// Gives the last chunk's records their messages back, unopened and with all their headers.
+    /// Gives the last chunk's records their messages back, unopened and with all their headers. The
+    /// chunk may come in parts, in their order.
     pub fn restore(&mut self, records: &mut [Record]) {
-        let originals = self.originals.iter_mut().flat_map(|it| it.drain(..));
+        let Some(originals) = &mut self.originals else { return };
+        let originals = originals.drain(..records.len());
         records.iter_mut().zip(originals).for_each(|(record, message)| record.message = message);
     }
 

@@ -29,8 +29,7 @@ const LONGEST_TURN: Duration = Duration::from_secs(120);
 static BUDGET: OnceLock<Budget> = OnceLock::new();
 
 thread_local! {
-    /// That of the batch which this thread is decoding.
-    static PRESENT_TURN: RefCell<Option<Arc<Turn>>> = const { RefCell::new(None) };
+    static PRESENT: RefCell<Option<Decoding>> = const { RefCell::new(None) };
 }
 
 struct Budget {
@@ -43,6 +42,10 @@ struct Budget {
 /// The first call counts. Without one there is no limit.
 pub fn set_limit(limit_bytes: u64) {
     BUDGET.get_or_init(|| Budget::new(limit_bytes));
+}
+
+pub fn limit_bytes() -> Option<u64> {
+    BUDGET.get().map(|it| it.limit_bytes)
 }
 
 /// The most that a message's body may take, or its rows.
@@ -75,24 +78,58 @@ pub fn document_remedy() -> String {
 }
 
 fn remedy(share: &str) -> String {
-    let limit = ByteSize(BUDGET.get().map_or(0, |it| it.limit_bytes));
+    let limit = ByteSize(limit_bytes().unwrap_or(0));
     format!(
         "does not fit the `memory_limit` of {limit}, of which it may take {share}; raise that, \
          restart Forebay and replay it"
     )
 }
 
-/// For a message that grows large only as it is [decoded](crate::Batch::decoding). Waits for its
-/// batch's turn, unless it has that already.
-pub fn take_turn() {
-    if !has_turn() {
-        PRESENT_TURN.with_borrow(Clone::clone).iter().for_each(|it| it.cover_now(UNKNOWN_BYTES));
+/// What a thread does when a message grows large only as it is decoded.
+#[derive(Clone)]
+pub struct Decoding {
+    turn: Option<Arc<Turn>>,
+}
+
+impl Decoding {
+    /// For work that runs beside more of its kind, in which no message may grow large. A message
+    /// that it rejects may be sound.
+    pub const FRUGAL: Self = Self { turn: None };
+
+    pub(crate) fn in_turn(turn: Arc<Turn>) -> Self {
+        Self { turn: Some(turn) }
     }
+
+    /// [`blocking`], for work that asks whether a message [`may_be_large`].
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Decoding>);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                PRESENT.set(self.0.take());
+            }
+        }
+
+        blocking(|| {
+            let _restore = Restore(PRESENT.replace(Some(self)));
+            work()
+        })
+    }
+}
+
+/// Waits for the turn of the batch that this thread is [`Decoding`], unless it has that already.
+#[cold]
+pub fn may_be_large() -> bool {
+    if has_turn() {
+        return true;
+    }
+    let Some(decoding) = PRESENT.with_borrow(Clone::clone) else { return true };
+    decoding.turn.inspect(|turn| turn.cover_now(UNKNOWN_BYTES)).is_some()
 }
 
 /// Whether other lanes may be waiting for the batch that this thread is decoding.
 pub(crate) fn has_turn() -> bool {
-    PRESENT_TURN.with_borrow(|turn| turn.as_ref().is_some_and(|it| it.is_taken.load(Relaxed)))
+    PRESENT.with_borrow(|it| it.iter().flat_map(|it| &it.turn).any(|it| it.is_taken.load(Relaxed)))
 }
 
 impl Budget {
@@ -151,20 +188,6 @@ impl Drop for OwnTurn {
 }
 
 impl Turn {
-    /// Does work in which [`take_turn`] means this one.
-    pub(crate) fn during<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Arc<Turn>>);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                PRESENT_TURN.set(self.0.take());
-            }
-        }
-
-        let _restore = Restore(PRESENT_TURN.replace(Some(self.clone())));
-        work()
-    }
-
     /// Waits until there is memory for a message of this size.
     pub(crate) async fn cover(&self, size_bytes: u64) {
         if let Some(budget) = BUDGET.get()
@@ -204,6 +227,20 @@ mod tests {
         assert!((&mut huge).now_or_never().is_none());
         drop(second);
         assert!(huge.await.is_some());
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_message_that_grows_takes_its_turn_unless_the_work_is_frugal() {
+        // So large that it bounds nothing in the other tests of this process.
+        set_limit(1 << 50);
+        let turn = OwnTurn::default();
+        Decoding::in_turn(turn.clone()).run(|| {
+            assert!(!Decoding::FRUGAL.run(may_be_large));
+            assert!(!has_turn());
+            assert!(may_be_large() && has_turn());
+        });
+        assert!(turn.permit.lock().is_some());
+        assert!(!has_turn());
     }
 
     #[tokio::test(start_paused = true)]

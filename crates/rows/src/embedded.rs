@@ -88,7 +88,7 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn copy(&mut self, reader: &mut impl Reader, ways: &[Way<'_>], is_json: bool) -> Read {
-        if !fits(self.tape.size_bytes(), max_tape_bytes()) {
+        if !fits(self.tape.message_bytes(), max_tape_bytes()) {
             return Err(too_large().into());
         }
         let kind = reader.peek()?;

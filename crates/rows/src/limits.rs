@@ -1,7 +1,5 @@
 //! The bounds on what one message, or one schema, may cost.
 
-use std::cell::Cell;
-
 use forebay_core::{Rejection, memory};
 
 /// Objects and arrays inside one another, in a document.
@@ -46,43 +44,15 @@ pub(crate) fn max_tape_bytes() -> usize {
 }
 
 /// Whether it is `memory_limit` that sets [`max_tape_bytes`].
-pub(crate) fn is_tape_within_budget() -> bool {
+pub(crate) fn budget_limits_tapes() -> bool {
     memory::max_document_bytes() < MAX_DECODED_BYTES
-}
-
-thread_local! {
-    static IS_FRUGAL: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Does work that runs beside more of its kind, and so may give no message more than a chunk's
-/// memory. A message that it rejects may be sound.
-pub(crate) fn frugally<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_FRUGAL.set(self.0);
-        }
-    }
-
-    let _restore = Restore(IS_FRUGAL.replace(true));
-    work()
 }
 
 /// Whether a message may go on now that it takes this much. Past a chunk's size it first waits for
 /// its lane's turn.
 #[inline(always)]
 pub(crate) fn fits(size_bytes: usize, limit_bytes: usize) -> bool {
-    size_bytes <= limit_bytes && (size_bytes <= CHUNK_BYTES || may_be_large())
-}
-
-#[cold]
-pub(crate) fn may_be_large() -> bool {
-    if IS_FRUGAL.get() {
-        return false;
-    }
-    memory::take_turn();
-    true
+    size_bytes <= limit_bytes && (size_bytes <= CHUNK_BYTES || memory::may_be_large())
 }
 
 /// For a document that does not fit `memory_limit` as tokens.

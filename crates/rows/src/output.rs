@@ -10,7 +10,7 @@ use forebay_core::Rejection;
 
 use crate::avro::TAG;
 use crate::format::Visitor;
-use crate::limits::{document_too_large, fits, is_tape_within_budget, max_tape_bytes};
+use crate::limits::{budget_limits_tapes, document_too_large, fits, max_tape_bytes};
 use crate::reader::{KeyKind, Kind, Read, Scalar};
 use crate::table::VALUE;
 use crate::tape::Tape;
@@ -81,7 +81,7 @@ impl<'a> Output<'a> {
 
     #[cold]
     fn too_much(&self) -> Rejection {
-        if self.limit_bytes < self.allowed_bytes && is_tape_within_budget() {
+        if self.limit_bytes < self.allowed_bytes && budget_limits_tapes() {
             return document_too_large();
         }
         Rejection::new(

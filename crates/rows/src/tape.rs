@@ -33,6 +33,8 @@ pub(crate) struct Tape {
     text: String,
     bytes: Vec<u8>,
     unclosed: Vec<usize>,
+    /// What the messages before the present one take.
+    earlier_bytes: usize,
 }
 
 impl Tape {
@@ -41,6 +43,17 @@ impl Tape {
         self.text.clear();
         self.bytes.clear();
         self.unclosed.clear();
+        self.earlier_bytes = 0;
+    }
+
+    /// On a tape with many messages, each is held to the limits by itself.
+    pub(crate) fn begin_message(&mut self) {
+        self.earlier_bytes = self.size_bytes();
+    }
+
+    #[inline]
+    pub(crate) fn message_bytes(&self) -> usize {
+        self.size_bytes().saturating_sub(self.earlier_bytes)
     }
 
     /// Forgets a large document together with its room, since several tapes may each have had one.
@@ -100,7 +113,7 @@ impl Tape {
     #[inline(always)]
     fn check_size(&self) -> Read {
         let is_ordinary = size_of_val(&self.tokens[..]) <= CHUNK_BYTES;
-        if is_ordinary || fits(self.size_bytes(), memory::max_document_bytes()) {
+        if is_ordinary || fits(self.message_bytes(), memory::max_document_bytes()) {
             return Ok(());
         }
         Err(document_too_large().into())
@@ -184,6 +197,7 @@ impl Tape {
         ReadPosition { at: self.len(), depth: 0 }
     }
 
+    #[inline]
     pub(crate) fn size_bytes(&self) -> usize {
         size_of_val(&self.tokens[..]) + self.text.len() + self.bytes.len()
     }

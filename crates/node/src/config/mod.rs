@@ -70,10 +70,19 @@ impl Config {
 
     /// Makes its `memory_limit` that of this process, unless an earlier config has done so.
     pub fn limit_memory(&self) {
-        let set = top_keys(&self.document).ok().and_then(|keys| keys.memory_limit);
-        if let Some(limit_bytes) = set.map(|size| size.0).or_else(memory::available_bytes) {
+        if let Some(limit_bytes) = self.memory_limit() {
             forebay_core::memory::set_limit(limit_bytes);
         }
+    }
+
+    /// Whether this process keeps to another `memory_limit`.
+    pub(crate) fn changes_memory_limit(&self) -> bool {
+        forebay_core::memory::limit_bytes().is_some_and(|it| Some(it) != self.memory_limit())
+    }
+
+    fn memory_limit(&self) -> Option<u64> {
+        let set = top_keys(&self.document).ok().and_then(|keys| keys.memory_limit);
+        set.map(|size| size.0).or_else(memory::available_bytes)
     }
 
     fn of(mut document: Document) -> Result<Self, Failure> {

@@ -32,6 +32,7 @@ pub struct Reload {
     edited: Option<String>,
     jobs: Arc<Setup>,
     changes_server: bool,
+    changes_memory_limit: bool,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -170,16 +171,23 @@ impl Turn<'_> {
             edited: edited.map(String::from),
             jobs,
             changes_server: config.server_fingerprint() != self.node.server_fingerprint,
+            changes_memory_limit: config.changes_memory_limit(),
         })
     }
 
     pub async fn apply(&self, reload: Reload) -> Changes {
         let (node, mut changes) = (self.node, Changes::default());
-        let warning = "[server] or its certificate has changed; its old tokens and settings hold \
-                       until Forebay restarts";
-        let warning = reload.changes_server.then(|| warning.to_owned());
-        changes.warnings.extend(warning.clone());
-        node.notices.set("server_changed", warning);
+        let server = "[server] or its certificate has changed; its old tokens and settings hold \
+                      until Forebay restarts";
+        let memory = "`memory_limit` has changed; the old one holds until Forebay restarts";
+        for (kind, has_changed, warning) in [
+            ("server_changed", reload.changes_server, server),
+            ("memory_limit_changed", reload.changes_memory_limit, memory),
+        ] {
+            let warning = has_changed.then(|| warning.to_owned());
+            changes.warnings.extend(warning.clone());
+            node.notices.set(kind, warning);
+        }
         node.notices.clear("reload");
         let mut removed: Vec<String> = node.slots.lock().keys().cloned().collect();
         removed.retain(|name| !reload.names.contains(name));

@@ -2,13 +2,13 @@
 
 use std::io::Read;
 
-use forebay_core::Rejection;
+use forebay_core::{Rejection, memory};
 
 use super::binary::Skipper;
 use super::cursor::{Cursor, Malformed, write_length};
 use super::plan::{Plan, Reading};
 use super::schema;
-use crate::limits::{CHUNK_BYTES, fits, may_be_large};
+use crate::limits::{CHUNK_BYTES, fits};
 
 pub const MAGIC: &[u8] = b"Obj\x01";
 /// For a block, both as it is stored and decompressed. Writers make them of about 64 KiB.
@@ -111,7 +111,7 @@ impl Codec {
         out.clear();
         let mut drain = |mut reader: Box<dyn Read + 'a>| {
             (&mut reader).take(CHUNK_BYTES as u64 + 1).read_to_end(out)?;
-            if out.len() > CHUNK_BYTES && may_be_large() {
+            if out.len() > CHUNK_BYTES && memory::may_be_large() {
                 reader.take((MAX_BLOCK_BYTES - CHUNK_BYTES) as u64).read_to_end(out)?;
             }
             Ok(out.len())

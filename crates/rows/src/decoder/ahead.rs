@@ -6,11 +6,12 @@
 
 use std::collections::VecDeque;
 
+use forebay_core::memory::Decoding;
 use forebay_core::{Fault, Record, blocking};
 
 use super::{Decoder, Input};
 use crate::columns::Columns;
-use crate::limits::{CHUNK_BYTES, frugally};
+use crate::limits::CHUNK_BYTES;
 use crate::payload::Written;
 use crate::reader::Stop;
 
@@ -109,8 +110,9 @@ impl Decoder {
             self.reading.ahead.waiting.push_back((input, Twin { columns, written: None }));
         }
         let growing = !self.is_settled;
-        let write =
-            |(input, twin): &mut (Input, Twin)| frugally(|| twin.write(&input.records, growing));
+        let write = |(input, twin): &mut (Input, Twin)| {
+            Decoding::FRUGAL.run(|| twin.write(&input.records, growing))
+        };
         // A large message is left to the decoder, which has the lane's turn for it.
         let chunks = self.reading.ahead.waiting.iter_mut().zip(sizes);
         let mut ordinary = chunks.filter(|it| it.1 < AHEAD_BYTES).map(|it| it.0);

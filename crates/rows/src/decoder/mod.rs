@@ -137,7 +137,6 @@ impl Decoder {
     }
 
     pub(crate) async fn next(&mut self) -> Result<Decoded, Fault> {
-        let batch = self.batch.clone();
         loop {
             if self.reading.records.is_empty() {
                 self.write_ahead().await?;
@@ -150,11 +149,11 @@ impl Decoder {
                 continue;
             }
             let growing = !(self.is_settled || self.reading.is_learnt);
-            let mut chunk = batch.decoding(|| self.take_or_write(growing));
+            let mut chunk = self.batch.decoding().run(|| self.take_or_write(growing));
             // Under `settles_first` only the key's type is left to change, which is not worth a
             // reading of its own.
             if chunk.is_none() && (self.reading.schema.is_none() || self.options.settles_first) {
-                chunk = batch.decoding(|| {
+                chunk = self.batch.decoding().run(|| {
                     self.learn();
                     while !self.end_learning() {
                         self.learn();
@@ -195,13 +194,17 @@ impl Decoder {
                 false => batch.read_bodies(),
             })
         });
-        let Some(mut records) = chunks.next().transpose()? else { return Ok(None) };
+        let read = match &mut self.shaper {
+            Some(shaper) => shaper.next_chunk(chunks).await?,
+            None => chunks.next().transpose()?,
+        };
+        let Some(mut records) = read else { return Ok(None) };
         let mut positions = Vec::new();
         if decoding.keying.is_some() {
             positions.extend(records.iter().map(|it| broker_position(it, &decoding.source)));
         }
         if let Some(shaper) = &mut self.shaper {
-            shaper.shape(&mut records).await?;
+            shaper.shape(&mut records);
             chunks.restore(&mut records);
         } else if let Some(payload) = &mut twin.unwrap_or(&mut self.columns).payload {
             payload.parser.prepare(&mut records, decoding.reads_keys(), batch.notices()).await?;
@@ -216,7 +219,7 @@ impl Decoder {
     /// had nothing new.
     async fn settle(&mut self) -> Result<(), Fault> {
         loop {
-            self.batch.clone().decoding(|| self.learn());
+            self.batch.decoding().run(|| self.learn());
             if !self.read_more().await? {
                 break;
             }

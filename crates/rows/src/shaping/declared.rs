@@ -7,8 +7,6 @@ use arrow_array::cast::AsArray;
 
 use super::cells::{Manner, put_field};
 use super::documents::{Documents, Row};
-use super::settings::Shaping;
-use super::shaper::Failures;
 use super::source::{Reading, tombstone_op};
 use crate::format::{Body, Content};
 use crate::is_json;
@@ -32,10 +30,13 @@ impl Declared {
 
     /// Reads the messages' bodies, or the rows that have been `found` in them.
     pub(super) fn read(&mut self, reading: &mut Reading<'_>, found: Option<&Documents>) {
-        let Reading { shaping, records, documents, failures, .. } = reading;
+        let (shaping, records) = (reading.shaping, reading.records);
         let tombstone_op = tombstone_op(shaping.payload().expect("it is being read"));
         let (mut messages, mut size_bytes, mut own) = (Vec::new(), 0, 0..0);
         for (message, record) in records.iter().enumerate() {
+            if !reading.goes_on_to(message) {
+                break;
+            }
             let rest = found.map_or(&[][..], |it| &it.rows[own.end..]);
             own = own.end..own.end + rest.iter().take_while(|it| it.message == message).count();
             let content = match found {
@@ -44,7 +45,7 @@ impl Declared {
             };
             let mut written = self.payload.write(content, false, 0);
             if matches!(written, Err(Stop::Full)) {
-                self.hand_over(std::mem::take(&mut messages), shaping, documents, failures);
+                self.hand_over(std::mem::take(&mut messages), reading);
                 written = self.payload.write(content, false, 0);
             }
             match written {
@@ -57,24 +58,19 @@ impl Declared {
                     messages.extend((0..written.rows).map(|row| (message, op(row))));
                     size_bytes += written.size_bytes;
                 }
-                Err(stop) => failures.add_message(message, stop),
+                Err(stop) => reading.failures.add_message(message, stop),
             }
             if size_bytes >= CHUNK_BYTES {
-                self.hand_over(std::mem::take(&mut messages), shaping, documents, failures);
+                self.hand_over(std::mem::take(&mut messages), reading);
                 size_bytes = 0;
             }
         }
-        self.hand_over(messages, shaping, documents, failures);
+        self.hand_over(messages, reading);
     }
 
     /// Makes documents of the rows in the columns, which came from these messages.
-    fn hand_over(
-        &mut self,
-        messages: Vec<(usize, Op)>,
-        shaping: &Shaping,
-        documents: &mut Documents,
-        failures: &mut Failures,
-    ) {
+    fn hand_over(&mut self, messages: Vec<(usize, Op)>, reading: &mut Reading<'_>) {
+        let Reading { shaping, documents, failures, .. } = reading;
         let schema = schema_of(&self.payload.fields());
         let finished = self.payload.finish(schema.fields());
         let nulls = &finished.presence.explicit_nulls;
@@ -90,6 +86,9 @@ impl Declared {
             columns.filter(|(_, (field, _))| shaping.needs(field.name())).collect();
         for (at, (message, op)) in messages.into_iter().enumerate() {
             let Documents { tape, rows, rescued, .. } = documents;
+            if rows.last().is_none_or(|it| it.message != message) {
+                tape.begin_message();
+            }
             let mut row =
                 Row { message, op, at: tape.len(), rescued: rescued.len()..0, ..Row::default() };
             let written = tape.begin(Kind::Object).map_err(Stop::from).and_then(|()| {

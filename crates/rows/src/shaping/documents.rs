@@ -96,6 +96,7 @@ impl Documents {
     /// Adds an object, and says where it is.
     pub(super) fn append(&mut self, object: &Tape) -> Read<usize> {
         let at = self.tape.len();
+        self.tape.begin_message();
         self.tape.copy_from(&mut object.reader()).map(|()| at)
     }
 

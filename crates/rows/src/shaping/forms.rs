@@ -23,10 +23,13 @@ impl Sieve {
         Self { chunks, shaper, outcome: Outcome::default() }
     }
 
-    /// Gives the places of a chunk's messages that pass, and leaves each as it came.
-    async fn sift(&mut self, records: &mut [Record]) -> Result<Vec<usize>, Fault> {
-        self.shaper.shape(records).await?;
-        self.chunks.restore(records);
+    /// The next chunk's messages as they came, and the places of those that pass.
+    async fn sift(&mut self) -> Result<Option<(Vec<Record>, Vec<usize>)>, Fault> {
+        let Some(mut records) = self.shaper.next_chunk(&mut self.chunks).await? else {
+            return Ok(None);
+        };
+        self.shaper.shape(&mut records);
+        self.chunks.restore(&mut records);
         let mut passed = Vec::new();
         for (place, record) in records.iter().enumerate() {
             match self.shaper.verdict(records.len() - place) {
@@ -35,7 +38,7 @@ impl Sieve {
                 Verdict::Rejected(why) => self.outcome.rejections.push((record.seq, why.clone())),
             }
         }
-        Ok(passed)
+        Ok(Some((records, passed)))
     }
 
     fn finish(self) -> Outcome {
@@ -61,8 +64,7 @@ struct FilteredMessages {
 #[async_trait]
 impl MessageStream for FilteredMessages {
     async fn next(&mut self) -> Result<Option<Vec<Outgoing>>, Fault> {
-        while let Some(mut records) = self.sieve.chunks.next().transpose()? {
-            let passed = self.sieve.sift(&mut records).await?;
+        while let Some((mut records, passed)) = self.sieve.sift().await? {
             records.iter_mut().for_each(|record| self.batch.choose_headers(&mut record.message));
             let spool = self.batch.mark().spool;
             let outgoing = |place: &usize| Outgoing {
@@ -93,8 +95,8 @@ impl Router {
 
     /// The next messages that have rows, unmasked, each with the [numbers](Self::route) of its routes.
     pub async fn next_chunk(&mut self) -> Result<Option<Vec<(Record, Vec<usize>)>>, Fault> {
-        let Some(mut records) = self.0.chunks.next().transpose()? else { return Ok(None) };
-        let mut passed = self.0.sift(&mut records).await?.into_iter().peekable();
+        let Some((records, passed)) = self.0.sift().await? else { return Ok(None) };
+        let mut passed = passed.into_iter().peekable();
         let mut routed = Vec::new();
         for (place, record) in
             records.into_iter().enumerate().filter(|it| passed.next_if_eq(&it.0).is_some())

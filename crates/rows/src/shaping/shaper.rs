@@ -5,7 +5,7 @@ use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forebay_core::{Batch, Fault, Outcome, Record, Rejection};
+use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection};
 use indexmap::IndexSet;
 
 use super::cells::{Manner, put_field};
@@ -82,6 +82,8 @@ pub(crate) struct Shaper {
     /// The route whose rows are kept. Without one, all are.
     route: Option<Route>,
     batch: Batch,
+    /// Prepared messages for which the last chunk had no room.
+    unread: Vec<Record>,
     source: Source,
     shared: Option<SharedDocuments>,
     evaluator: Evaluator,
@@ -112,6 +114,7 @@ impl Shaper {
             route: spec.route.clone(),
             batch: batch.clone(),
             shared: SharedDocuments::join(&spec.decoding, &shaping, &source, batch),
+            unread: Vec::new(),
             source,
             evaluator: Evaluator::new(shaping.context(batch.planned_at())),
             shaping,
@@ -156,16 +159,38 @@ impl Shaper {
         self.shaping.inputs().any(|it| it.part.is_some())
     }
 
-    /// Shapes a chunk that still has all its headers, and masks its records.
-    pub(crate) async fn shape(&mut self, records: &mut [Record]) -> Result<(), Fault> {
+    /// Parses the next chunk, or as much of it as there is room for. Its records must have all the
+    /// headers that shaping reads.
+    pub(crate) async fn next_chunk(
+        &mut self,
+        chunks: &mut Chunks,
+    ) -> Result<Option<Vec<Record>>, Fault> {
+        let mut records = std::mem::take(&mut self.unread);
+        if records.is_empty() {
+            let Some(chunk) = chunks.next().transpose()? else { return Ok(None) };
+            records = chunk;
+            self.prepare(&mut records).await?;
+        } else {
+            self.work.keys.pass(self.messages.len());
+        }
+        let count = self.batch.decoding().run(|| self.read(&records));
+        self.unread = records.split_off(count);
+        Ok(Some(records))
+    }
+
+    async fn prepare(&mut self, records: &mut [Record]) -> Result<(), Fault> {
         if let Some(parser) = self.source.parser() {
             if self.shaping.payload().is_some_and(|it| it.has_changes) {
                 self.work.keys.prepare(records, parser).await?;
             }
             parser.prepare(records, self.spec.reads_keys(), self.batch.notices()).await?;
         }
-        self.batch.clone().decoding(|| self.run(records));
         Ok(())
+    }
+
+    /// Shapes the chunk that was just parsed, and masks its records.
+    pub(crate) fn shape(&mut self, records: &mut [Record]) {
+        self.batch.decoding().run(|| self.run(records));
     }
 
     /// Of the message that is this many from the chunk's end; 1 is the last.
@@ -200,7 +225,7 @@ impl Shaper {
         let has_rows = !matches!(&self.source, Source::Events(events, _) if events.skips_rows);
         let changes = shaping.changes.as_ref().filter(|_| has_rows);
         let keyed = changes.filter(|it| it.keying.is_some());
-        self.read(records);
+        self.store_facts(records);
         let reading = &mut self.work.reading(&spec, &shaping, records);
         if let Some(rules) = keyed.filter(|_| shaping.payload().is_some_and(|it| it.has_changes)) {
             self.filler.fill(reading, rules);
@@ -244,7 +269,8 @@ impl Shaper {
         self.has_passed_rows |= !self.work.documents.rows.is_empty();
     }
 
-    fn read(&mut self, records: &mut [Record]) {
+    /// Says how many it has read.
+    fn read(&mut self, records: &[Record]) -> usize {
         self.work.documents.clear();
         self.work.failures.0.clear();
         self.work.facts.clear();
@@ -256,6 +282,12 @@ impl Shaper {
             Some(shared) => shared.take_or_read(&mut self.source, reading),
             None => self.source.read(reading),
         }
+        let count = reading.records.len();
+        self.work.facts.truncate(count);
+        count
+    }
+
+    fn store_facts(&self, records: &mut [Record]) {
         let is_read = |fact: &Fact| {
             let part = Part::Change(*fact);
             self.shaping.reads(part) || self.spec.parts.iter().any(|it| it.1 == part)
@@ -320,6 +352,7 @@ impl Shaper {
                 .filter(|it| it.message == row.message);
             if before.is_none() {
                 message_start = out.tape.len();
+                out.tape.begin_message();
             }
             shared = shared.filter(|_| before.is_some_and(|it| it.outer == row.outer));
             let copied = match self.work.failures.has(row) {
@@ -327,7 +360,7 @@ impl Shaper {
                 false => copy(from, row, index, out, shared.as_ref()),
             };
             shared = match copied {
-                Ok(_) if out.tape.size_bytes() > max_tape_bytes() => Err(Stop::Full),
+                Ok(_) if out.tape.message_bytes() > max_tape_bytes() => Err(Stop::Full),
                 copied => copied,
             }
             .map_err(|stop| {

@@ -46,11 +46,12 @@ impl SharedDocuments {
             }
             Err(vacancy) => vacancy,
         };
+        let count = reading.records.len();
         source.read(reading);
-        let Reading { documents, failures, .. } = reading;
+        let Reading { records, documents, failures, .. } = reading;
         // A row has its writer's type as this lane's shaping leaves it.
         let is_typed = documents.rows.iter().any(|it| it.writer_type.is_some());
-        if !is_typed && documents.tape.size_bytes() <= 2 * size_bytes {
+        if !is_typed && records.len() == count && documents.tape.size_bytes() <= 2 * size_bytes {
             vacancy.fill(|| {
                 documents.tape.lend();
                 Arc::new((documents.clone(), failures.clone()))

@@ -14,7 +14,7 @@ use crate::advice::Findings;
 use crate::format::{Body, Parser, Visitor};
 use crate::infer::Shape;
 use crate::keyed::{Facts, Op};
-use crate::limits::{MAX_ROWS_A_MESSAGE, too_many_rows};
+use crate::limits::{CHUNK_BYTES, MAX_ROWS_A_MESSAGE, too_many_rows};
 use crate::payload::tombstone_rows;
 use crate::reader::{KeyKind, Kind, KnownKey, Read, Reader, Scalar, Stop, each_field};
 use crate::replay::types_of;
@@ -23,6 +23,9 @@ use crate::table::{Inherited, Parents, Selector, VALUE};
 use crate::tape::Tape;
 use crate::types::Type;
 use crate::{RowSpec, TableSchema};
+
+/// Twice what the documents of a chunk of JSON take as a rule.
+const MAX_EARLIER_BYTES: usize = 2 * CHUNK_BYTES;
 
 pub(super) enum Source {
     /// Nothing is needed from the body, so each message is one empty row.
@@ -115,6 +118,18 @@ pub(super) struct Reading<'a> {
     pub(super) keys: &'a mut MessageKeys,
 }
 
+impl Reading<'_> {
+    /// Whether there is such a message to read. Once the documents take much, the chunk ends before
+    /// it, since small messages can decode to large documents.
+    pub(super) fn goes_on_to(&mut self, message: usize) -> bool {
+        if self.documents.tape.size_bytes() >= MAX_EARLIER_BYTES {
+            self.records = &self.records[..message];
+        }
+        self.documents.tape.begin_message();
+        message < self.records.len()
+    }
+}
+
 impl Source {
     pub(super) fn new(unshaped: Option<&RowSpec>) -> Self {
         match unshaped.and_then(|it| it.decoding.payload.clone()) {
@@ -146,12 +161,18 @@ impl Source {
         }
     }
 
+    /// Reads the leading records, and leaves only those in `reading`.
     pub(super) fn read(&mut self, reading: &mut Reading<'_>) {
         match self {
             Self::Unread => (0..reading.records.len())
                 .for_each(|it| _ = reading.documents.add_empty_row(it, Op::Upsert)),
             Self::Inferred(inferred) => {
-                (0..reading.records.len()).for_each(|it| inferred.read(reading, it))
+                for message in 0.. {
+                    if !reading.goes_on_to(message) {
+                        break;
+                    }
+                    inferred.read(reading, message);
+                }
             }
             Self::Declared(declared) => declared.read(reading, None),
             Self::Events(events, declared) => {

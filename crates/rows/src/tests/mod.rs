@@ -7,6 +7,7 @@ mod inferred;
 mod joins;
 mod json;
 mod modes;
+mod parts;
 mod properties;
 mod sharing;
 mod widening;

@@ -70,7 +70,10 @@ impl Events {
     }
 
     pub(in crate::shaping) fn read(&mut self, reading: &mut Reading<'_>) {
-        for message in 0..reading.records.len() {
+        for message in 0.. {
+            if !reading.goes_on_to(message) {
+                break;
+            }
             let (rows, tokens) = (reading.documents.rows.len(), reading.documents.tape.len());
             if let Err(stop) = self.read_message(reading, message) {
                 reading.documents.rows.truncate(rows);

@@ -67,6 +67,11 @@ impl MessageKeys {
         Ok(())
     }
 
+    /// Forgets those of the leading messages, when the rest of a chunk becomes a chunk.
+    pub(in crate::shaping) fn pass(&mut self, count: usize) {
+        self.raw.drain(..count.min(self.raw.len()));
+    }
+
     /// With `uses_types`, a Kafka Connect schema gives the values their types.
     pub(super) fn read(
         &mut self,
