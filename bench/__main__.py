@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
     option("--scale", type=float, default=1.0, help="multiplies the size of every input")
-    option("--rounds", type=int, default=3, help="runs of each contender (default 3)")
+    option("--rounds", type=int, default=5, help="runs of each contender (default 5)")
     option("--slow-fsync", action="store_true", help=f"add the contender '{SLOW_FOREBAY}'")
     option("--only", action="append", metavar="CONTENDER", help="leave out the others; repeatable")
     option("--prepare", action="store_true", help="only build, and generate the inputs")

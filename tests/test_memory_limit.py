@@ -47,7 +47,10 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     [
         {"where": "len(items) > 0"},
         {"select": ["items", "items AS again"]},
-        {"where": "len(items) > 0", "schema": {"columns": [{"name": "items", "type": "array<int>"}]}},
+        {
+            "where": "len(items) > 0",
+            "schema": {"columns": [{"name": "items", "type": "array<int>"}]},
+        },
     ],
     ids=["where", "select", "declared"],
 )
@@ -65,10 +68,10 @@ def test_a_shaped_message_is_not_charged_for_those_before_it(forebay, options):
 def test_a_reload_says_that_a_new_limit_needs_a_restart(forebay):
     consume(forebay, "changelog:lake")
     limit(forebay, "64MiB")
-    forebay.start()
-    assert "memory_limit" not in forebay.cli("reload").stderr
+    forebay.start().wait_for_log("ready")
+    assert "memory_limit" not in forebay.cli("reload").stdout
     limit(forebay, "1GiB")
-    assert "the old one holds until Forebay restarts" in forebay.cli("reload").stderr
+    assert "the old one holds until Forebay restarts" in forebay.cli("reload").stdout
 
 
 def avro_list(count):
