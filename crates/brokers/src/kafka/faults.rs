@@ -121,8 +121,7 @@ impl ClientContext for ErrorRecorder {
         if facility == "FAIL" {
             let line = line.split_once("]: ").map_or(line, |(_thread, rest)| rest);
             // The line may come well before the event that has the code.
-            let is_untrusted = line.contains("certificate verify failed");
-            let code = if is_untrusted { Code::SSL } else { Code::BrokerTransportFailure };
+            let code = code_by_text(line).unwrap_or(Code::BrokerTransportFailure);
             self.0.lock().last.get_or_insert_with(|| (code, line.to_owned()));
         }
     }
@@ -132,12 +131,17 @@ impl ClientContext for ErrorRecorder {
         match error.rdkafka_error_code() {
             None | Some(Code::PartitionEOF) => {}
             Some(Code::AllBrokersDown) => seen.every_broker_failed = true,
-            Some(code) => seen.last = Some((code, reason.to_owned())),
+            Some(code) => seen.last = Some((code_by_text(reason).unwrap_or(code), reason.into())),
         }
     }
 }
 
 impl ConsumerContext for ErrorRecorder {}
+
+/// librdkafka sometimes reports an untrusted certificate as a lost connection.
+fn code_by_text(reason: &str) -> Option<Code> {
+    reason.contains("certificate verify failed").then_some(Code::SSL)
+}
 
 /// Whether the code says only that no answer came, and not why.
 pub(super) fn is_timeout_or_transport(code: Code) -> bool {
@@ -256,5 +260,13 @@ mod tests {
     fn an_unresolved_host_is_an_outage_about_a_name() {
         let fault = of_code(&"Kafka", Code::Resolve, "Failed to resolve");
         assert_eq!((fault.kind, fault.cause), (FaultKind::Retry, Some(Cause::Name)));
+    }
+
+    #[test]
+    fn an_untrusted_certificate_is_a_failure_of_tls_under_any_code() {
+        let recorder = ErrorRecorder::default();
+        let reason = "SSL routines::certificate verify failed (after 36ms in state SSL_HANDSHAKE)";
+        recorder.error(KafkaError::Global(Code::BrokerTransportFailure), reason);
+        assert_eq!(recorder.0.lock().last, Some((Code::SSL, reason.to_owned())));
     }
 }
