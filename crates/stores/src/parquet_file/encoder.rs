@@ -3,9 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
+use arrow_schema::{Field, SchemaRef};
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnWriter, ArrowLeafColumn, ArrowRowGroupWriterFactory, compute_leaves,
+};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
@@ -76,48 +78,66 @@ impl Encoder {
     }
 
     pub(super) fn write(&mut self, chunks: Vec<RecordBatch>, cores: Cores) -> Result<()> {
-        let fields = self.schema.fields().clone();
-        if chunks.iter().any(|rows| rows.num_columns() != fields.len()) {
-            return Err(ParquetError::General("they have other columns than their file".into()));
-        }
-        if self.columns.is_empty() {
-            self.begin_row_group()?;
-        }
+        self.admit(&chunks)?;
+        let fields = self.schema.fields();
         cores.each(&mut self.columns, |(place, writers)| {
-            let leaves =
-                chunks.iter().map(|rows| compute_leaves(&fields[place], rows.column(place)));
-            let leaves = leaves.collect::<Result<Vec<_>>>()?;
+            let leaves = leaves_of(&chunks, &fields[place], place)?;
             cores.each(writers, |(leaf, writer)| {
                 leaves.iter().try_for_each(|chunk| writer.write(&chunk[leaf]))
             })
         })?;
-        self.row_count += chunks.into_iter().map(|rows| rows.num_rows()).sum::<usize>();
+        drop(chunks);
         let writers = self.columns.iter().flatten();
         let size_bytes: usize = writers.map(ArrowColumnWriter::get_estimated_total_bytes).sum();
         let is_full = size_bytes >= ROW_GROUP_BYTES || self.row_count >= ROW_GROUP_ROWS;
-        if is_full { self.end_row_group() } else { Ok(()) }
+        if is_full { self.end_row_group(&[]) } else { Ok(()) }
     }
 
-    fn begin_row_group(&mut self) -> Result<()> {
-        let writers = self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
-        self.columns.resize_with(self.schema.fields().len(), Vec::new);
-        for (leaf, writer) in writers.into_iter().enumerate() {
-            self.columns[self.file.schema_descr().get_column_root_idx(leaf)].push(writer);
+    /// Checks and counts rows that are about to be written, and begins their row group.
+    fn admit(&mut self, chunks: &[RecordBatch]) -> Result<()> {
+        let column_count = self.schema.fields().len();
+        if chunks.iter().any(|rows| rows.num_columns() != column_count) {
+            return Err(ParquetError::General("they have other columns than their file".into()));
         }
+        if self.columns.is_empty() && !chunks.is_empty() {
+            let place = self.file.flushed_row_groups().len();
+            self.columns.resize_with(column_count, Vec::new);
+            for (leaf, writer) in self.factory.create_column_writers(place)?.into_iter().enumerate()
+            {
+                self.columns[self.file.schema_descr().get_column_root_idx(leaf)].push(writer);
+            }
+        }
+        self.row_count += chunks.iter().map(RecordBatch::num_rows).sum::<usize>();
         Ok(())
     }
 
-    pub(super) fn end_row_group(&mut self) -> Result<()> {
-        let writers = std::mem::take(&mut self.columns).into_iter().flatten();
+    /// Its `last` rows are written a column at a time, and each is closed before the next. Until then
+    /// a column holds a compressor, and several copies of its latest values.
+    pub(super) fn end_row_group(&mut self, last: &[RecordBatch]) -> Result<()> {
+        self.admit(last)?;
+        let columns = std::mem::take(&mut self.columns);
         if std::mem::take(&mut self.row_count) == 0 {
             return Ok(());
         }
         let mut row_group = self.file.next_row_group()?;
-        for writer in writers {
-            writer.close()?.append_to_row_group(&mut row_group)?;
+        for (place, writers) in columns.into_iter().enumerate() {
+            let leaves = leaves_of(last, self.schema.field(place), place)?;
+            for (leaf, mut writer) in writers.into_iter().enumerate() {
+                leaves.iter().try_for_each(|chunk| writer.write(&chunk[leaf]))?;
+                writer.close()?.append_to_row_group(&mut row_group)?;
+            }
         }
         row_group.close().map(drop)
     }
+}
+
+/// For each chunk, the leaves of one of its columns.
+fn leaves_of(
+    chunks: &[RecordBatch],
+    field: &Field,
+    place: usize,
+) -> Result<Vec<Vec<ArrowLeafColumn>>> {
+    chunks.iter().map(|rows| compute_leaves(field, rows.column(place))).collect()
 }
 
 #[cfg(test)]
@@ -151,13 +171,14 @@ mod tests {
             plain.flush().unwrap();
         }
         let expected = plain.into_inner().unwrap();
-        for cores in [Cores::One, Cores::All] {
+        for (cores, kept) in [(Cores::One, 0), (Cores::All, 0), (Cores::All, 1)] {
             let mut encoder = Encoder::new(schema.clone(), WriterProperties::new()).unwrap();
             for chunks in &groups {
-                encoder.write(chunks.clone(), cores).unwrap();
-                encoder.end_row_group().unwrap();
+                let (first, last) = chunks.split_at(chunks.len() - kept);
+                encoder.write(first.to_vec(), cores).unwrap();
+                encoder.end_row_group(last).unwrap();
             }
-            encoder.end_row_group().unwrap();
+            encoder.end_row_group(&[]).unwrap();
             assert!(encoder.file.into_inner().unwrap() == expected);
         }
     }

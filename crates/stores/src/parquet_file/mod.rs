@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
-use forebay_core::{Fault, blocking};
+use forebay_core::{Fault, blocking, memory};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -37,6 +37,12 @@ const DICTIONARY_BYTES: usize = 64 << 10;
 const QUEUED_BYTES: usize = 6 << 20;
 /// With this much queued, the encoder is behind.
 const BEHIND_BYTES: usize = QUEUED_BYTES / 2;
+/// Only a large message makes this much at once.
+const LARGE_BYTES: usize = 4 * QUEUED_BYTES;
+/// What an open column of long texts takes: a compressor, a dictionary, a page and its bounds.
+const OPEN_COLUMN_BYTES: usize = 4 << 20;
+/// The rows of a wide file's row group, before they are encoded.
+const GATHERED_BYTES: usize = 16 << 20;
 
 pub(crate) struct ParquetFile {
     /// `None` while it is `encoding`.
@@ -45,6 +51,8 @@ pub(crate) struct ParquetFile {
     encoding: Option<JoinHandle<parquet::errors::Result<Box<Encoder>>>>,
     /// Those that came meanwhile, and their size.
     queued: (Vec<RecordBatch>, usize),
+    /// Whether `memory_limit` has no room for all its columns to be open at once.
+    is_wide: bool,
     encryptor: Option<Encryptor>,
     upload: Box<dyn Upload>,
     size_bytes: u64,
@@ -87,10 +95,12 @@ impl ParquetFile {
     ) -> Result<Self, Fault> {
         let properties = properties(&schema);
         let encoder = Encoder::new(schema, properties).map_err(cannot_encode)?;
+        let open_bytes = encoder.file.schema_descr().num_columns() * OPEN_COLUMN_BYTES;
         Ok(Self {
             encoder: Some(Box::new(encoder)),
             encoding: None,
             queued: Default::default(),
+            is_wide: open_bytes > memory::max_message_bytes(),
             encryptor: recipients.map(Encryptor::new).transpose().map_err(cannot_encrypt)?,
             upload,
             size_bytes: 0,
@@ -116,7 +126,11 @@ impl ParquetFile {
         self.queued.0.push(rows.clone());
         self.queued.1 += rows.get_array_memory_size();
         let is_busy = self.encoding.as_ref().is_some_and(|it| !it.is_finished());
-        if is_busy && self.queued.1 < QUEUED_BYTES { Ok(()) } else { self.encode_queued().await }
+        let waits = match self.is_wide {
+            true => self.queued.1 < GATHERED_BYTES,
+            false => is_busy && self.queued.1 < QUEUED_BYTES,
+        };
+        if waits { Ok(()) } else { self.encode_queued().await }
     }
 
     /// Waits for the encoder, sets it to work, and sends the row groups that it had finished.
@@ -127,13 +141,15 @@ impl ParquetFile {
         let finished = std::mem::take(self.encoder().await?.file.inner_mut());
         let mut encoder = self.encoder.take().expect("it is idle");
         let (chunks, size_bytes) = std::mem::take(&mut self.queued);
-        // Large messages stay on one core, since each column takes its own copies.
-        let is_behind = (BEHIND_BYTES..4 * QUEUED_BYTES).contains(&size_bytes);
+        let is_last = self.is_wide || size_bytes >= LARGE_BYTES;
         let work = Work::begin();
+        let is_behind = size_bytes >= BEHIND_BYTES;
         let cores = if is_behind && work.has_cores_to_spare() { Cores::All } else { Cores::One };
         let encode = move || {
             let _work = work;
-            encoder.write(chunks, cores).map(|()| encoder)
+            let written =
+                if is_last { encoder.end_row_group(&chunks) } else { encoder.write(chunks, cores) };
+            written.map(|()| encoder)
         };
         self.encoding = Some(tokio::task::spawn_blocking(encode));
         if finished.is_empty() { Ok(()) } else { self.send(finished).await }
@@ -150,7 +166,7 @@ impl ParquetFile {
     pub(crate) async fn end_row_group(&mut self) -> Result<(), Fault> {
         self.encode_queued().await?;
         let encoder = self.encoder().await?;
-        blocking(|| encoder.end_row_group()).map_err(cannot_encode)?;
+        blocking(|| encoder.end_row_group(&[])).map_err(cannot_encode)?;
         let finished = std::mem::take(encoder.file.inner_mut());
         self.send(finished).await
     }
@@ -170,7 +186,7 @@ impl ParquetFile {
         self.encode_queued().await?;
         let encoder = self.encoder().await?;
         originals.into_iter().for_each(|entry| encoder.file.append_key_value_metadata(entry));
-        let footer = blocking(|| encoder.end_row_group().and_then(|()| encoder.file.finish()));
+        let footer = blocking(|| encoder.end_row_group(&[]).and_then(|()| encoder.file.finish()));
         let (footer, file) = (footer.map_err(cannot_encode)?, &mut encoder.file);
         let (size_bytes, rest) = (file.bytes_written() as u64, std::mem::take(file.inner_mut()));
         self.send(rest).await?;
