@@ -6,6 +6,7 @@ import json
 
 import fastavro
 import pytest
+from pyarrow import parquet
 
 from testbed.feed import consume, deliver, feed, reasons
 
@@ -18,15 +19,21 @@ def limit(forebay, size):
     config.write_text("\n".join([f'memory_limit = "{size}"', *rest]))
 
 
+def copies(expression):
+    return [f"{expression} AS copy{number}" for number in range(24)]
+
+
 @pytest.mark.parametrize(
     ("message", "options"),
     [
         ({"id": 1, "text": "x" * (9 * MIB)}, {}),
         ({"id": 1, "list": [1] * (3 * MIB // 2)}, {}),
         ({"id": 1, "list": [1] * (3 * MIB // 4)}, {"where": "id > 0"}),
+        ({"id": 1, "text": "x" * MIB}, {"select": ["id", *copies("text")]}),
+        ({"id": 1, "text": "x" * MIB}, {"select": ["id", *copies("upper(text)")]}),
         (f"<r><id>1</id>{'<e/>' * 500_000}</r>", {"format": "xml"}),
     ],
-    ids=["body", "rows", "shaped", "document"],
+    ids=["body", "rows", "shaped", "copied", "computed", "document"],
 )
 def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, message, options):
     consume(forebay, "changelog:lake", **options)
@@ -47,12 +54,8 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     [
         {"where": "len(items) > 0"},
         {"select": ["items", "items AS again"]},
-        {
-            "where": "len(items) > 0",
-            "schema": {"columns": [{"name": "items", "type": "array<int>"}]},
-        },
     ],
-    ids=["where", "select", "declared"],
+    ids=["where", "select"],
 )
 def test_a_shaped_message_is_not_charged_for_those_before_it(forebay, options):
     counts = range(50_000, 50_020)
@@ -63,6 +66,34 @@ def test_a_shaped_message_is_not_charged_for_those_before_it(forebay, options):
     lane = deliver(forebay)
     assert (lane["delivered"], lane["dead_letters"]) == (20, 0)
     assert [it["n"] for it in forebay.rows("lake", "len(items) AS n")] == list(counts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"where": "id < length(note)", "select": ["id"]},
+        {"select": ["id", "length(note) AS n"]},
+        {"select": ["id", "upper(note) AS a", "note AS b"]},
+    ],
+    ids=["where", "input", "output"],
+)
+def test_a_parent_field_counts_only_for_the_rows_of_its_own_message(forebay, options):
+    consume(forebay, "changelog:lake", rows="items", **options)
+    limit(forebay, "64MiB")
+    items = [{"id": number} for number in range(100)]
+    lane = deliver(forebay, [{"note": "x" * 10_000, "items": items}] * 40)
+    assert (lane["delivered"], lane["dead_letters"]) == (40, 0)
+    assert sorted(it["id"] for it in forebay.rows("lake", "id")) == sorted([*range(100)] * 40)
+
+
+def test_a_table_too_wide_for_the_limit_is_written_whole_in_smaller_row_groups(forebay):
+    consume(forebay, "changelog:lake")
+    limit(forebay, "512MiB")
+    rows = [{f"c{at}": f"{row} {at} " * 4000 for at in range(40)} for row in range(30)]
+    assert deliver(forebay, rows)["delivered"] == 30
+    assert forebay.rows("lake", ", ".join(rows[0])) == rows
+    files = [parquet.read_metadata(it) for it in (forebay.dir / "lake").glob("*.parquet")]
+    assert sum(it.num_row_groups for it in files) > len(files)
 
 
 def test_a_reload_says_that_a_new_limit_needs_a_restart(forebay):

@@ -59,9 +59,17 @@ impl Tape {
     /// Forgets a large document together with its room, since several tapes may each have had one.
     #[inline]
     pub(crate) fn release_if_large(&mut self) {
-        if self.tokens.capacity() * size_of::<Token>() > 4 * CHUNK_BYTES {
+        let token_bytes = self.tokens.capacity() * size_of::<Token>();
+        if token_bytes > 4 * CHUNK_BYTES || self.text.capacity() > 2 * CHUNK_BYTES {
             *self = Self::default();
         }
+    }
+
+    /// Gives up the room that an earlier, larger use has left.
+    pub(crate) fn trim(&mut self) {
+        self.tokens.shrink_to(2 * self.tokens.len());
+        self.text.shrink_to(2 * self.text.len());
+        self.bytes.shrink_to(2 * self.bytes.len());
     }
 
     /// An empty one with room for as much.
@@ -112,8 +120,14 @@ impl Tape {
     /// Only tokens can take many times what is copied.
     #[inline(always)]
     fn check_size(&self) -> Read {
-        let is_ordinary = size_of_val(&self.tokens[..]) <= CHUNK_BYTES;
-        if is_ordinary || fits(self.message_bytes(), memory::max_document_bytes()) {
+        if size_of_val(&self.tokens[..]) <= CHUNK_BYTES { Ok(()) } else { self.check_message() }
+    }
+
+    /// Fails once the present message takes more than a document may.
+    #[inline]
+    pub(crate) fn check_message(&self) -> Read {
+        let size_bytes = self.message_bytes();
+        if size_bytes <= CHUNK_BYTES || fits(size_bytes, memory::max_document_bytes()) {
             return Ok(());
         }
         Err(document_too_large().into())

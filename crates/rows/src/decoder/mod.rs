@@ -205,6 +205,7 @@ impl Decoder {
         }
         if let Some(shaper) = &mut self.shaper {
             shaper.shape(&mut records);
+            positions.truncate(records.len());
             chunks.restore(&mut records);
         } else if let Some(payload) = &mut twin.unwrap_or(&mut self.columns).payload {
             payload.parser.prepare(&mut records, decoding.reads_keys(), batch.notices()).await?;

@@ -33,15 +33,12 @@ impl Declared {
         let (shaping, records) = (reading.shaping, reading.records);
         let tombstone_op = tombstone_op(shaping.payload().expect("it is being read"));
         let (mut messages, mut size_bytes, mut own) = (Vec::new(), 0, 0..0);
-        for (message, record) in records.iter().enumerate() {
-            if !reading.goes_on_to(message) {
-                break;
-            }
+        reading.each_message(|reading, message| {
             let rest = found.map_or(&[][..], |it| &it.rows[own.end..]);
             own = own.end..own.end + rest.iter().take_while(|it| it.message == message).count();
             let content = match found {
                 Some(found) => Some(Content::from(found.shaped(own.clone(), None))),
-                None => Body::of(record, None).map(Content::from),
+                None => Body::of(&records[message], None).map(Content::from),
             };
             let mut written = self.payload.write(content, false, 0);
             if matches!(written, Err(Stop::Full)) {
@@ -64,7 +61,7 @@ impl Declared {
                 self.hand_over(std::mem::take(&mut messages), reading);
                 size_bytes = 0;
             }
-        }
+        });
         self.hand_over(messages, reading);
     }
 

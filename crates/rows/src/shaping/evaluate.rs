@@ -15,10 +15,10 @@ use indexmap::IndexMap;
 
 use super::cells::put_json;
 use super::documents::{Documents, Found, Row};
+use super::failures::Failures;
 use super::input::{Input, Scope};
-use super::shaper::Failures;
 use crate::infer::{Hold, Shape, ShapeReader, Syntax};
-use crate::limits::{max_decoded_bytes, too_large};
+use crate::limits::{fits, max_decoded_bytes, too_large};
 use crate::reader::{Kind, Read, Reader, Scalar};
 use crate::spec::Spec;
 use crate::table::{Column, Rules, TEXT, Trail, Writer};
@@ -139,6 +139,11 @@ pub(super) struct Values {
 impl Values {
     pub(super) fn get(&self, row: usize) -> Option<(&dyn Array, usize)> {
         self.places[row].map(|(array, at)| (&*self.arrays[array as usize], at as usize))
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        let size = |array: &ArrayRef| array.to_data().get_slice_memory_size().unwrap_or_default();
+        self.arrays.iter().map(size).sum()
     }
 
     /// Of a condition. `None` if it is null or has failed.
@@ -262,7 +267,14 @@ impl Evaluator {
         let mut groups = IndexMap::<Signature, Group, _>::default();
         let (mut signature, mut places, mut latest, mut size_bytes) =
             (Vec::new(), Vec::new(), 0, 0);
+        let (mut message, mut earlier_bytes, max_bytes) = (0, 0, max_decoded_bytes());
         for (index, row) in chunk.documents.rows.iter().enumerate().filter(|it| is_wanted(it.0)) {
+            if row.message != message {
+                (message, earlier_bytes) = (row.message, size_bytes);
+            }
+            if !failures.has_room(message, earlier_bytes) {
+                break;
+            }
             let mut add = || {
                 self.read_inputs(formula, chunk, row, (&mut signature, &mut places))?;
                 if groups.get_index(latest).is_none_or(|(known, _)| *known != signature) {
@@ -278,12 +290,15 @@ impl Evaluator {
                     &mut self.writer,
                 )?;
                 size_bytes += self.writer.size_bytes;
-                if size_bytes > max_decoded_bytes() { Err(too_large().into()) } else { Ok(()) }
+                if fits(size_bytes - earlier_bytes, max_bytes) {
+                    Ok(())
+                } else {
+                    Err(too_large().into())
+                }
             };
             if !failures.has(row)
                 && let Err(stop) = add()
             {
-                size_bytes %= max_decoded_bytes();
                 failures.add(row, stop);
             }
         }

@@ -12,6 +12,7 @@ mod changes;
 mod declared;
 mod documents;
 mod evaluate;
+mod failures;
 mod forms;
 mod input;
 mod mask;

@@ -197,6 +197,8 @@ impl Selection {
         copy.at = tape.len();
         tape.begin(Kind::Object)?;
         for (column, values) in self.columns.iter().zip(values) {
+            // Each column may copy the same large value.
+            tape.check_message()?;
             if let Column::Named { name, value, .. } = column
                 && let Some(gap) = gap(name, value)?
             {

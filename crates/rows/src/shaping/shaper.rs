@@ -1,6 +1,6 @@
 //! Takes a chunk of messages through `where`, `mask`, `select` and their routes, in that order.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,43 +9,24 @@ use forebay_core::{Batch, Chunks, Fault, Outcome, Record, Rejection};
 use indexmap::IndexSet;
 
 use super::cells::{Manner, put_field};
-use super::changes::{KeyFiller, MessageKeys};
+use super::changes::{Gap, KeyFiller, MessageKeys};
 use super::documents::{Documents, Row, ShapedRows};
 use super::evaluate::{Chunk, Evaluator, Values};
+use super::failures::Failures;
 use super::input::Input;
 use super::route::{Route, put_input, route_text};
-use super::select::{Column, Value};
+use super::select::{Column, Selection, Value};
 use super::settings::Shaping;
 use super::shared::SharedDocuments;
 use super::source::{Reading, Source};
 use crate::debezium::Fact;
 use crate::envelope::Part;
 use crate::keyed::{Facts, Lineage};
-use crate::limits::{max_tape_bytes, too_large};
+use crate::limits::{fits, max_decoded_bytes, max_tape_bytes};
 use crate::reader::{Kind, Read, Stop};
 use crate::spec::Spec;
 use crate::tape::Tape;
 use crate::{RowSpec, StoredSchema, TableSchema};
-
-/// The first reason of each message that has failed, by its place in the chunk.
-#[derive(Clone, Default)]
-pub(super) struct Failures(BTreeMap<usize, Rejection>);
-
-impl Failures {
-    pub(super) fn add(&mut self, row: &Row, stop: Stop) {
-        self.add_message(row.message, stop);
-    }
-
-    pub(super) fn add_message(&mut self, message: usize, stop: Stop) {
-        let rejection = if let Stop::Reject(rejection) = stop { *rejection } else { too_large() };
-        self.0.entry(message).or_insert(rejection);
-    }
-
-    #[inline]
-    pub(super) fn has(&self, row: &Row) -> bool {
-        self.0.contains_key(&row.message)
-    }
-}
 
 /// What has become of a message.
 pub(crate) enum Verdict<'a> {
@@ -83,7 +64,7 @@ pub(crate) struct Shaper {
     route: Option<Route>,
     batch: Batch,
     /// Prepared messages for which the last chunk had no room.
-    unread: Vec<Record>,
+    deferred: VecDeque<Record>,
     source: Source,
     shared: Option<SharedDocuments>,
     evaluator: Evaluator,
@@ -114,7 +95,7 @@ impl Shaper {
             route: spec.route.clone(),
             batch: batch.clone(),
             shared: SharedDocuments::join(&spec.decoding, &shaping, &source, batch),
-            unread: Vec::new(),
+            deferred: VecDeque::new(),
             source,
             evaluator: Evaluator::new(shaping.context(batch.planned_at())),
             shaping,
@@ -159,23 +140,21 @@ impl Shaper {
         self.shaping.inputs().any(|it| it.part.is_some())
     }
 
-    /// Parses the next chunk, or as much of it as there is room for. Its records must have all the
-    /// headers that shaping reads.
+    /// The next records to [`shape`](Self::shape). They must have all the headers that it reads.
     pub(crate) async fn next_chunk(
         &mut self,
         chunks: &mut Chunks,
     ) -> Result<Option<Vec<Record>>, Fault> {
-        let mut records = std::mem::take(&mut self.unread);
-        if records.is_empty() {
-            let Some(chunk) = chunks.next().transpose()? else { return Ok(None) };
-            records = chunk;
+        if self.deferred.is_empty() {
+            let Some(mut records) = chunks.next().transpose()? else { return Ok(None) };
             self.prepare(&mut records).await?;
-        } else {
-            self.work.keys.pass(self.messages.len());
+            return Ok(Some(records));
         }
-        let count = self.batch.decoding().run(|| self.read(&records));
-        self.unread = records.split_off(count);
-        Ok(Some(records))
+        let shaped = self.messages.len();
+        self.work.keys.pass(shaped);
+        // Little more than there was room for, since the work on a deferred message is lost.
+        let count = self.deferred.len().min(shaped + shaped / 4 + 1);
+        Ok(Some(self.deferred.drain(..count).collect()))
     }
 
     async fn prepare(&mut self, records: &mut [Record]) -> Result<(), Fault> {
@@ -188,15 +167,28 @@ impl Shaper {
         Ok(())
     }
 
-    /// Shapes the chunk that was just parsed, and masks its records.
-    pub(crate) fn shape(&mut self, records: &mut [Record]) {
-        self.batch.decoding().run(|| self.run(records));
+    /// Shapes and masks as many of the records as there is room for, and takes back the rest.
+    pub(crate) fn shape(&mut self, records: &mut Vec<Record>) {
+        let mut unmasked = Vec::new();
+        if !self.shaping.part_masks.is_empty() {
+            unmasked.extend(records.iter().map(|it| it.message.clone()));
+        }
+        self.batch.decoding().run(|| {
+            let count = self.read(records);
+            self.run(&mut records[..count]);
+        });
+        let count = self.messages.len();
+        for mut record in records.drain(count..).rev() {
+            // It will be masked in its turn, and `where` must see it as it came.
+            record.message = unmasked.pop().unwrap_or(record.message);
+            self.deferred.push_front(record);
+        }
     }
 
     /// Of the message that is this many from the chunk's end; 1 is the last.
     pub(crate) fn verdict(&self, from_end: usize) -> Verdict<'_> {
         let message = self.messages.len() - from_end;
-        match (self.work.failures.0.get(&message), &self.messages[message]) {
+        match (self.work.failures.reason(message), &self.messages[message]) {
             (Some(rejection), _) => Verdict::Rejected(rejection),
             (None, (rows, true)) if rows.is_empty() => Verdict::Filtered,
             (None, (rows, _)) => Verdict::Rows(
@@ -266,13 +258,14 @@ impl Shaper {
             rules.narrow(&mut self.work.reading(&spec, &shaping, records));
         }
         self.settle(routes);
+        self.messages.truncate(self.work.failures.first_deferred().unwrap_or(records.len()));
         self.has_passed_rows |= !self.work.documents.rows.is_empty();
     }
 
     /// Says how many it has read.
     fn read(&mut self, records: &[Record]) -> usize {
         self.work.documents.clear();
-        self.work.failures.0.clear();
+        self.work.failures = Failures::default();
         self.work.facts.clear();
         if self.shaping.changes.is_some() {
             self.work.facts.resize_with(records.len(), Facts::default);
@@ -301,39 +294,51 @@ impl Shaper {
 
     /// Gives the rows' routes, which may go by what is selected.
     fn select(&mut self, records: &[Record]) -> Vec<Option<usize>> {
-        let (spec, shaping) = (self.spec.clone(), self.shaping.clone());
+        let shaping = self.shaping.clone();
         let Some(selection) = &shaping.selection else { return self.find_routes(records, &[]) };
+        let values = self.compute(selection, records);
+        let routes = self.find_routes(records, &values);
         let facts = std::mem::take(&mut self.work.facts);
-        let gap = |from: &Documents, row: &Row, name: &str, value: &Value| match &shaping.changes {
-            Some(rules) => rules.gap((name, value), (from, row), &facts[row.message]),
-            None => Ok(None),
-        };
-        let mut values = Vec::new();
+        self.rewrite(|from, row, index, out, shared| {
+            let gap = |name: &str, value: &Value| gap(&shaping, (name, value), (from, row), &facts);
+            selection.row(from, (row, index), &values, gap, out, shared)
+        });
+        self.work.facts = facts;
+        routes
+    }
+
+    /// The values of each selected column that is an expression.
+    fn compute(&mut self, selection: &Selection, records: &[Record]) -> Vec<Option<Values>> {
+        let Work { documents, failures, facts, .. } = &mut self.work;
+        let mut sound = documents.rows.iter().filter(|it| !failures.has(it)).map(|it| it.message);
+        let first = sound.next().unwrap_or_default();
+        let is_alone = sound.all(|it| it == first);
+        let (mut values, mut size_bytes) = (Vec::new(), 0);
         for (place, column) in selection.columns.iter().enumerate() {
             let Column::Named { name, value: value @ Value::Computed(formula), .. } = column else {
                 values.push(None);
                 continue;
             };
-            let documents = &self.work.documents;
-            let is_route = shaping.routes.iter().any(|it| it.1 == Some(place));
+            let is_route = self.shaping.routes.iter().any(|it| it.1 == Some(place));
             let is_wanted = |row: usize| {
-                is_route || matches!(gap(documents, &documents.rows[row], name, value), Ok(None))
+                let row = (&*documents, &documents.rows[row]);
+                is_route || matches!(gap(&self.shaping, (name, value), row, facts), Ok(None))
             };
-            let chunk = Chunk { documents, records, spec: &spec };
-            values.push(Some(self.evaluator.evaluate(
-                formula,
-                chunk,
-                &is_wanted,
-                &mut self.work.failures,
-            )));
+            let chunk = Chunk { documents, records, spec: &self.spec };
+            let computed = self.evaluator.evaluate(formula, chunk, &is_wanted, failures);
+            size_bytes += computed.size_bytes();
+            values.push(Some(computed));
+            if is_alone {
+                if !fits(size_bytes, max_decoded_bytes()) {
+                    failures.add_message(first, Stop::Full);
+                }
+            } else if !failures.has_room(first + 1, size_bytes) {
+                // An array does not tell whose its bytes are, so the first message goes by itself.
+                drop(values);
+                return self.compute(selection, records);
+            }
         }
-        let routes = self.find_routes(records, &values);
-        self.rewrite(|from, row, index, out, shared| {
-            let gap = |name: &str, value: &Value| gap(from, row, name, value);
-            selection.row(from, (row, index), &values, gap, out, shared)
-        });
-        self.work.facts = facts;
-        routes
+        values
     }
 
     /// Replaces each row by what `copy` makes of it. It is given the row's place, and the copy of the
@@ -351,6 +356,9 @@ impl Shaper {
                 .map(|it| &from.rows[it])
                 .filter(|it| it.message == row.message);
             if before.is_none() {
+                if !self.work.failures.has_room(row.message, out.tape.size_bytes()) {
+                    break;
+                }
                 message_start = out.tape.len();
                 out.tape.begin_message();
             }
@@ -360,7 +368,7 @@ impl Shaper {
                 false => copy(from, row, index, out, shared.as_ref()),
             };
             shared = match copied {
-                Ok(_) if out.tape.message_bytes() > max_tape_bytes() => Err(Stop::Full),
+                Ok(_) if !fits(out.tape.message_bytes(), max_tape_bytes()) => Err(Stop::Full),
                 copied => copied,
             }
             .map_err(|stop| {
@@ -447,4 +455,15 @@ impl Shaper {
             *rows = if rows.end == 0 { index } else { rows.start }..index + 1;
         }
     }
+}
+
+/// Only a change can lack a selected column's value.
+fn gap(
+    shaping: &Shaping,
+    column: (&str, &Value),
+    (documents, row): (&Documents, &Row),
+    facts: &[Facts],
+) -> Read<Option<Gap>> {
+    let rules = shaping.changes.as_ref();
+    rules.map_or(Ok(None), |it| it.gap(column, (documents, row), &facts[row.message]))
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use forebay_core::{Batch, Recent};
 
 use super::documents::Documents;
+use super::failures::Failures;
 use super::settings::Shaping;
-use super::shaper::Failures;
 use super::source::{Reading, Source};
 use crate::sharing::Bodies;
 use crate::spec::Spec;
@@ -70,6 +70,8 @@ pub(super) struct LentTape {
 
 impl LentTape {
     fn lend(&mut self) {
+        // What is kept for other lanes counts by its content, and this one may have held a `select`.
+        self.own.trim();
         let next = Tape::sized_like(&self.own);
         self.lent = Some(Arc::new(std::mem::replace(&mut self.own, next)));
     }

@@ -8,13 +8,13 @@ use serde_json::value::RawValue;
 use super::changes::{Events, MessageKeys};
 use super::declared::Declared;
 use super::documents::{Documents, Row, copy_fields, name_of};
+use super::failures::Failures;
 use super::settings::Shaping;
-use super::shaper::Failures;
 use crate::advice::Findings;
 use crate::format::{Body, Parser, Visitor};
 use crate::infer::Shape;
 use crate::keyed::{Facts, Op};
-use crate::limits::{CHUNK_BYTES, MAX_ROWS_A_MESSAGE, too_many_rows};
+use crate::limits::{MAX_ROWS_A_MESSAGE, too_many_rows};
 use crate::payload::tombstone_rows;
 use crate::reader::{KeyKind, Kind, KnownKey, Read, Reader, Scalar, Stop, each_field};
 use crate::replay::types_of;
@@ -23,9 +23,6 @@ use crate::table::{Inherited, Parents, Selector, VALUE};
 use crate::tape::Tape;
 use crate::types::Type;
 use crate::{RowSpec, TableSchema};
-
-/// Twice what the documents of a chunk of JSON take as a rule.
-const MAX_EARLIER_BYTES: usize = 2 * CHUNK_BYTES;
 
 pub(super) enum Source {
     /// Nothing is needed from the body, so each message is one empty row.
@@ -119,14 +116,17 @@ pub(super) struct Reading<'a> {
 }
 
 impl Reading<'_> {
-    /// Whether there is such a message to read. Once the documents take much, the chunk ends before
-    /// it, since small messages can decode to large documents.
-    pub(super) fn goes_on_to(&mut self, message: usize) -> bool {
-        if self.documents.tape.size_bytes() >= MAX_EARLIER_BYTES {
-            self.records = &self.records[..message];
+    /// Reads the messages for which there is room, and leaves only those in `records`.
+    #[inline]
+    pub(super) fn each_message(&mut self, mut read: impl FnMut(&mut Self, usize)) {
+        for message in 0..self.records.len() {
+            if !self.failures.has_room(message, self.documents.tape.size_bytes()) {
+                self.records = &self.records[..message];
+                break;
+            }
+            self.documents.tape.begin_message();
+            read(self, message);
         }
-        self.documents.tape.begin_message();
-        message < self.records.len()
     }
 }
 
@@ -166,14 +166,7 @@ impl Source {
         match self {
             Self::Unread => (0..reading.records.len())
                 .for_each(|it| _ = reading.documents.add_empty_row(it, Op::Upsert)),
-            Self::Inferred(inferred) => {
-                for message in 0.. {
-                    if !reading.goes_on_to(message) {
-                        break;
-                    }
-                    inferred.read(reading, message);
-                }
-            }
+            Self::Inferred(it) => reading.each_message(|reading, place| it.read(reading, place)),
             Self::Declared(declared) => declared.read(reading, None),
             Self::Events(events, declared) => {
                 events.read(reading);

@@ -70,10 +70,7 @@ impl Events {
     }
 
     pub(in crate::shaping) fn read(&mut self, reading: &mut Reading<'_>) {
-        for message in 0.. {
-            if !reading.goes_on_to(message) {
-                break;
-            }
+        reading.each_message(|reading, message| {
             let (rows, tokens) = (reading.documents.rows.len(), reading.documents.tape.len());
             if let Err(stop) = self.read_message(reading, message) {
                 reading.documents.rows.truncate(rows);
@@ -82,7 +79,7 @@ impl Events {
             } else if reading.shaping.is_whole_messages && reading.documents.rows.len() == rows {
                 reading.documents.add_empty_row(message, Op::Upsert);
             }
-        }
+        });
     }
 
     fn read_message(&mut self, reading: &mut Reading<'_>, message: usize) -> Read {
