@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.host import CHECKOUT
+from testbed.spark import QUICK_JVM
 
 READERS = ["DuckDB", "pyarrow", "Spark"]
 START_SPARK = """
@@ -42,7 +43,7 @@ def read(path):
 {query}
 print(json.dumps(result))
 """
-    env = env | {"SPARK_LOCAL_IP": "127.0.0.1", "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1"}
+    env = env | {"SPARK_LOCAL_IP": "127.0.0.1", "JAVA_TOOL_OPTIONS": QUICK_JVM}
     env["LC_ALL"] = "C.UTF-8"
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=folder, env=env, capture_output=True, text=True
