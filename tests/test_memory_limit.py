@@ -86,6 +86,34 @@ def test_a_parent_field_counts_only_for_the_rows_of_its_own_message(forebay, opt
     assert sorted(it["id"] for it in forebay.rows("lake", "id")) == sorted([*range(100)] * 40)
 
 
+@pytest.mark.parametrize(
+    ("count", "options", "length"),
+    [
+        (150, {}, 50_000),
+        (
+            150,
+            {"schema": {"columns": [{"name": "note", "type": "string", "path": "$.note"}]}},
+            50_000,
+        ),
+        (1000, {"mask": {"note": "hash"}, "mask_key": "a dummy key"}, 64),
+    ],
+    ids=["inferred", "declared", "masked"],
+)
+def test_a_parent_field_counts_as_what_it_takes_in_the_rows(forebay, count, options, length):
+    consume(forebay, "changelog:lake", rows="items", **options)
+    limit(forebay, "64MiB")
+    items = [{"id": number} for number in range(count)]
+    assert deliver(forebay, [{"note": "x" * 50_000, "items": items}])["dead_letters"] == 0
+    assert forebay.rows("lake", "length(note::TEXT) AS n") == [{"n": length}] * count
+
+
+def test_many_flat_rows_count_as_one_document(forebay):
+    consume(forebay, "changelog:lake", rows="items", where="id < 0")
+    limit(forebay, "64MiB")
+    assert deliver(forebay, [{"items": [{"id": 1}] * 200_000}])["dead_letters"] == 1
+    assert "`memory_limit` of 64MiB, of which it may take a third" in reasons(forebay)[0]
+
+
 def test_a_table_too_wide_for_the_limit_is_written_whole_in_smaller_row_groups(forebay):
     consume(forebay, "changelog:lake")
     limit(forebay, "512MiB")

@@ -21,6 +21,8 @@ use crate::units::ByteSize;
 const LARGE_BYTES: u64 = 6 << 20;
 /// How many times its size a message may take while it is decoded and encoded.
 const GROWTH: u64 = 12;
+/// A large message counts as this much at least, since many small values grow far more than text.
+const LEAST_BYTES: u64 = 32 << 20;
 /// What a message counts as once it has grown in decoding, and nothing tells where that will end.
 const UNKNOWN_BYTES: u64 = 64 << 20;
 /// A target that hangs in its turn holds up the others for this long, and no longer.
@@ -143,7 +145,8 @@ impl Budget {
     }
 
     async fn turn(&self, size_bytes: u64) -> Option<Permit<'_>> {
-        let wanted = (size_bytes.saturating_mul(GROWTH) >> 20).try_into().unwrap_or(u32::MAX);
+        let grown_bytes = size_bytes.max(LEAST_BYTES).saturating_mul(GROWTH);
+        let wanted = (grown_bytes >> 20).try_into().unwrap_or(u32::MAX);
         let mut waiting =
             pin!(self.for_large.acquire_many(wanted.min(Self::half_in_mib(self.limit_bytes))));
         loop {
@@ -219,10 +222,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn large_messages_share_half_of_the_limit() {
-        let budget = Budget::new(512 << 20);
+        let budget = Budget::new(2 << 30);
         let (first, second) = (budget.turn(10 << 20).await, budget.turn(10 << 20).await);
         assert!(first.is_some() && second.is_some());
-        let mut huge = pin!(budget.turn(60 << 20));
+        assert!(budget.turn(10 << 20).now_or_never().is_none());
+        let mut huge = pin!(budget.turn(90 << 20));
         drop(first);
         assert!((&mut huge).now_or_never().is_none());
         drop(second);

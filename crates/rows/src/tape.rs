@@ -91,6 +91,7 @@ impl Tape {
     /// Passes a reader's next value, and adds it.
     #[inline(always)]
     pub(crate) fn copy_from(&mut self, reader: &mut impl Reader) -> Read {
+        self.check_size()?;
         match reader.peek()? {
             Kind::Null | Kind::Scalar => self.scalar(reader.scalar()?),
             kind => self.copy_nested(reader, kind)?,
@@ -102,12 +103,8 @@ impl Tape {
     fn copy_nested(&mut self, reader: &mut impl Reader, kind: Kind) -> Read {
         self.begin(kind)?;
         match kind {
-            Kind::Array => each_item(reader, |reader, _| {
-                self.check_size()?;
-                self.copy_from(reader)
-            })?,
+            Kind::Array => each_item(reader, |reader, _| self.copy_from(reader))?,
             _ => each_field(reader, |reader| {
-                self.check_size()?;
                 let (key, kind) = reader.key()?;
                 self.key(key, kind);
                 self.copy_from(reader)
@@ -120,13 +117,13 @@ impl Tape {
     /// Only tokens can take many times what is copied.
     #[inline(always)]
     fn check_size(&self) -> Read {
-        if size_of_val(&self.tokens[..]) <= CHUNK_BYTES { Ok(()) } else { self.check_message() }
+        if size_of_val(&self.tokens[..]) <= CHUNK_BYTES { Ok(()) } else { self.check_message(0) }
     }
 
-    /// Fails once the present message takes more than a document may.
+    /// Fails once the present message takes more than a document may, with what it has elsewhere.
     #[inline]
-    pub(crate) fn check_message(&self) -> Read {
-        let size_bytes = self.message_bytes();
+    pub(crate) fn check_message(&self, other_bytes: usize) -> Read {
+        let size_bytes = self.message_bytes() + other_bytes;
         if size_bytes <= CHUNK_BYTES || fits(size_bytes, memory::max_document_bytes()) {
             return Ok(());
         }

@@ -294,13 +294,14 @@ impl Masks {
         for outer in from.outer[row.outer.clone()].iter().filter(|_| shared.is_none()) {
             let ((mask, inside), mut reader) =
                 (self.step_around(states, outer), from.tape.reader_at(outer.place.at));
-            let place = copier.out.place();
+            let (place, before_bytes) = (copier.out.place(), copier.out.size_bytes());
             match mask {
                 Some(mask) if mask.action == Action::Drop => continue,
                 Some(mask) => copier.apply(&mut reader, mask)?,
                 None => copier.value(&mut reader, &inside)?,
             }
-            out.outer.push(Inherited { place, ..outer.clone() });
+            let size_bytes = outer.size_bytes.min(copier.out.size_bytes() - before_bytes);
+            out.outer.push(Inherited { place, size_bytes, ..outer.clone() });
         }
         let outer = shared.map_or(first..out.outer.len(), |it| it.outer.clone());
         let first = out.rescued.len();

@@ -198,7 +198,7 @@ impl Selection {
         tape.begin(Kind::Object)?;
         for (column, values) in self.columns.iter().zip(values) {
             // Each column may copy the same large value.
-            tape.check_message()?;
+            tape.check_message(0)?;
             if let Column::Named { name, value, .. } = column
                 && let Some(gap) = gap(name, value)?
             {

@@ -305,9 +305,11 @@ impl Visitor for Rows<'_, '_> {
 impl Collector<'_> {
     fn add(&mut self, reader: &mut impl Reader, outer: &[Inherited]) -> Read {
         let Documents { tape, rows, rescued, outer: copies, is_xml } = &mut *self.documents;
-        if rows.len() - self.first_row >= MAX_ROWS_A_MESSAGE {
+        let count = rows.len() - self.first_row;
+        if count >= MAX_ROWS_A_MESSAGE {
             return Err(too_many_rows().into());
         }
+        tape.check_message(count * size_of::<Row>())?;
         (self.row.at, self.row.is_bare) = (tape.len(), reader.peek()? != Kind::Object);
         tape.begin(Kind::Object)?;
         if self.row.is_bare {

@@ -156,7 +156,7 @@ impl Writer {
         for index in 0..inherited.len() {
             let found = &inherited[if last_wins { inherited.len() - 1 - index } else { index }];
             let Source::Column(column) = found.source else { continue };
-            self.spend(found.size_bytes)?;
+            let before_bytes = self.size_bytes;
             if !(last_wins && target.members.columns[column].len() > row) {
                 reader.seek(found.place);
                 let trail = &Trail::Root("its path");
@@ -167,6 +167,7 @@ impl Writer {
                     self.column(reader, target, column, trail)?;
                 }
             }
+            self.spend_on_reading(found, before_bytes)?;
         }
         reader.seek(end);
         Ok(())

@@ -87,6 +87,12 @@ impl Writer {
         if fits(self.size_bytes, self.max_bytes) { Ok(()) } else { Err(self.overspent()) }
     }
 
+    /// An inherited value counts as its text at least, since each row reads that again.
+    #[inline]
+    pub(super) fn spend_on_reading(&mut self, value: &Inherited, before_bytes: usize) -> Read {
+        self.spend((before_bytes + value.size_bytes).saturating_sub(self.size_bytes))
+    }
+
     /// A message is too large only in a chunk of its own, where it pads no column of others.
     #[cold]
     fn overspent(&self) -> Stop {
@@ -112,7 +118,7 @@ impl Writer {
         }
         let end = reader.place();
         for outer in inherited {
-            self.spend(outer.size_bytes)?;
+            let before_bytes = self.size_bytes;
             reader.seek(outer.place);
             if outer.is_key {
                 let tape = Tape::of(Scalar::Text(reader.key()?.0));
@@ -120,6 +126,7 @@ impl Writer {
             } else {
                 self.outer(reader, &mut table.parents, row, outer, inherited)?;
             }
+            self.spend_on_reading(outer, before_bytes)?;
         }
         reader.seek(end);
         Ok(())
