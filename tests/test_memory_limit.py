@@ -54,8 +54,12 @@ def test_what_cannot_fit_is_a_dead_letter_until_the_limit_is_raised(forebay, mes
     [
         {"where": "len(items) > 0"},
         {"select": ["items", "items AS again"]},
+        {
+            "where": "len(items) > 0",
+            "schema": {"columns": [{"name": "items", "type": "array<int>"}]},
+        },
     ],
-    ids=["where", "select"],
+    ids=["where", "select", "declared"],
 )
 def test_a_shaped_message_is_not_charged_for_those_before_it(forebay, options):
     counts = range(50_000, 50_020)
