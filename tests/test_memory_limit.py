@@ -118,6 +118,13 @@ def test_many_flat_rows_count_as_one_document(forebay):
     assert "`memory_limit` of 64MiB, of which it may take a third" in reasons(forebay)[0]
 
 
+def test_what_a_mask_adds_counts_towards_the_document(forebay):
+    consume(forebay, "changelog:lake", mask={"tags": "hash"}, mask_key="a dummy key")
+    limit(forebay, "64MiB")
+    assert deliver(forebay, [{"tags": ["x"] * 300_000}])["dead_letters"] == 1
+    assert "`memory_limit` of 64MiB, of which it may take a third" in reasons(forebay)[0]
+
+
 def test_a_table_too_wide_for_the_limit_is_written_whole_in_smaller_row_groups(forebay):
     consume(forebay, "changelog:lake")
     limit(forebay, "512MiB")

@@ -10,7 +10,6 @@ use serde_json::value::RawValue;
 
 use crate::format::Visitor;
 use crate::json::JsonReader;
-use crate::limits::{fits, max_tape_bytes, too_large};
 use crate::reader::{Kind, Read, Reader, Scalar, each_field, each_item};
 use crate::schema::PathStep;
 use crate::tape::Tape;
@@ -88,9 +87,7 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn copy(&mut self, reader: &mut impl Reader, ways: &[Way<'_>], is_json: bool) -> Read {
-        if !fits(self.tape.message_bytes(), max_tape_bytes()) {
-            return Err(too_large().into());
-        }
+        self.tape.check_copy()?;
         let kind = reader.peek()?;
         if matches!(kind, Kind::Null | Kind::Scalar) {
             return self.scalar(reader.scalar()?, ways, is_json);

@@ -60,6 +60,11 @@ pub(crate) fn document_too_large() -> Rejection {
     Rejection::new(format!("what the message decodes to {}", memory::document_remedy()))
 }
 
+/// For one that is over [`max_tape_bytes`].
+pub(crate) fn tape_too_large() -> Rejection {
+    if budget_limits_tapes() { document_too_large() } else { over_the_ceiling() }
+}
+
 pub(crate) fn too_deep() -> Rejection {
     Rejection::new(format!(
         "the document is nested deeper than {MAX_DEPTH} levels; keep it whole with `mode = \"message\"`"
@@ -76,6 +81,10 @@ pub(crate) fn too_large() -> Rejection {
     if max_decoded_bytes() < MAX_DECODED_BYTES {
         return Rejection::new(format!("what the message decodes to {}", memory::message_remedy()));
     }
+    over_the_ceiling()
+}
+
+fn over_the_ceiling() -> Rejection {
     Rejection::new(format!(
         "the message's rows would take more than {}MiB; send it in smaller parts, or declare a \
          schema with fewer columns",

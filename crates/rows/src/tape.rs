@@ -7,7 +7,9 @@ use forebay_core::{Rejection, memory};
 use indexmap::IndexMap;
 
 use crate::json::{write_scalar, write_text};
-use crate::limits::{CHUNK_BYTES, MAX_DEPTH, document_too_large, fits, too_deep};
+use crate::limits::{
+    CHUNK_BYTES, MAX_DEPTH, document_too_large, fits, max_tape_bytes, tape_too_large, too_deep,
+};
 use crate::reader::{
     KeyKind, Kind, KnownKey, Read, ReadPosition, Reader, Scalar, each_field, each_item,
 };
@@ -128,6 +130,16 @@ impl Tape {
             return Ok(());
         }
         Err(document_too_large().into())
+    }
+
+    /// The same for a copy of a message, which can outgrow any body, and so has a ceiling too.
+    #[inline]
+    pub(crate) fn check_copy(&self) -> Read {
+        if fits(self.message_bytes(), max_tape_bytes()) {
+            Ok(())
+        } else {
+            Err(tape_too_large().into())
+        }
     }
 
     /// Replaces the document with one that is only this value.

@@ -142,7 +142,12 @@ impl Values {
     }
 
     pub(super) fn size_bytes(&self) -> usize {
-        let size = |array: &ArrayRef| array.to_data().get_slice_memory_size().unwrap_or_default();
+        let size = |array: &ArrayRef| {
+            array
+                .to_data()
+                .get_slice_memory_size()
+                .unwrap_or_else(|_| array.get_array_memory_size())
+        };
         self.arrays.iter().map(size).sum()
     }
 

@@ -22,7 +22,7 @@ use super::source::{Reading, Source};
 use crate::debezium::Fact;
 use crate::envelope::Part;
 use crate::keyed::{Facts, Lineage};
-use crate::limits::{fits, max_decoded_bytes, max_tape_bytes};
+use crate::limits::{fits, max_decoded_bytes};
 use crate::reader::{Kind, Read, Stop};
 use crate::spec::Spec;
 use crate::tape::Tape;
@@ -367,15 +367,13 @@ impl Shaper {
                 true => Err(Stop::Full),
                 false => copy(from, row, index, out, shared.as_ref()),
             };
-            shared = match copied {
-                Ok(_) if !fits(out.tape.message_bytes(), max_tape_bytes()) => Err(Stop::Full),
-                copied => copied,
-            }
-            .map_err(|stop| {
-                out.tape.abandon_from(message_start);
-                self.work.failures.add(row, stop);
-            })
-            .ok();
+            shared = copied
+                .and_then(|row| out.tape.check_copy().map(|()| row))
+                .map_err(|stop| {
+                    out.tape.abandon_from(message_start);
+                    self.work.failures.add(row, stop);
+                })
+                .ok();
             out.rows.push(shared.clone().unwrap_or(Row { message: row.message, ..Row::default() }));
         }
         swap(&mut self.work.documents, &mut self.next);
