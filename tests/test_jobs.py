@@ -398,6 +398,8 @@ def test_the_example_project_runs_its_request(forebay):
     assert run["state"] == "SUCCESS"
     assert "extracted 7 days of customers for us" in shown
     assert "weekly report for us" in shown
+    # No step of it counts rows, so its line ends with the time, and not with a 0.
+    assert forebay.cli("job", "history").stdout.split()[-2] == "SUCCESS"
 
 
 def test_a_secret_is_masked_whole_also_when_it_holds_another_or_is_a_default(forebay):

@@ -132,6 +132,8 @@ fn print_list(runs: &[Run]) -> Result<(), Failure> {
     for run in runs {
         let (request, ending) = (&run.request, run.ending.as_ref());
         let error = ending.and_then(|it| it.error.as_deref()).unwrap_or_default();
+        let counted =
+            ending.filter(|it| it.row_count > 0 || it.tasks.iter().any(|task| task.counts_rows));
         table.row([
             run.id.clone(),
             time(run.enqueued_ms / 1000 * 1000),
@@ -140,7 +142,7 @@ fn print_list(runs: &[Run]) -> Result<(), Failure> {
             request.job.clone(),
             run.state().into_str().to_owned(),
             run.started_ms.zip(ending).map(|(at, it)| took(at, it.ended_ms)).unwrap_or_default(),
-            ending.map(|it| grouped(it.row_count)).unwrap_or_default(),
+            counted.map(|it| grouped(it.row_count)).unwrap_or_default(),
             output::shorten(error, MESSAGE_COLUMNS).into_owned(),
         ]);
     }
