@@ -12,7 +12,7 @@ import pyspark
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from testbed.host import CACHE, LOOPBACK, cached, free_port, is_listening, require
+from testbed.host import LOOPBACK, cached, free_port, is_listening, require
 from testbed.services.base import Service
 from testbed.waiting import wait_until
 
@@ -34,9 +34,6 @@ ENV = {
     "SPARK_LOCAL_IP": LOOPBACK,
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     "PYSPARK_PYTHON": str(Path(__file__).with_name("spark_python.py")),
-    # Spark starts Python often.
-    "PYTHONDONTWRITEBYTECODE": "",
-    "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode"),
 }
 CONF = {
     "spark.driver.host": LOOPBACK,
