@@ -3,6 +3,8 @@
 import gzip
 import io
 import json
+import re
+from pathlib import Path
 
 import fastavro
 import pytest
@@ -189,6 +191,25 @@ def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):
     lanes = forebay.run_until_idle()["consumers"]["c"]["targets"]
     assert [(lane["delivered"], lane["forwarded"]) for lane in lanes] == [(2, 1)] * 3
     assert forebay.rows("lake2", "length(text) AS n") == [{"n": 7 * MIB}] * 2
+
+
+def test_lanes_take_turns_with_large_dead_letters_that_are_replayed(forebay):
+    def peak_until_all_are_dead():
+        running = forebay.start()
+        for index in range(lanes):
+            forebay.wait_for("c", index, dead_letters=1, pending=0)
+        status = Path(f"/proc/{running.pid}/status").read_text()
+        running.stop()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
+
+    lanes, size = 12, 16 * MIB
+    consume(forebay, *[f"changelog:lake{number}" for number in range(lanes)])
+    limit(forebay, "64MiB")
+    feed(forebay, [{"text": "x" * size}])
+    at_first = peak_until_all_are_dead()
+    forebay.cli("dead-letters", "replay", "c")
+    # Side by side, each lane would add a copy or more.
+    assert peak_until_all_are_dead() < at_first + lanes * size / 3
 
 
 def test_no_lane_hangs_in_waiting_for_small_messages_that_grow(forebay):

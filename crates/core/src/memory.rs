@@ -82,8 +82,8 @@ pub fn document_remedy() -> String {
 fn remedy(share: &str) -> String {
     let limit = ByteSize(limit_bytes().unwrap_or(0));
     format!(
-        "does not fit the `memory_limit` of {limit}, of which it may take {share}; raise that, \
-         restart Forebay and replay it"
+        "does not fit the `memory_limit` of {limit}, of which it may take {share}; raise the \
+         limit, restart Forebay and replay it"
     )
 }
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::BufMut;
-use forebay_spool::{Log, Reader, SpoolError};
+use forebay_spool::{Frame, Log, Reader, SpoolError};
 
 use super::codec::{self, Input, PAYLOAD_VERSION};
 use super::feed;
@@ -58,6 +58,8 @@ impl Encoded {
     }
 }
 
+type Runs = Vec<Range<u64>>;
+
 /// Reads the letters with the given ids, a frame at a time. Those in a gap are left out.
 #[derive(Clone)]
 pub(super) struct Letters {
@@ -77,7 +79,17 @@ impl Letters {
         })
     }
 
-    fn read_frame(&mut self) -> Result<Option<Vec<DeadLetter>>, SpoolError> {
+    /// It reads only the frames' headers.
+    pub(super) fn largest_frame_bytes(mut self) -> Result<u64, SpoolError> {
+        let mut largest = 0;
+        while let Some((frame, _)) = self.next_frame()? {
+            largest = largest.max(frame.payload_bytes());
+        }
+        Ok(largest)
+    }
+
+    /// With the wanted ids that it holds.
+    fn next_frame(&mut self) -> Result<Option<(Frame, Runs)>, SpoolError> {
         let Some(first) = self.wanted.front() else { return Ok(None) };
         self.reader.advance_to(first.start);
         let Some(frame) = self.reader.next_frame()? else { return Ok(None) };
@@ -87,6 +99,11 @@ impl Letters {
             run.start = frame.seqs().end;
             self.wanted.pop_front_if(|run| run.is_empty());
         }
+        Ok(Some((frame, here)))
+    }
+
+    fn read_frame(&mut self) -> Result<Option<Vec<DeadLetter>>, SpoolError> {
+        let Some((frame, here)) = self.next_frame()? else { return Ok(None) };
         if frame.is_gap() {
             return Ok(Some(Vec::new()));
         }

@@ -146,10 +146,8 @@ impl Lane {
                 }
             };
             // Some targets write only as they commit, so the turn lasts until then.
-            let turn = OwnTurn::default();
-            let Some(()) =
-                stop.run_until_cancelled(turn.cover(self.planner.largest_frame_bytes)).await
-            else {
+            let (turn, size_bytes) = (OwnTurn::default(), self.largest_frame_bytes(&plan)?);
+            let Some(()) = stop.run_until_cancelled(turn.cover(size_bytes)).await else {
                 break;
             };
             match self.prepare(&plan, &mut *writer, turn.clone()).await {
@@ -234,6 +232,14 @@ impl Lane {
     /// How many messages it has.
     fn size_of(&self, plan: &Plan) -> u64 {
         plan.mark.next_seq - self.state.next_seq + plan.replay.len()
+    }
+
+    fn largest_frame_bytes(&self, plan: &Plan) -> Result<u64, Fault> {
+        if plan.replay.is_empty() {
+            return Ok(self.planner.largest_frame_bytes);
+        }
+        let letters = Letters::new(self.letters.lock().dead_log(), &plan.replay);
+        blocking(|| letters.largest_frame_bytes()).map_err(|error| self.shared.fault_of(error))
     }
 
     /// A commit that was tried may have left a part behind, unless marks tell what the target has.

@@ -18,7 +18,7 @@ pub(super) struct Planner {
     start: Reader,
     end: Reader,
     size_bytes: u64,
-    /// Of those that it has walked, which a plan from before a restart has none of.
+    /// Of those that it has walked for this batch.
     pub(super) largest_frame_bytes: u64,
     /// `None` while the batch is empty.
     pub(super) oldest: Option<Oldest>,
