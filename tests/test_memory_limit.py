@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import fastavro
@@ -11,6 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from testbed.feed import consume, deliver, feed, reasons
+from testbed.inbox import Inbox
 
 MIB = 1 << 20
 
@@ -19,6 +21,15 @@ def limit(forebay, size):
     config = forebay.dir / "forebay.toml"
     rest = [it for it in config.read_text().splitlines() if not it.startswith("memory_limit")]
     config.write_text("\n".join([f'memory_limit = "{size}"', *rest]))
+
+
+def peak_bytes(forebay, running, lanes, dead_letters):
+    """Stop the process once each lane has that many letters, and give the most that it held."""
+    for index in range(lanes):
+        forebay.wait_for("c", index, dead_letters=dead_letters, pending=0)
+    status = Path(f"/proc/{running.pid}/status").read_text()
+    running.stop()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
 
 
 def copies(expression):
@@ -194,22 +205,41 @@ def test_lanes_take_turns_with_large_messages_and_their_dead_letters(forebay):
 
 
 def test_lanes_take_turns_with_large_dead_letters_that_are_replayed(forebay):
-    def peak_until_all_are_dead():
-        running = forebay.start()
-        for index in range(lanes):
-            forebay.wait_for("c", index, dead_letters=1, pending=0)
-        status = Path(f"/proc/{running.pid}/status").read_text()
-        running.stop()
-        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
-
     lanes, size = 12, 16 * MIB
     consume(forebay, *[f"changelog:lake{number}" for number in range(lanes)])
     limit(forebay, "64MiB")
     feed(forebay, [{"text": "x" * size}])
-    at_first = peak_until_all_are_dead()
+    at_first = peak_bytes(forebay, forebay.start(), lanes, dead_letters=1)
     forebay.cli("dead-letters", "replay", "c")
+    replayed = peak_bytes(forebay, forebay.start(), lanes, dead_letters=1)
     # Side by side, each lane would add a copy or more.
-    assert peak_until_all_are_dead() < at_first + lanes * size / 3
+    assert replayed < at_first + lanes * size / 3
+
+
+def test_lanes_hold_no_copy_each_of_a_large_message_stored_with_others(forebay, slow_disk):
+    def store_together(*bodies):
+        running = inbox.start()
+        assert inbox.post(b"{}") == 202
+        # What arrives during one sync is stored in one frame.
+        slow_disk.stall()
+        with ThreadPoolExecutor(3) as pool:
+            replies = [pool.submit(inbox.post, b"{}")]
+            slow_disk.wait_until_held()
+            for body in bodies:
+                replies.append(pool.submit(inbox.post, body))
+                wait(replies, timeout=1)
+            slow_disk.resume()
+        assert {reply.result() for reply in replies} == {202}
+        return running
+
+    lanes, size = 12, 16 * MIB
+    targets = [f"changelog:lake{number}" for number in range(lanes)]
+    inbox = Inbox(forebay, to=targets, mode="payload", batch={"ttl": 0, "bytes": "1MiB"})
+    limit(forebay, "64MiB")
+    large = json.dumps({"text": "x" * size}).encode()
+    alone = peak_bytes(forebay, store_together(large), lanes, dead_letters=1)
+    mixed = peak_bytes(forebay, store_together(b"{}", large), lanes, dead_letters=2)
+    assert mixed < alone + lanes * size / 3
 
 
 def test_no_lane_hangs_in_waiting_for_small_messages_that_grow(forebay):

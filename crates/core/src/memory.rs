@@ -18,7 +18,7 @@ use crate::blocking;
 use crate::units::ByteSize;
 
 /// Below this, a message or a frame is part of ordinary work.
-const LARGE_BYTES: u64 = 6 << 20;
+pub(crate) const LARGE_BYTES: u64 = 6 << 20;
 /// How many times its size a message may take while it is decoded and encoded.
 const GROWTH: u64 = 12;
 /// A large message counts as this much at least, since many small values grow far more than text.

@@ -79,6 +79,7 @@ impl Consumer {
             progress: Default::default(),
             forwarder: Default::default(),
             commons: (lanes.len() > 1).then(Arc::default),
+            large_frames: Arc::default(),
             stop_acks: Default::default(),
             stop_intake: Default::default(),
             stop_lanes: Default::default(),

@@ -16,7 +16,7 @@ use super::dedup::Id;
 use super::spans;
 use crate::batch::Detail;
 use crate::offsets::{BatchOffsets, Span, checksum};
-use crate::{Backlog, Commons, Recent, Record, Timestamp, blocking};
+use crate::{Backlog, Commons, Recent, Record, Timestamp, blocking, memory};
 
 /// A frame this small is read sooner than a task changes threads.
 const INLINE_READ_BYTES: u64 = 64 << 10;
@@ -98,19 +98,35 @@ pub(super) fn parse<T>(
 /// Decrypts frames, and keeps those that a batch starts and ends in, which are read again.
 #[derive(Clone, Default)]
 pub(super) struct Decrypter {
-    kept: Arc<Mutex<VecDeque<Decrypted>>>,
+    kept: Arc<Kept>,
+    large: Arc<LargeFrames>,
     /// What the consumer's other lanes have just decrypted.
     recent: Option<Arc<Recent<Range<u64>, Bytes>>>,
 }
 
-/// A frame's sequence numbers and payload.
-type Decrypted = (Range<u64>, Bytes);
+/// Frames' sequence numbers and payloads.
+type Kept = Mutex<VecDeque<(Range<u64>, Bytes)>>;
+
+/// A lane plans and waits without a turn at the memory for large messages. So a consumer's lanes
+/// decrypt large frames one at a time, and keep them in one place.
+#[derive(Default)]
+pub(super) struct LargeFrames {
+    reading: Mutex<()>,
+    kept: Kept,
+}
 
 impl Decrypter {
     const KEPT_FRAMES: usize = 2;
 
-    pub(super) fn forget_below(&self, seq: u64) {
-        self.kept.lock().retain(|(seqs, _)| seqs.end > seq);
+    pub(super) fn new(large: Arc<LargeFrames>) -> Self {
+        Self { large, ..Self::default() }
+    }
+
+    /// Lets go of the frames that end in `passed`.
+    pub(super) fn forget(&self, passed: Range<u64>) {
+        for kept in [&*self.kept, &self.large.kept] {
+            kept.lock().retain(|(seqs, _)| !passed.contains(&(seqs.end - 1)));
+        }
     }
 
     pub(super) fn share_through(&mut self, commons: &Commons) {
@@ -137,7 +153,11 @@ impl Decrypter {
         mut each: impl FnMut(u64, Input, &Notes) -> Option<bool>,
     ) -> Result<Notes, SpoolError> {
         let mut read = || {
-            let kept = self.kept.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
+            let (place, _reading) = match frame.payload_bytes() {
+                ..memory::LARGE_BYTES => (&*self.kept, None),
+                _ => (&self.large.kept, Some(self.large.reading.lock())),
+            };
+            let kept = place.lock().iter().find(|(of, _)| *of == frame.seqs()).cloned();
             let was_kept = kept.is_some();
             let payload = kept.map_or_else(|| self.payload(frame), |(_, payload)| Ok(payload))?;
             let mut notes = Notes::default();
@@ -155,7 +175,7 @@ impl Decrypter {
                 Some(seqs.end < frame.seqs().end)
             })?;
             if stopped_short && !was_kept {
-                let mut kept = self.kept.lock();
+                let mut kept = place.lock();
                 if kept.len() == Self::KEPT_FRAMES {
                     kept.pop_front();
                 }

@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::commands::Request;
 use self::settle::{max_letter_bytes, no_room_for_letters};
 use super::dead::{self, Letters};
-use super::feed::SpooledRecords;
+use super::feed::{Decrypter, SpooledRecords};
 use super::letters::LetterLogs;
 use super::planner::Planner;
 use super::read_ahead::ReadAhead;
@@ -86,8 +86,9 @@ impl Lane {
         let mut policy = spec.batch.unwrap_or(traits.default_batch);
         let cap = shared.spec.max_messages.map_or(u64::MAX, |cap| cap as u64);
         (policy.messages, policy.bytes) = (policy.messages.min(cap).max(1), policy.bytes.max(1));
+        let decrypter = Decrypter::new(shared.large_frames.clone());
         Self {
-            planner: Planner::new(&shared.messages, policy, state.next_seq),
+            planner: Planner::new(&shared.messages, policy, state.next_seq, decrypter),
             backoff: shared.platform.backoff(),
             started_at: shared.platform.now(),
             refuted_links: Verdicts::default(),

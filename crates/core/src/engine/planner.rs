@@ -34,9 +34,13 @@ pub(super) struct Oldest {
 }
 
 impl Planner {
-    pub(super) fn new(log: &Log, policy: BatchPolicy, start_seq: u64) -> Self {
+    pub(super) fn new(
+        log: &Log,
+        policy: BatchPolicy,
+        start_seq: u64,
+        decrypter: Decrypter,
+    ) -> Self {
         let (start, end) = (log.reader(start_seq), log.reader(start_seq));
-        let decrypter = Decrypter::default();
         Self {
             log: log.clone(),
             policy,
@@ -52,10 +56,10 @@ impl Planner {
     /// Begins the next batch at `seq`.
     pub(super) fn restart_at(&mut self, seq: u64) {
         if seq != self.start.seq() {
+            self.decrypter.forget(self.start.seq()..seq);
             self.end.advance_to(seq);
             self.start = self.end.clone();
             (self.size_bytes, self.largest_frame_bytes, self.oldest) = (0, 0, None);
-            self.decrypter.forget_below(seq);
         }
     }
 

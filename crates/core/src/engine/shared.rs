@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::feed::LargeFrames;
 use super::forward::Forwarder;
 use super::notices::ConsumerNotices;
 use super::state::{Action, Held, LaneState};
@@ -40,6 +41,7 @@ pub(super) struct Shared {
     pub(super) forwarder: Forwarder,
     /// `None` with one lane.
     pub(super) commons: Option<Arc<Commons>>,
+    pub(super) large_frames: Arc<LargeFrames>,
     /// After `stop_intake`: the lanes get no more time to deliver what is not acknowledged.
     pub(super) stop_acks: CancellationToken,
     pub(super) stop_intake: CancellationToken,
